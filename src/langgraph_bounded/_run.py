@@ -1,0 +1,39 @@
+"""What the features share about the current run: its deadline, its unknown writes, the open guard."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Protocol
+
+
+class OpenGuard(Protocol):
+    """The guarded write whose function is running."""
+
+    def would_release(self, error: BaseException) -> bool:
+        """Whether `error`, leaving the function, would prove that nothing was written."""
+
+
+open_guard: ContextVar[OpenGuard | None] = ContextVar("bounded_open_guard", default=None)
+
+# Set around a tool call: the name of each write that it left unknown, by the record's identity.
+unknown_writes: ContextVar[dict[str, str] | None] = ContextVar("bounded_unknown_writes", default=None)
+
+# Set inside a node that has a deadline.
+time_left: ContextVar[Callable[[], float | None] | None] = ContextVar("bounded_time_left", default=None)
+
+
+def note_write(identity: str, name: str, *, unknown: bool) -> None:
+    """Tell the tool call in progress, if any, how a guarded call left its record."""
+    if (writes := unknown_writes.get()) is None:
+        return
+    if unknown:
+        writes[identity] = name
+    else:
+        writes.pop(identity, None)
+
+
+def seconds_left() -> float | None:
+    """The time until the current run's deadline, or `None` without one."""
+    read = time_left.get()
+    return read() if read else None
