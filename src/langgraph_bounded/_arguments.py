@@ -1,0 +1,238 @@
+"""How `@idempotent` and `@cached` read a call: its named values, what LangGraph injected, and its scope."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import re
+import sys
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from enum import Enum
+from inspect import Parameter
+from typing import Any, Literal
+from uuid import UUID
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import CONFIG_KEYS, var_child_runnable_config
+from langgraph.runtime import Runtime
+from langgraph.store.base import BaseStore
+from langgraph.types import StreamWriter
+
+from ._errors import UsageError
+
+Scope = Literal["global", "thread"] | Callable[[RunnableConfig], Any]
+
+MISSING: Any = object()
+
+# By name, because a hint may be text that cannot be evaluated, and `langchain_core.tools` is slow to import.
+_INJECTED_TYPES = frozenset(
+    {"RunnableConfig", "BaseStore", "StreamWriter", "Runtime", "ToolRuntime", "NodeError"}
+    | {"InjectedToolArg", "InjectedToolCallId", "InjectedState", "InjectedStore"}
+    | {"BaseRunManager", "BaseCallbackManager", "Callbacks"}
+    | {"CallbackManagerForToolRun", "AsyncCallbackManagerForToolRun"}
+)
+_FIELDLESS = (str, int, float, bool, bytes, UUID)
+
+
+def _is_config(value: object) -> bool:
+    return isinstance(value, Mapping) and ("configurable" in value or all(k in CONFIG_KEYS for k in value))
+
+
+def _is_named(value: object, *names: str) -> bool:
+    return any(base.__name__ in names for base in type(value).__mro__)
+
+
+# These are also injected without a hint. The value tells them from a shop called `store`.
+_INJECTED_VALUES: dict[str, Callable[[Any], bool]] = {
+    "config": _is_config,
+    "store": lambda value: isinstance(value, BaseStore),
+    "writer": callable,
+    "runtime": lambda value: isinstance(value, Runtime) or _is_named(value, "ToolRuntime"),
+    "callbacks": lambda value: _is_named(value, "BaseCallbackManager"),
+    "run_manager": lambda value: _is_named(value, "BaseRunManager"),
+    "tool_call_id": lambda value: True,
+}
+
+
+def _evaluated(hint: Any, function: Callable[..., Any]) -> Any:
+    if not isinstance(hint, str):
+        return hint
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    try:
+        return eval(hint, vars(module) if module else {})
+    except Exception:
+        return hint
+
+
+def _type_names(hint: Any) -> Iterator[str]:
+    """The names of the types that a hint is made of, their bases and its `Annotated` marks included."""
+    if isinstance(hint, typing.ForwardRef):
+        hint = hint.__forward_arg__
+    origin = typing.get_origin(hint)
+    if isinstance(hint, str):
+        yield from re.findall(r"\w+", hint)
+    elif hint == StreamWriter:
+        yield "StreamWriter"
+    elif origin is typing.Annotated:
+        yield from _type_names(hint.__origin__)
+        for mark in hint.__metadata__:
+            yield from _type_names(mark if isinstance(mark, type) else type(mark))
+    elif origin in (typing.Union, type(int | None)):
+        for member in typing.get_args(hint):
+            yield from _type_names(member)
+    elif isinstance(kind := origin or hint, type):
+        yield from (base.__name__ for base in kind.__mro__)
+
+
+class Parameters:
+    """What a function takes. Built once, at decoration.
+
+    Args:
+        function: The decorated function.
+        hints: More hints by name, for a tool whose schema says more than its function does.
+    """
+
+    def __init__(self, function: Callable[..., Any], hints: Mapping[str, Any] | None = None) -> None:
+        self.function_name: str = getattr(function, "__name__", type(function).__name__)
+        self._signature = inspect.signature(function)
+        declared = list(self._signature.parameters.values())
+        self.receiver = declared.pop(0).name if declared and declared[0].name in ("self", "cls") else None
+        self._extra = next((p.name for p in declared if p.kind is Parameter.VAR_KEYWORD), None)
+        self._hints = {p.name: _evaluated(p.annotation, function) for p in declared if p.name != self._extra}
+        marks = {name: set(_type_names(hint)) for name, hint in self._hints.items()}
+        for name, hint in (hints or {}).items():
+            marks.setdefault(name, set()).update(_type_names(hint))
+        self.names = tuple(marks)
+        self.injected = frozenset(name for name in marks if marks[name] & _INJECTED_TYPES)
+        self.call_id_names = frozenset(
+            name for name in marks if name == "tool_call_id" or "InjectedToolCallId" in marks[name]
+        )
+        self._config_names = (*(name for name in marks if "RunnableConfig" in marks[name]), "config")
+        self.first = next((p.name for p in declared[:1] if p.name != self._extra), None)
+
+    def takes(self, name: str) -> bool:
+        """Whether `name` is a parameter, as opposed to a field of the first argument."""
+        return name in self.names or (self._extra is not None and not self._may_have_fields())
+
+    def check(self, name: object, what: str) -> None:
+        """Refuse, at decoration, a name that no call could supply. `what` is the argument that gave it."""
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"{what} takes the names of parameters or of state fields, not {name!r}")
+        if not (self.takes(name) or self._may_have_fields()):
+            raise ValueError(
+                f"{what} names {name!r}, which is not a parameter of {self.function_name}(). "
+                f"Use one of: {', '.join(self.names) or '(it has none)'}."
+            )
+
+    def _may_have_fields(self) -> bool:
+        return self.first is not None and self._hints[self.first] not in _FIELDLESS
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
+        """Name the values of one call, with defaults filled in and `**kwargs` spread out."""
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self.function_name}() {error}") from None
+        bound.apply_defaults()
+        values = bound.arguments
+        if self.receiver:
+            del values[self.receiver]
+        if self._extra:
+            values.update(values.pop(self._extra))
+        return Arguments(self, values)
+
+
+class Arguments:
+    """The values of one call by name, less `self`."""
+
+    def __init__(self, parameters: Parameters, values: dict[str, Any]) -> None:
+        self._parameters = parameters
+        self.values = values
+
+    def get(self, name: str) -> Any:
+        """The parameter `name`, else that field of the first argument, else `MISSING`."""
+        if name in self.values:
+            return self.values[name]
+        first = self.values.get(self._parameters.first or "")
+        if isinstance(first, Mapping):
+            return first.get(name, MISSING)
+        return MISSING if first is None or isinstance(first, _FIELDLESS) else getattr(first, name, MISSING)
+
+    def require(self, name: str) -> Any:
+        """As `get`, but a missing value is an error that names it."""
+        if (value := self.get(name)) is MISSING:
+            raise UsageError(
+                f"{name!r} is neither a parameter of {self._parameters.function_name}() nor a field of its "
+                "first argument. Check the spelling, and that the field is set before this runs."
+            )
+        return value
+
+    def own(self) -> dict[str, Any]:
+        """Every value but the injected ones."""
+        return {name: value for name, value in self.values.items() if not self._is_injected(name, value)}
+
+    def _is_injected(self, name: str, value: object) -> bool:
+        if name in self._parameters.injected:
+            return True
+        return name in _INJECTED_VALUES and (value is None or _INJECTED_VALUES[name](value))
+
+    def tool_call_id(self) -> str | None:
+        """The id of the tool call being answered, if the function was told it."""
+        for name, value in self.values.items():
+            if name in self._parameters.call_id_names and isinstance(value, str):
+                return value
+            if self._is_injected(name, value) and _is_named(value, "ToolRuntime"):
+                return typing.cast("str | None", value.tool_call_id)
+        return None
+
+    def config(self) -> RunnableConfig:
+        """The config that was passed, else that of the running node or tool, else an empty one."""
+        for name in self._parameters._config_names:
+            if _is_config(passed := self.values.get(name)) and passed and passed.get("configurable"):
+                return typing.cast("RunnableConfig", passed)
+        return var_child_runnable_config.get() or {"configurable": {}, "metadata": {}}
+
+
+def identifier_text(value: object) -> str | None:
+    """A `str`, `int` or `UUID` as text. `None` for anything else, a `bool` included."""
+    if isinstance(value, Enum) and isinstance(value, str | int):
+        value = value.value
+    return str(value) if isinstance(value, str | int | UUID) and not isinstance(value, bool) else None
+
+
+def check_scope(scope: object) -> None:
+    """Refuse, at decoration, what is not a scope."""
+    if inspect.iscoroutinefunction(scope) or not (callable(scope) or scope in ("global", "thread")):
+        raise (ValueError if isinstance(scope, str) else TypeError)(
+            f'scope must be "global", "thread", or a function from the config to a tenant, not {scope!r}'
+        )
+
+
+def scope_of(scope: Scope, arguments: Arguments) -> str:
+    """Whose call this is: `"global"`, `"thread:<id>"` or `"tenant:<id>"`.
+
+    Ids are taken exactly, not stripped: two tenants must never be merged.
+    """
+    if scope == "global":
+        return "global"
+    config = arguments.config()
+    if isinstance(scope, str):
+        thread_id = config.get("configurable", {}).get("thread_id")
+        if thread_id is None or thread_id == "":
+            raise UsageError(
+                'scope="thread" needs a thread: run the graph with {"configurable": {"thread_id": ...}}, '
+                'or use scope="global".'
+            )
+        return f"thread:{thread_id}"
+    try:
+        tenant = scope(config)
+    except KeyError as error:
+        raise UsageError(f"The scope function needs {error} in the config. Pass it with the run.") from error
+    parts = [identifier_text(part) for part in (tenant if isinstance(tenant, tuple) else (tenant,))]
+    if not parts or not all(part and part.strip() for part in parts):
+        raise UsageError(
+            "The scope function must return the tenant as a str, int or UUID that is not empty, or a tuple "
+            f"of them, but it returned an unusable {type(tenant).__name__}. Pass the tenant in the config."
+        )
+    return f"tenant:{parts[0]}" if len(parts) == 1 else f"tenant{json.dumps(parts, ensure_ascii=False)}"

@@ -1,0 +1,166 @@
+"""Fits a stored result into the current conversation.
+
+`add_messages` overwrites a message whose id it has seen, and providers reject a repeated tool call id and
+a result that answers no open call. So a replayed result cannot keep its ids.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
+from uuid import uuid4
+
+from langchain_core.messages import BaseMessage, RemoveMessage
+from langgraph.types import Send
+from pydantic import BaseModel
+
+T = TypeVar("T")
+Message = BaseMessage | dict[str, Any]
+
+_ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
+_CALL_ID_FIELDS = frozenset({"id", "call_id", "tool_call_id", "tool_use_id", "toolUseId"})
+_CALL_HOLDERS = ("tool_calls", "invalid_tool_calls", "tool_call_chunks", "content", "additional_kwargs")
+
+
+def refreshed(result: T, tool_call_id: str | None = None, ids: Mapping[str, str] | None = None) -> T:
+    """`result`, with fresh ids on its messages and on the tool calls that they make.
+
+    `result` is not changed. Parts that hold no message are shared with it, not copied.
+
+    Args:
+        result: Anything. Messages are found in dicts, lists, tuples, `Command`, `Send`, dataclasses and
+            Pydantic models.
+        tool_call_id: The current tool call, for tool messages that answer a call made outside `result`.
+        ids: What the ids of the first call's input are now, for messages and tool calls alike. A message
+            that was only passed through or edited must not come back as a new one.
+    """
+    known = dict(ids or {})
+
+    def refresh(message: Message) -> Message:
+        old_id = _field(message, "id")
+        changes: dict[str, Any] = {}
+        if old_id in known:
+            changes["id"] = known[old_id]
+        elif isinstance(message, RemoveMessage):
+            return message
+        elif old_id is not None or isinstance(message, BaseMessage):
+            changes["id"] = str(uuid4())
+        if calls := _call_ids(message):
+            for call in calls:
+                known.setdefault(call, call if old_id in known else f"call_{uuid4().hex[:24]}")
+            renamed = {call: known[call] for call in calls}
+            changes |= {f: _rename(held, renamed) for f in _CALL_HOLDERS if (held := _field(message, f))}
+        if answered := _field(message, "tool_call_id"):
+            changes["tool_call_id"] = known.get(answered) or tool_call_id or answered
+        return message | changes if isinstance(message, dict) else message.model_copy(update=changes)
+
+    return cast("T", _map_messages(result, refresh))
+
+
+def messages_in(value: object) -> list[Message]:
+    """Every message in `value`, in order."""
+    found: list[Message] = []
+
+    def collect(message: Message) -> Message:
+        found.append(message)
+        return message
+
+    _map_messages(value, collect)
+    return found
+
+
+def message_ids(value: object) -> list[str]:
+    """The ids of the messages in `value`, in order."""
+    return [id_ for message in messages_in(value) if (id_ := _field(message, "id"))]
+
+
+def tool_call_ids(value: object) -> list[str]:
+    """The ids of the tool calls that the messages in `value` make, in order."""
+    return [call for message in messages_in(value) for call in _call_ids(message)]
+
+
+def open_call_ids(value: object) -> list[str]:
+    """The ids of the latest tool calls in `value` that no message answers."""
+    waiting: list[str] = []
+    for message in messages_in(value):
+        waiting = _call_ids(message) or [id_ for id_ in waiting if id_ != _field(message, "tool_call_id")]
+    return waiting
+
+
+def _field(message: Message, name: str) -> Any:
+    return (message if isinstance(message, dict) else vars(message)).get(name)
+
+
+def _call_ids(message: Message) -> list[str]:
+    calls = [*(_field(message, "tool_calls") or ()), *(_field(message, "invalid_tool_calls") or ())]
+    return [call["id"] for call in calls if isinstance(call, dict) and call.get("id")]
+
+
+def _rename(value: Any, calls: Mapping[str, str]) -> Any:
+    """Providers repeat a call's id in content blocks and in `additional_kwargs`, there also as a key."""
+    if isinstance(value, list):
+        return [_rename(item, calls) for item in value]
+    if not isinstance(value, dict):
+        return value
+    renamed = {}
+    for name, item in value.items():
+        if name in _CALL_ID_FIELDS and isinstance(item, str):
+            renamed[name] = calls.get(item, item)
+        else:
+            renamed[calls.get(name, name)] = item if name in ("args", "input") else _rename(item, calls)
+    return renamed
+
+
+def _is_message_dict(value: dict[Any, Any], field: object) -> bool:
+    # Elsewhere, a dict with a role and an id is the user's own data, such as the row that was saved.
+    kind = value.get("role", value.get("type"))
+    if not isinstance(kind, str) or "content" not in value or not isinstance(value.get("id"), str | None):
+        return False
+    return (kind == "tool" and "tool_call_id" in value) or str(field).endswith("messages")
+
+
+def _map_messages(
+    value: Any, change: Callable[[Message], Message], field: object = None, path: tuple[int, ...] = ()
+) -> Any:
+    """Apply `change` to each message, copying only the containers on the way to one that it replaced."""
+    if type(value) in _ATOMS or id(value) in path:
+        return value
+    if isinstance(value, BaseMessage) or (isinstance(value, dict) and _is_message_dict(value, field)):
+        return change(value)
+    path = (*path, id(value))
+    is_sequence = isinstance(value, list | tuple)
+    changed = {
+        name: new
+        for name, part in (enumerate(value) if is_sequence else _named_parts(value).items())
+        if (new := _map_messages(part, change, field if is_sequence else name, path)) is not part
+    }
+    return _with_parts(value, changed) if changed else value
+
+
+def _named_parts(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, BaseModel):
+        return vars(value)
+    if isinstance(value, Send):
+        return {"arg": value.arg}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return {}
+
+
+def _with_parts(value: Any, changed: dict[Any, Any]) -> Any:
+    if isinstance(value, tuple):
+        items = [changed.get(index, item) for index, item in enumerate(value)]
+        return getattr(value, "_make", type(value))(items)
+    if isinstance(value, BaseModel):
+        return value.model_copy(update=changed)
+    twin = copy.copy(value)
+    for name, part in changed.items():
+        if isinstance(twin, dict | list):
+            twin[name] = part
+        else:
+            object.__setattr__(twin, name, part)  # `Command` is frozen
+    return twin
