@@ -1,0 +1,148 @@
+"""One verdict for an exception, its causes and, in a group, its members."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+
+from langgraph.errors import GraphBubbleUp
+
+from .._errors import BoundedError, NotApplied
+from .._log import log_event
+from .earlier_requests import follows_earlier_request
+from .facts import Facts
+from .failure import Failure, Rule
+from .retry_after import retry_after
+from .tables import ROWS
+
+_UNKNOWN = Failure(transient=False, reason="unknown")
+_CONTROL_FLOW = Failure(transient=False, reason="control_flow")
+_REFUSAL = Failure(transient=False, reason="refusal")
+_CANCELLATIONS = {
+    "concurrent.CancelledError",
+    "langchain_core.ExpectedCancellation",
+    "langgraph.NodeCancelledError",
+}
+_MAX_EXCEPTIONS = 5_000
+
+
+def classify(exc: BaseException, rules: Iterable[Rule] = ()) -> Failure:
+    """Say whether an error is worth retrying, after how long, and whether its request is safe to repeat.
+
+    It looks through wrappers to their cause, imports no SDK and never raises. An error that it does
+    not know is systemic. So are interrupts, cancellations and this library's refusals, whatever the
+    rules say.
+
+    Args:
+        exc: The error.
+        rules: Functions from an exception to a `Failure`, or to `None` for no opinion. They are asked
+            first, about the error and then about each of its causes. One that raises is logged and skipped.
+
+    Returns:
+        The verdict.
+    """
+    try:
+        return _Classifier(tuple(rules)).verdict(exc)
+    except Exception:
+        return _UNKNOWN
+
+
+def is_transient(exc: BaseException) -> bool:
+    """Whether the same call may succeed later: `classify(exc).transient`, for any `retry_on=`."""
+    return classify(exc).transient
+
+
+class _Classifier:
+    """One call of `classify`. It counts the exceptions that it looks at, so that it always ends."""
+
+    def __init__(self, rules: tuple[Rule, ...]) -> None:
+        self._rules = rules
+        self._allowance = _MAX_EXCEPTIONS
+
+    def verdict(self, error: BaseException) -> Failure:
+        chain = self._chain(error)
+        if not chain:
+            return _UNKNOWN
+        # What ends the chain may have a verdict that does not come from the tables.
+        last = chain[-1]
+        ending = _never_retried(last) or self._group_verdict(last.error)
+        is_final = ending in (_CONTROL_FLOW, _REFUSAL)
+        known = _from_tables(chain[:-1] if ending else chain, ending)
+        # A timeout is caused by a cancellation, but then `known` is the timeout's.
+        if is_final and known == ending:
+            return known
+        failure = self._from_rules(chain[:-1] if is_final else chain) or known
+        if isinstance(error, NotApplied):
+            reason = "not_applied" if failure == _UNKNOWN else failure.reason
+            return replace(failure, not_applied=True, reason=reason)
+        return failure
+
+    def _chain(self, error: BaseException | None) -> list[Facts]:
+        """The error and its causes, outermost first, as far as a group or what is never retried."""
+        chain: dict[int, Facts] = {}
+        while error is not None and id(error) not in chain and self._allowance > 0:
+            self._allowance -= 1
+            facts = chain[id(error)] = Facts(error)
+            error = None if isinstance(error, BaseExceptionGroup) or _never_retried(facts) else facts.cause
+        return list(chain.values())
+
+    def _group_verdict(self, error: BaseException) -> Failure | None:
+        if not isinstance(error, BaseExceptionGroup):
+            return None
+        members = [self.verdict(member) for member in error.exceptions]
+        if final := next((m for m in members if m in (_CONTROL_FLOW, _REFUSAL)), None):
+            return final
+        worst = next((m for m in members if not m.transient), members[0])
+        waits = [m.retry_after for m in members if m.retry_after is not None]
+        # A group holds only the tasks that failed. Their siblings may have written.
+        return replace(worst, retry_after=max(waits, default=None), not_applied=False)
+
+    def _from_rules(self, chain: list[Facts]) -> Failure | None:
+        answers = (_ask(rule, facts.error) for facts in chain for rule in self._rules)
+        return next(filter(None, answers), None)
+
+
+def _never_retried(facts: Facts) -> Failure | None:
+    error = facts.error
+    if isinstance(error, BaseExceptionGroup):
+        return None
+    if isinstance(error, GraphBubbleUp) or not isinstance(error, Exception) or facts.types & _CANCELLATIONS:
+        return _CONTROL_FLOW
+    # NotApplied is the user's word about a request, not a refusal of ours.
+    if isinstance(error, BoundedError) and not isinstance(error, NotApplied):
+        return _REFUSAL
+    return None
+
+
+def _ask(rule: Rule, error: BaseException) -> Failure | None:
+    try:
+        answer = rule(error) if isinstance(error, Exception) else None
+        if answer is None or isinstance(answer, Failure):
+            return answer
+        fault = f"returned {type(answer).__name__}"
+    except Exception as raised:
+        fault = f"raised {type(raised).__name__}"
+    name = getattr(rule, "__qualname__", type(rule).__name__)
+    message = "Skipped a retry rule, which must return a Failure or None"
+    log_event(logging.WARNING, "rule_failed", message, rule=name, fault=fault)
+    return None
+
+
+def _from_tables(chain: list[Facts], ending: Failure | None) -> Failure:
+    """The outermost error that is known decides. A vague one leaves the last word to its causes."""
+    failure, not_applied, wait = _UNKNOWN, False, None
+    for facts in chain:
+        if (row := next((row for row in ROWS if row.matches(facts)), None)) is None:
+            continue
+        not_applied = not_applied or row.proves_not_applied(facts)
+        wait = retry_after(facts) if wait is None else wait
+        failure = Failure(row.transient, wait, not_applied, row.reason)
+        if not row.vague:
+            break
+    else:
+        if ending is not None and (ending != _UNKNOWN or failure == _UNKNOWN):
+            failure = replace(ending, not_applied=not_applied)
+    if failure.not_applied and any(follows_earlier_request(facts) for facts in chain):
+        return replace(failure, not_applied=False)
+    return failure

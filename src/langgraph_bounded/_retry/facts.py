@@ -1,0 +1,216 @@
+"""Reads facts off one exception, by name and shape, so that no SDK is imported. It judges nothing."""
+
+from __future__ import annotations
+
+import errno
+import json
+import re
+import socket
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from traceback import walk_tb
+from types import FrameType
+from typing import Any
+
+_MAX_TEXT = 64_000
+_FORKS = {"httpx2": "httpx", "httpcore2": "httpcore", "psycopg2": "psycopg"}
+_CODE_FIELDS = ("code", "type", "error_code", "status", "reason")
+_ERRNO_NAMES = {**errno.errorcode, socket.EAI_AGAIN: "EAI_AGAIN"}
+# How LangChain's chat models name the provider's code in a bare ValueError.
+_CODE_IN_TEXT = re.compile(r"(?:received aws exception |responseerror\(code='|(?=\w+: ))(\w+)")
+# These carry the server's status with no response beside it.
+_STATUS_WITHOUT_RESPONSE = {
+    "aiohttp.ClientResponseError",
+    "google.APIError",
+    "google.GoogleAPICallError",
+    "ollama.ResponseError",
+    "urllib.HTTPError",
+}
+# These translate an error inside an `except` block, without `from`.
+_TRANSLATING_PACKAGES = {"botocore", "ollama", "redis", "requests", "urllib3"}
+
+
+def dig(value: object, *path: str | int) -> Any:
+    """Follow attributes, keys and indexes. `None` where one is missing or raises."""
+    try:
+        for step in path:
+            if isinstance(value, dict):
+                value = value.get(step)
+            elif isinstance(step, int):
+                value = value[step] if isinstance(value, list | tuple) else None
+            else:
+                value = getattr(value, step, None)
+    except Exception:
+        return None
+    return value
+
+
+def package_of(module: object) -> str:
+    package = str(module).partition(".")[0]
+    return _FORKS.get(package, package)
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _first_status(*candidates: object) -> int | None:
+    for value in candidates:
+        if isinstance(value, str) and re.fullmatch("[0-9]{3}", value):
+            value = int(value)
+        if isinstance(value, int) and 100 <= value <= 599:
+            return int(value)
+    return None
+
+
+class Facts:
+    """One exception, apart from its causes. Each fact is read when first asked for."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+    @cached_property
+    def types(self) -> set[str]:
+        """The class and its bases, each as `package.Name` and as `*.Name`."""
+        classes = type(self.error).__mro__
+        return {f"{package}.{c.__name__}" for c in classes for package in (package_of(c.__module__), "*")}
+
+    @cached_property
+    def frames(self) -> list[FrameType]:
+        """From where the error was caught to where it was raised."""
+        return [frame for frame, _ in walk_tb(dig(self.error, "__traceback__"))]
+
+    @cached_property
+    def raised_in(self) -> str:
+        return package_of(module_of(self.frames[-1])) if self.frames else ""
+
+    @cached_property
+    def response(self) -> Any:
+        return dig(self.error, "response")
+
+    @cached_property
+    def wire_status(self) -> int | None:
+        """The status that a server is known to have answered with: 200 for an error in mid-stream."""
+        if self.response is not None:
+            return _first_status(
+                dig(self.response, "status_code"),
+                dig(self.response, "status"),
+                dig(self.response, "ResponseMetadata", "HTTPStatusCode"),
+            )
+        return self._own_status if self.types & _STATUS_WITHOUT_RESPONSE else None
+
+    @cached_property
+    def _own_status(self) -> int | None:
+        # Elsewhere `status` and `code` could be anything, such as an exit code.
+        known = self.types & _STATUS_WITHOUT_RESPONSE
+        names = ("status_code", "status", "code") if known else ("status_code",)
+        return _first_status(*(dig(self.error, name) for name in names))
+
+    @cached_property
+    def status(self) -> int | None:
+        """The error's HTTP status, which in mid-stream is the one named in the body."""
+        for status in (self.wire_status, self._own_status, _first_status(dig(self.body, "code"))):
+            if status is not None and status >= 300:
+                return status
+        return None
+
+    @cached_property
+    def headers(self) -> dict[str, str]:
+        for headers in (
+            dig(self.response, "headers"),
+            dig(self.response, "ResponseMetadata", "HTTPHeaders"),
+            dig(self.error, "headers"),
+        ):
+            with suppress(Exception):
+                return {name.lower(): str(value).strip() for name, value in headers.items()}
+        return {}
+
+    @cached_property
+    def _is_relayed(self) -> bool:
+        """Whether this is a provider's error that a LangChain chat model passed on as a ValueError."""
+        return type(self.error) is ValueError and self.raised_in in ("langchain_openai", "langchain_aws")
+
+    @cached_property
+    def body(self) -> Any:
+        """The error object in the server's reply."""
+        if self._is_relayed:
+            return dig(self.error, "args", 0)
+        for body in (dig(self.error, "body"), dig(self.error, "details"), dig(self.response, "Error")):
+            if isinstance(body, dict):
+                break
+        else:
+            body = self._downloaded_json()
+        inner = dig(body, "error")
+        return inner if isinstance(inner, dict) else body
+
+    def _downloaded_json(self) -> Any:
+        # The public `.content` of a streamed response would read from the network, and could hang.
+        content = dig(self.response, "_content")
+        if isinstance(content, bytes) and len(content) <= _MAX_TEXT:
+            with suppress(ValueError, RecursionError):
+                parsed = json.loads(content)
+                return dig(parsed, 0) or parsed
+        return None
+
+    @cached_property
+    def details(self) -> list[Any]:
+        """Google's typed details: `RetryInfo`, `QuotaFailure` and so on, as dicts or as protobuf messages."""
+        candidates = (dig(self.body, "details"), dig(self.error, "details"))
+        return next((details for details in candidates if isinstance(details, list)), [])
+
+    @cached_property
+    def text(self) -> str:
+        """The error's message, then the server's, in lower case."""
+        parts = []
+        for source in (self.error, dig(self.body, "message"), dig(self.body, "error")):
+            with suppress(Exception):
+                parts.append("" if source is None else str(source)[:_MAX_TEXT])
+        return "\n".join(parts).lower()
+
+    @cached_property
+    def codes(self) -> set[str]:
+        """Every machine-readable label, in lower case. Those not from a provider have a prefix."""
+        return {code.lower() for code in self._codes() if isinstance(code, str)}
+
+    def _codes(self) -> Iterator[object]:
+        for field in _CODE_FIELDS:
+            yield dig(self.error, field)
+            yield dig(self.body, field)
+        yield dig(self.body, "Code")
+        yield dig(self.body, "details", "error_code")
+        if self._is_relayed and (named := _CODE_IN_TEXT.match(self.text)):
+            yield named[1]
+        if any("PerDay" in quota for quota in self._quota_ids()):
+            yield "quota:per-day"
+        if advice := self.headers.get("x-should-retry"):
+            yield f"x-should-retry:{advice}"
+        if isinstance(flag := dig(self.error, "is_retryable"), bool):
+            yield f"is_retryable:{flag}"
+        if isinstance(state := dig(self.error, "sqlstate") or dig(self.error, "pgcode"), str):
+            yield from (f"sqlstate:{state}", f"sqlstate:{state[:2]}")
+        else:
+            yield "sqlstate:none"
+        if isinstance(name := dig(self.error, "sqlite_errorname"), str):
+            yield "sqlite:" + name.removeprefix("SQLITE_").partition("_")[0]
+        # An SSLError's `errno` is OpenSSL's, not the system's.
+        if isinstance(number := dig(self.error, "errno"), int) and "ssl.SSLError" not in self.types:
+            yield f"errno:{_ERRNO_NAMES.get(number)}"
+
+    def _quota_ids(self) -> Iterator[str]:
+        for detail in self.details:
+            with suppress(Exception):
+                for violation in dig(detail, "violations"):
+                    yield str(dig(violation, "quotaId") or dig(violation, "quota_id"))
+
+    @cached_property
+    def cause(self) -> BaseException | None:
+        """The error that this one stands for. Never one that was merely being handled at the time."""
+        for path in (("__cause__",), ("orig",), ("reason",), ("cause",), ("args", 0)):
+            if isinstance(inner := dig(self.error, *path), BaseException):
+                return inner
+        context: BaseException | None = dig(self.error, "__context__")
+        caught_in = dig(context, "__traceback__", "tb_frame")
+        if self.raised_in in _TRANSLATING_PACKAGES and caught_in is self.frames[-1]:
+            return context
+        return None
