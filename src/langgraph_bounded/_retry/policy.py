@@ -1,0 +1,47 @@
+"""LangGraph's own `RetryPolicy`, with the classifier as its predicate."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from langgraph.types import RetryPolicy
+
+from .arguments import check_backoff
+from .classify import classify
+from .failure import Rule, checked_rules
+from .loop import log_failure
+
+
+def retry_policy(*, rules: Iterable[Rule] = (), **kwargs: Any) -> RetryPolicy:
+    """A `RetryPolicy` that retries only what is transient, for `add_node(..., retry_policy=...)`.
+
+    LangGraph does the waiting, so a `Retry-After` is not honoured. For that, use `retrying`.
+
+    Args:
+        rules: Your own rules, asked first. See `classify`.
+        **kwargs: The fields of `RetryPolicy` but `retry_on`: `max_attempts`, `initial_interval`,
+            `backoff_factor`, `max_interval` and `jitter`.
+
+    Returns:
+        The policy.
+    """
+    if "retry_on" in kwargs:
+        raise TypeError("retry_policy() sets retry_on itself. To change what is retried, pass rules=[...].")
+    own_rules = checked_rules(rules)
+
+    def retry_on(error: Exception) -> bool:
+        failure = classify(error, own_rules)
+        if failure.transient:
+            log_failure(None, error, failure, None, None)
+        return failure.transient
+
+    policy = RetryPolicy(**kwargs, retry_on=retry_on)
+    check_backoff(
+        policy.max_attempts,
+        policy.initial_interval,
+        policy.backoff_factor,
+        policy.max_interval,
+        policy.jitter,
+    )
+    return policy
