@@ -14,7 +14,7 @@ from .earlier_requests import follows_earlier_request
 from .facts import Facts
 from .failure import Failure, Rule
 from .retry_after import retry_after
-from .tables import ROWS
+from .tables import row_for
 
 _UNKNOWN = Failure(transient=False, reason="unknown")
 _CONTROL_FLOW = Failure(transient=False, reason="control_flow")
@@ -43,7 +43,8 @@ def classify(exc: BaseException, rules: Iterable[Rule] = ()) -> Failure:
         The verdict.
     """
     try:
-        return _Classifier(tuple(rules)).verdict(exc)
+        # A lone rule must not make every error unknown, and this function may not raise to say so.
+        return _Classifier(tuple(rules) if isinstance(rules, Iterable) else (rules,)).verdict(exc)
     except Exception:
         return _UNKNOWN
 
@@ -131,18 +132,23 @@ def _ask(rule: Rule, error: BaseException) -> Failure | None:
 
 def _from_tables(chain: list[Facts], ending: Failure | None) -> Failure:
     """The outermost error that is known decides. A vague one leaves the last word to its causes."""
-    failure, not_applied, wait = _UNKNOWN, False, None
+    failure, not_applied = _UNKNOWN, False
     for facts in chain:
-        if (row := next((row for row in ROWS if row.matches(facts)), None)) is None:
+        if (row := row_for(facts)) is None:
             continue
         not_applied = not_applied or row.proves_not_applied(facts)
-        wait = retry_after(facts) if wait is None else wait
-        failure = Failure(row.transient, wait, not_applied, row.reason)
+        failure = Failure(row.transient, None, not_applied, row.reason)
         if not row.vague:
             break
     else:
         if ending is not None and (ending != _UNKNOWN or failure == _UNKNOWN):
             failure = replace(ending, not_applied=not_applied)
-    if failure.not_applied and any(follows_earlier_request(facts) for facts in chain):
-        return replace(failure, not_applied=False)
-    return failure
+    if failure.not_applied and follows_earlier_request(chain):
+        failure = replace(failure, not_applied=False)
+    # Some wrappers, such as Ollama's, leave the headers behind in their cause.
+    wait = next((seconds for seconds in map(retry_after, chain) if seconds is not None), None)
+    return (
+        failure
+        if wait is None or failure in (_CONTROL_FLOW, _REFUSAL)
+        else replace(failure, retry_after=wait)
+    )

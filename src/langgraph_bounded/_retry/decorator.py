@@ -7,7 +7,6 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
-from .._errors import UsageError
 from .failure import Rule
 from .loop import RetryLoop
 
@@ -91,13 +90,11 @@ def _wrap(loop: RetryLoop, function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def sync_wrapper(*args: Any, **kwargs: Any) -> Any:
         result = loop.call(name, lambda: function(*args, **kwargs))
-        if inspect.iscoroutine(result):
-            result.close()
-            raise UsageError(
-                f"{name}() returned a coroutine, whose errors @retrying would never see. "
-                "Decorate an `async def` that awaits it."
-            )
-        return result
+        if not inspect.iscoroutine(result):
+            return result
+        # An async function under a sync wrapper, as in the OpenAI client: its errors are yet to come.
+        started = [result]
+        return loop.acall(name, lambda: started.pop() if started else function(*args, **kwargs))
 
     return async_wrapper if _is(inspect.iscoroutinefunction, function) else sync_wrapper
 

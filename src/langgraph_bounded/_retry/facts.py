@@ -86,6 +86,15 @@ class Facts:
         return package_of(module_of(self.frames[-1])) if self.frames else ""
 
     @cached_property
+    def caught_in(self) -> str:
+        return package_of(module_of(self.frames[0])) if self.frames else ""
+
+    @cached_property
+    def _code(self) -> object:
+        # Reading aiohttp's, an old name for the status, raises a DeprecationWarning.
+        return None if "aiohttp.ClientResponseError" in self.types else dig(self.error, "code")
+
+    @cached_property
     def response(self) -> Any:
         return dig(self.error, "response")
 
@@ -103,9 +112,8 @@ class Facts:
     @cached_property
     def _own_status(self) -> int | None:
         # Elsewhere `status` and `code` could be anything, such as an exit code.
-        known = self.types & _STATUS_WITHOUT_RESPONSE
-        names = ("status_code", "status", "code") if known else ("status_code",)
-        return _first_status(*(dig(self.error, name) for name in names))
+        others = (dig(self.error, "status"), self._code) if self.types & _STATUS_WITHOUT_RESPONSE else ()
+        return _first_status(dig(self.error, "status_code"), *others)
 
     @cached_property
     def status(self) -> int | None:
@@ -175,7 +183,7 @@ class Facts:
 
     def _codes(self) -> Iterator[object]:
         for field in _CODE_FIELDS:
-            yield dig(self.error, field)
+            yield self._code if field == "code" else dig(self.error, field)
             yield dig(self.body, field)
         yield dig(self.body, "Code")
         yield dig(self.body, "details", "error_code")
@@ -185,8 +193,9 @@ class Facts:
             yield "quota:per-day"
         if advice := self.headers.get("x-should-retry"):
             yield f"x-should-retry:{advice}"
-        if isinstance(flag := dig(self.error, "is_retryable"), bool):
-            yield f"is_retryable:{flag}"
+        for name in ("is_retryable", "retryable"):  # LangChain's and google-auth's.
+            if isinstance(flag := dig(self.error, name), bool):
+                yield f"retryable:{flag}"
         if isinstance(state := dig(self.error, "sqlstate") or dig(self.error, "pgcode"), str):
             yield from (f"sqlstate:{state}", f"sqlstate:{state[:2]}")
         else:

@@ -117,10 +117,16 @@ def log_failure(
     wait: float | None = None,
 ) -> None:
     """Record what follows a transient error: another attempt, or none because of `obstacle`."""
-    fields = {"name": name, "attempt": attempt, "error": type(error).__name__, "reason": failure.reason}
+    fields: dict[str, object] = {
+        "name": name,
+        "attempt": attempt,
+        "error": type(error).__name__,
+        "reason": failure.reason,
+    }
+    fields["retry_after"] = failure.retry_after
     if obstacle:
         message = "Gave up on a transient error"
-        log_event(logging.WARNING, "retry_gave_up", message, **fields, wait=wait, limit=obstacle)
+        log_event(logging.WARNING, "retry_gave_up", message, **fields, limit=obstacle)
     else:
         log_event(logging.INFO, "retry", "Retrying after a transient error", **fields, wait=wait)
 

@@ -5,11 +5,22 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
+from functools import cache
 
 from .facts import Facts, module_of
 
 # A timeout, a conflict, a failed dependency and a client that hung up may each follow real work.
 _REJECTIONS = frozenset(range(400, 500)) - {408, 409, 424, 499}
+
+
+@cache
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+@cache
+def _lower_words(text: str) -> frozenset[str]:
+    return _words(text.lower())
 
 
 class Effect(Enum):
@@ -28,8 +39,10 @@ class Row:
         types: `package.Name` of the class or of a base, or `*.Name` for any package; split on spaces.
         codes: Values of `Facts.codes`, in any case; split on spaces.
         statuses: HTTP statuses. `None` stands for an error without one.
-        phrases: Parts of the message, in lower case. A leading `^` ties one to the start.
+        starts: How the message begins, in lower case.
+        phrases: Parts of the message, in lower case.
         through: Modules that the traceback passes through, by prefix.
+        raised_by: The qualified name of the function that raised the error.
         vague: The error only wraps another, so a cause that is known has the last word.
     """
 
@@ -40,16 +53,20 @@ class Row:
     types: str = ""
     codes: str = ""
     statuses: Container[int | None] = ()
+    starts: tuple[str, ...] = ()
     phrases: tuple[str, ...] = ()
     through: tuple[str, ...] = ()
+    raised_by: str = ""
     vague: bool = False
 
     def matches(self, facts: Facts) -> bool:
         return (
-            (not self.types or not facts.types.isdisjoint(self.types.split()))
+            (not self.types or not facts.types.isdisjoint(_words(self.types)))
+            and (not self.raised_by or any(f.f_code.co_qualname == self.raised_by for f in facts.frames[-1:]))
             and (not self.statuses or facts.status in self.statuses)
-            and (not self.codes or not facts.codes.isdisjoint(self.codes.lower().split()))
-            and (not self.phrases or any(phrase in f"^{facts.text}" for phrase in self.phrases))
+            and (not self.codes or not facts.codes.isdisjoint(_lower_words(self.codes)))
+            and (not self.starts or facts.text.startswith(self.starts))
+            and (not self.phrases or any(phrase in facts.text for phrase in self.phrases))
             and (not self.through or any(module_of(f).startswith(self.through) for f in facts.frames))
         )
 

@@ -5,10 +5,21 @@ To teach the classifier an error, add a row here and a case to `tests/retries/co
 
 from __future__ import annotations
 
+from .facts import Facts
 from .row import Effect, Row
 
 TRANSIENT, SYSTEMIC = True, False
 NOT_APPLIED, IF_REJECTED = Effect.NONE, Effect.NONE_IF_REJECTED
+
+_NO_MONEY = (
+    "free trial quota", "usage quota", "usage limit", "spend limit", "spending limit", "spending cap",
+    "credit balance", "credits are depleted", "insufficient balance", "free-models-per-day",
+)  # fmt: skip
+# How psycopg, and then psycopg2, begin the message of a failure to connect.
+_NO_CONNECTION = (
+    "connection failed", "connection is bad", "failed to resolve host",
+    "connection to server at", "connection to server on", "could not connect to server",
+)  # fmt: skip
 
 # fmt: off
 MODELS = (
@@ -20,6 +31,8 @@ MODELS = (
     Row("bad_reply", TRANSIENT, types="pydantic_core.ValidationError",
         through=("langchain_core.output_parsers", "openai.lib._parsing", "anthropic.lib._parse")),
     Row("too_large", SYSTEMIC, IF_REJECTED, types="langchain_core.ContextOverflowError"),
+    Row("too_large", SYSTEMIC, types="openai.LengthFinishReasonError"),
+    Row("declined", SYSTEMIC, types="langchain_core.ModelRefusalError openai.ContentFilterFinishReasonError"),
 )
 
 PROVIDERS = (
@@ -32,15 +45,15 @@ PROVIDERS = (
         linked_organization_spend_limit_reached linked_billing_required
         SetLimitExceeded AccountOverdueError ServiceQuotaExceededException quota:per-day"""),
     Row("quota", SYSTEMIC, IF_REJECTED, statuses={402}),
-    Row("quota", SYSTEMIC, IF_REJECTED, statuses={429}, phrases=(
-        "free trial quota", "usage quota", "usage limit", "spend limit", "spending limit", "spending cap",
-        "credit balance", "credits are depleted", "insufficient balance", "free-models-per-day")),
+    Row("quota", SYSTEMIC, IF_REJECTED, statuses={400, 429}, phrases=_NO_MONEY),
+    Row("quota", SYSTEMIC, IF_REJECTED, codes="QuotaExceeded rate_limit_error", phrases=_NO_MONEY),
     Row("quota", SYSTEMIC, IF_REJECTED, codes="ThrottlingException", phrases=("tokens per day",)),
     Row("too_large", SYSTEMIC, IF_REJECTED, statuses={429}, phrases=("request too large",)),
     Row("too_large", SYSTEMIC, IF_REJECTED, codes="rate_limit_exceeded", phrases=("request too large",)),
     Row("too_large", SYSTEMIC, types="ollama.ResponseError", phrases=("requires more system memory",)),
 
     Row("server_advice", SYSTEMIC, IF_REJECTED, codes="x-should-retry:false"),
+    Row("server_advice", TRANSIENT, codes="x-should-retry:true", statuses={501}),
     Row("unsupported", SYSTEMIC, statuses={501}),
 
     # Codes that mean the same at any status: AWS throttles on 400, and a stream fails on 200.
@@ -48,11 +61,15 @@ PROVIDERS = (
         Throttling ThrottlingException ThrottledException RequestThrottled RequestThrottledException
         TooManyRequestsException ProvisionedThroughputExceededException RequestLimitExceeded
         BandwidthLimitExceeded LimitExceededException SlowDown EC2ThrottledException
-        rate_limit_exceeded rate_limit_error rateLimitExceeded userRateLimitExceeded too_many_requests"""),
+        rate_limit_exceeded rate_limit_error rateLimitExceeded userRateLimitExceeded too_many_requests
+        TooManyRequests"""),
     Row("overloaded", TRANSIENT, IF_REJECTED, codes="""
         overloaded_error server_overloaded server_is_overloaded flex_unavailable ServerOverloaded
         ModelNotReadyException ServiceUnavailableException service_unavailable_error"""),
     Row("busy", TRANSIENT, codes="PriorRequestNotComplete TransactionInProgressException"),
+    # Google's two kinds of 409: "aborted" lost a race, and "already exists" will stay so.
+    Row("busy", TRANSIENT, types="google.Aborted"),
+    Row("busy", TRANSIENT, statuses={409}, codes="ABORTED"),
     Row("timeout", TRANSIENT, codes="""
         RequestTimeout RequestTimeoutException ModelTimeoutException timeout_error"""),
     Row("server_error", TRANSIENT, codes="""
@@ -64,6 +81,8 @@ PROVIDERS = (
 )
 
 STATUSES = (
+    # aiohttp reports a reply that it cannot parse as status 400, which no server sent.
+    Row("connection_lost", TRANSIENT, types="aiohttp.ClientResponseError", raised_by="ClientResponse.start"),
     Row("timeout", TRANSIENT, statuses={408, 504}),
     Row("rate_limit", TRANSIENT, IF_REJECTED, statuses={429}),
     Row("overloaded", TRANSIENT, statuses={503, 529}),
@@ -77,13 +96,15 @@ STATUSES = (
 SQL = (
     # 40003 is "statement completion unknown".
     Row("connection_lost", TRANSIENT, codes="sqlstate:40003"),
-    Row("connect_failed", TRANSIENT, NOT_APPLIED, codes="sqlstate:08001 sqlstate:08004 sqlstate:57P03"),
+    Row("connect_failed", TRANSIENT, NOT_APPLIED, codes="sqlstate:57P03"),
+    # Class 08 comes with a SQLSTATE only over a connection that was open, so it proves nothing.
     Row("connection_lost", TRANSIENT, codes="""
         sqlstate:08 sqlstate:57P01 sqlstate:57P02 sqlstate:57P05 sqlstate:25P03 sqlstate:25P04"""),
     Row("busy", TRANSIENT, NOT_APPLIED, codes="""
         sqlstate:40 sqlstate:53300 sqlstate:55P03 sqlite:BUSY sqlite:LOCKED"""),
     Row("busy", TRANSIENT, NOT_APPLIED, types="sqlite3.OperationalError",
-        phrases=("^database is locked", "^database table is locked")),
+        starts=("database is locked", "database table is locked")),
+    Row("cancelled", SYSTEMIC, NOT_APPLIED, codes="sqlstate:57014", phrases=("due to user request",)),
     Row("timeout", TRANSIENT, NOT_APPLIED, codes="sqlstate:57014"),
     Row("auth", SYSTEMIC, NOT_APPLIED, codes="sqlstate:28 sqlstate:42501"),
     Row("bad_request", SYSTEMIC, NOT_APPLIED, codes="""
@@ -99,15 +120,14 @@ SQL = (
 
     # libpq gives no SQLSTATE for a failure to connect, nor for a connection that breaks.
     Row("connect_failed", TRANSIENT, NOT_APPLIED, types="psycopg.ConnectionTimeout"),
-    Row("auth", SYSTEMIC, NOT_APPLIED, types="psycopg.OperationalError", codes="sqlstate:none", phrases=(
+    Row("auth", SYSTEMIC, NOT_APPLIED, types="psycopg.OperationalError", starts=_NO_CONNECTION, phrases=(
         "authentication failed", "no password supplied", "pg_hba.conf", "not permitted to log in",
         "permission denied for database")),
-    Row("tls", SYSTEMIC, NOT_APPLIED, types="psycopg.OperationalError", codes="sqlstate:none", phrases=(
+    Row("tls", SYSTEMIC, NOT_APPLIED, types="psycopg.OperationalError", starts=_NO_CONNECTION, phrases=(
         "certificate", "server does not support ssl")),
-    Row("bad_address", SYSTEMIC, NOT_APPLIED, types="psycopg.OperationalError", codes="sqlstate:none",
+    Row("bad_address", SYSTEMIC, NOT_APPLIED, types="psycopg.OperationalError", starts=_NO_CONNECTION,
         phrases=('" does not exist', "name or service not known", "nodename nor servname", "bad: invalid ")),
-    Row("connect_failed", TRANSIENT, NOT_APPLIED, types="psycopg.OperationalError", codes="sqlstate:none",
-        phrases=("^connection failed", "^connection is bad", "^failed to resolve host")),
+    Row("connect_failed", TRANSIENT, NOT_APPLIED, types="psycopg.OperationalError", starts=_NO_CONNECTION),
     Row("connection_lost", TRANSIENT, types="psycopg.OperationalError", codes="sqlstate:none",
         phrases=("connection", "consuming input failed", "ssl syscall")),
     Row("connection_lost", TRANSIENT, types="sqlalchemy.DisconnectionError"),
@@ -120,8 +140,8 @@ REDIS = (
     Row("busy", TRANSIENT, NOT_APPLIED, types="""
         redis.BusyLoadingError redis.MaxConnectionsError redis.MaxClientsReachedError redis.TryAgainError
         redis.ClusterDownError redis.ReadOnlyError"""),
-    Row("busy", TRANSIENT, NOT_APPLIED, types="redis.ResponseError", phrases=("^busy redis is busy",)),
-    Row("busy", TRANSIENT, NOT_APPLIED, types="redis.WatchError", phrases=("^watched variable changed",)),
+    Row("busy", TRANSIENT, NOT_APPLIED, types="redis.ResponseError", starts=("busy redis is busy",)),
+    Row("busy", TRANSIENT, NOT_APPLIED, types="redis.WatchError", starts=("watched variable changed",)),
     Row("bad_request", SYSTEMIC, NOT_APPLIED, types="redis.ResponseError"),
     Row("connect_failed", TRANSIENT, NOT_APPLIED, types="redis.ConnectionError redis.TimeoutError",
         phrases=(" connecting to ",), vague=True),
@@ -148,12 +168,12 @@ NETWORK = (
     Row("bad_address", SYSTEMIC, NOT_APPLIED, types="socket.gaierror"),
     # These types are also raised after sending; only a bad header is sure to come before.
     Row("bad_request", SYSTEMIC, NOT_APPLIED, types="httpx.LocalProtocolError requests.InvalidHeader",
-        phrases=("^illegal header", "in header")),
+        phrases=("illegal header", "in header")),
     Row("bad_request", SYSTEMIC, types="httpx.LocalProtocolError"),
     Row("bad_request", SYSTEMIC, NOT_APPLIED, types="botocore.ParamValidationError"),
     Row("auth", SYSTEMIC, NOT_APPLIED, types="botocore.NoCredentialsError"),
     Row("auth", SYSTEMIC, NOT_APPLIED, types="httpx.ProxyError builtins.OSError",
-        phrases=("^403 ", "^407 ", "^tunnel connection failed: 403", "^tunnel connection failed: 407"),
+        starts=("403 ", "407 ", "tunnel connection failed: 403", "tunnel connection failed: 407"),
         through=("httpx", "http.client", "urllib3")),
 
     # urllib3's NewConnectionError subclasses its ConnectTimeoutError.
@@ -163,13 +183,16 @@ NETWORK = (
     Row("connect_failed", TRANSIENT, NOT_APPLIED, types="""
         builtins.ConnectionRefusedError httpx.ConnectTimeout requests.ConnectTimeout
         urllib3.ConnectTimeoutError aiohttp.ConnectionTimeoutError botocore.ConnectTimeoutError"""),
+    # asyncio tried each address of the host.
+    Row("connect_failed", TRANSIENT, NOT_APPLIED, types="builtins.OSError", starts=("multiple exceptions: ",),
+        through=("asyncio.base_events",)),
     Row("busy", TRANSIENT, NOT_APPLIED, types="httpx.PoolTimeout urllib3.EmptyPoolError"),
     Row("timeout", TRANSIENT, types="""
         builtins.TimeoutError httpx.TimeoutException requests.Timeout urllib3.TimeoutError
-        botocore.ReadTimeoutError"""),
+        botocore.ReadTimeoutError subprocess.TimeoutExpired"""),
     Row("connection_lost", TRANSIENT, types="""
         builtins.ConnectionResetError builtins.ConnectionAbortedError builtins.BrokenPipeError
-        http.IncompleteRead asyncio.IncompleteReadError urllib.ContentTooShortError
+        http.IncompleteRead http.BadStatusLine asyncio.IncompleteReadError urllib.ContentTooShortError
         httpx.NetworkError httpx.RemoteProtocolError requests.ChunkedEncodingError urllib3.ProtocolError
         aiohttp.ServerDisconnectedError aiohttp.ClientOSError aiohttp.ClientPayloadError
         botocore.ConnectionClosedError botocore.ResponseStreamingError botocore.IncompleteReadError
@@ -182,16 +205,20 @@ WRAPPERS = (
     Row("timeout", TRANSIENT, vague=True, types="*.APITimeoutError"),
     Row("connection_lost", TRANSIENT, vague=True, types="""
         *.APIConnectionError builtins.ConnectionError requests.ConnectionError botocore.ConnectionError
-        aiohttp.ClientConnectionError httpx.ProxyError"""),
+        aiohttp.ClientConnectionError httpx.ProxyError google.TransportError"""),
     # urllib3 ran out of its own retries on a status.
     Row("server_error", TRANSIENT, types="urllib3.ResponseError", phrases=("too many 5", "too many 429")),
     # Without a response. LangGraph retries it too, and its guides raise one to simulate a failure.
     Row("server_error", TRANSIENT, vague=True, types="requests.HTTPError", statuses={None}),
     Row("client_advice", TRANSIENT, vague=True, types="anthropic.RetryableError"),
     # Last, because LangChain sets it on every 429, an exhausted quota included.
-    Row("client_advice", TRANSIENT, vague=True, codes="is_retryable:true"),
-    Row("client_advice", SYSTEMIC, vague=True, codes="is_retryable:false"),
+    Row("client_advice", TRANSIENT, vague=True, codes="retryable:true"),
+    Row("client_advice", SYSTEMIC, vague=True, codes="retryable:false"),
 )
 # fmt: on
 
 ROWS = (*MODELS, *PROVIDERS, *STATUSES, *SQL, *REDIS, *NETWORK, *WRAPPERS)
+
+
+def row_for(facts: Facts) -> Row | None:
+    return next((row for row in ROWS if row.matches(facts)), None)

@@ -1,0 +1,203 @@
+"""SQLite, Postgres and Redis, directly and under SQLAlchemy."""
+
+import atexit
+import sqlite3
+import tempfile
+from contextlib import ExitStack, closing, contextmanager
+from functools import cache, partial
+
+import psycopg
+import psycopg_pool
+import redis
+import redis.asyncio
+import sqlalchemy
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from ...support.servers import PostgresServer, RedisServer, server_or_skip
+from ..server import never_accepting, refusing
+from .case import SYSTEMIC, SYSTEMIC_SAFE, TRANSIENT, TRANSIENT_SAFE, Case
+
+_servers = ExitStack()
+atexit.register(_servers.close)
+
+
+@cache
+def _running(kind):
+    return _servers.enter_context(server_or_skip(kind))
+
+
+@contextmanager
+def url_of(kind, old="", new=""):
+    yield _running(kind).url.replace(old, new, 1)
+
+
+@contextmanager
+def as_scheme(scheme, target):
+    with target() as url:
+        yield url.replace("http", scheme)
+
+
+@contextmanager
+def sqlite_file(locked=False):
+    with tempfile.TemporaryDirectory() as folder, closing(sqlite3.connect(f"{folder}/db")) as holder:
+        holder.executescript("CREATE TABLE t (id PRIMARY KEY); INSERT INTO t VALUES (1)")
+        if locked:
+            holder.execute("BEGIN EXCLUSIVE")
+        yield f"{folder}/db"
+
+
+def with_sqlite(sql, path):
+    with closing(sqlite3.connect(path, timeout=0)) as connection:
+        connection.execute(sql)
+
+
+def with_psycopg(sql, url):
+    with psycopg.connect(url) as connection:
+        connection.execute(sql)
+
+
+async def with_async_psycopg(sql, url):
+    async with await psycopg.AsyncConnection.connect(url) as connection:
+        await connection.execute(sql)
+
+
+def with_sqlalchemy(sql, url):
+    url = f"sqlite:///{url}?timeout=0" if "://" not in url else url.replace("://", "+psycopg://")
+    with sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool).connect() as connection:
+        connection.exec_driver_sql(sql)
+
+
+def lost_a_race(url):
+    with psycopg.connect(url, autocommit=True) as winner, psycopg.connect(url) as loser:
+        winner.execute("CREATE TABLE IF NOT EXISTS race AS SELECT 0 AS n")
+        loser.execute("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE; SELECT * FROM race")
+        winner.execute("UPDATE race SET n = n + 1")
+        loser.execute("UPDATE race SET n = n + 1")
+
+
+def psycopg_pool_is_empty(url):
+    with psycopg_pool.ConnectionPool(url, min_size=1, open=True) as pool, pool.connection():
+        pool.getconn(timeout=0.01)
+
+
+def sqlalchemy_pool_is_empty(path):
+    engine = sqlalchemy.create_engine(f"sqlite:///{path}", pool_size=1, max_overflow=0, pool_timeout=0.01)
+    with engine.connect():
+        engine.connect()
+
+
+def raising(sqlstate):
+    return f"DO $$ BEGIN RAISE EXCEPTION USING ERRCODE = '{sqlstate}'; END $$"
+
+
+postgres = partial(url_of, PostgresServer)
+SQLITE = {
+    "locked": (TRANSIENT_SAFE, "INSERT INTO t VALUES (2)", partial(sqlite_file, locked=True)),
+    "duplicate key": (SYSTEMIC_SAFE, "INSERT INTO t VALUES (1)", sqlite_file),
+    "no such table": (SYSTEMIC_SAFE, 'SELECT * FROM "database is locked"', sqlite_file),
+}
+POSTGRES = {
+    "refused": (TRANSIENT_SAFE, "", partial(as_scheme, "postgresql", refusing)),
+    "no such role": (SYSTEMIC_SAFE, "", partial(postgres, "postgres@", "nobody@")),
+    "syntax": (SYSTEMIC_SAFE, "SELEC", postgres),
+    "duplicate key": (
+        SYSTEMIC_SAFE,
+        "CREATE TABLE t (n int UNIQUE); INSERT INTO t VALUES (1), (1)",
+        postgres,
+    ),
+    "statement timeout": (TRANSIENT_SAFE, "SET statement_timeout = 5; SELECT pg_sleep(30)", postgres),
+    "cancelled": (SYSTEMIC_SAFE, "SELECT pg_cancel_backend(pg_backend_pid()), pg_sleep(30)", postgres),
+    "terminated": (TRANSIENT, "SELECT pg_terminate_backend(pg_backend_pid()), pg_sleep(30)", postgres),
+    "deadlock": (TRANSIENT_SAFE, raising("40P01"), postgres),
+    "completion unknown": (TRANSIENT, raising("40003"), postgres),
+    "a foreign server is down": (TRANSIENT, raising("08001"), postgres),
+    "disk full": (SYSTEMIC, raising("53100"), postgres),
+}
+
+
+def on_redis(action, retries=0, **timeouts):
+    def call(url):
+        with redis.Redis.from_url(url, retry=Retry(NoBackoff(), retries), **timeouts) as client:
+            action(client)
+
+    return call
+
+
+async def async_ping(url):
+    async with redis.asyncio.Redis.from_url(url) as client:
+        await client.ping()
+
+
+def batch(transaction):
+    return on_redis(lambda client: client.pipeline(transaction).set("text", "a").incr("text").execute())
+
+
+def watched_key_changes(client):
+    with client.pipeline() as pipeline:
+        pipeline.watch("watched")
+        client.incr("watched")
+        pipeline.multi()
+        pipeline.incr("watched").execute()
+
+
+def killed_in_a_batch(client):
+    kill = ("CLIENT", "KILL", "ID", client.client_id(), "SKIPME", "no")
+    client.pipeline(transaction=False).incr("n").execute_command(*kill).incr("n").execute()
+
+
+redis_url = partial(url_of, RedisServer)
+no_redis = partial(as_scheme, "redis", refusing)
+ping = on_redis(redis.Redis.ping)
+SCRIPT = "redis.call('set', 'text', 'a'); redis.call('incr', 'text')"
+case = partial(Case, "Databases")
+
+
+def statements(situations, callers):
+    return [
+        case(f"{client}: {name}", label, partial(call, sql), target)
+        for name, (label, sql, target) in situations.items()
+        for client, call in callers.items()
+    ]
+
+
+CASES = [
+    *statements(SQLITE, {"sqlite3": with_sqlite, "SQLAlchemy on SQLite": with_sqlalchemy}),
+    *statements(
+        POSTGRES,
+        {
+            "psycopg": with_psycopg,
+            "psycopg async": with_async_psycopg,
+            "SQLAlchemy on Postgres": with_sqlalchemy,
+        },
+    ),
+    case("psycopg: serialization failure", TRANSIENT_SAFE, lost_a_race, postgres),
+    case("psycopg: no TLS", SYSTEMIC_SAFE, partial(psycopg.connect, sslmode="require"), postgres),
+    case("psycopg: pool timeout", TRANSIENT_SAFE, psycopg_pool_is_empty, postgres),
+    case("SQLAlchemy: pool timeout", TRANSIENT_SAFE, sqlalchemy_pool_is_empty, sqlite_file),
+    case("redis: refused", TRANSIENT_SAFE, ping, no_redis),
+    case("redis: refused at each of its retries", TRANSIENT_SAFE, on_redis(redis.Redis.ping, 2), no_redis),
+    case("redis async: refused", TRANSIENT_SAFE, async_ping, no_redis),
+    case(
+        "redis: connect timeout",
+        TRANSIENT_SAFE,
+        on_redis(redis.Redis.ping, socket_connect_timeout=0.05),
+        partial(as_scheme, "redis", never_accepting),
+    ),
+    case("redis: wrong password", SYSTEMIC_SAFE, ping, partial(redis_url, "//", "//nobody:wrong@")),
+    case("redis async: wrong password", SYSTEMIC_SAFE, async_ping, partial(redis_url, "//", "//nobody:no@")),
+    case(
+        "redis: read timeout",
+        TRANSIENT,
+        on_redis(lambda client: client.execute_command("WAIT", 1, 0), socket_timeout=0.3),
+        redis_url,
+    ),
+    case("redis: bad command", SYSTEMIC_SAFE, on_redis(lambda client: client.incrby("n", "x")), redis_url),
+    case("redis: error late in a batch", SYSTEMIC, batch(transaction=False), redis_url),
+    case("redis: error late in a transaction", SYSTEMIC, batch(transaction=True), redis_url),
+    case(
+        "redis: error late in a script", SYSTEMIC, on_redis(lambda client: client.eval(SCRIPT, 0)), redis_url
+    ),
+    case("redis: watched key changed", TRANSIENT_SAFE, on_redis(watched_key_changes), redis_url),
+    case("redis: connection lost in a batch", TRANSIENT, on_redis(killed_in_a_batch), redis_url),
+]
