@@ -1,1 +1,5 @@
-__all__: list[str] = []
+from .decorator import cached
+from .evicting import EvictingCache
+from .policy import cache_key, cache_policy
+
+__all__ = ["EvictingCache", "cache_key", "cache_policy", "cached"]

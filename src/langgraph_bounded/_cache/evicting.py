@@ -1,0 +1,89 @@
+"""An in-memory cache with a size."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+
+from langgraph.cache.base import BaseCache, FullKey, Namespace, ValueT
+
+from .. import _clock
+
+
+class EvictingCache(BaseCache[ValueT]):
+    """A thread-safe, in-memory LangGraph cache that evicts by age and by use.
+
+    Pass it to `compile(cache=...)` or to `@cached`. Values are deep-copied on the way in and on the way
+    out, and never serialized, so they keep their types.
+
+    Args:
+        maxsize: The most entries to hold, over all namespaces. When it is full, expired entries go first,
+            then the least recently used.
+    """
+
+    def __init__(self, maxsize: int = 1024) -> None:
+        from cachetools import TLRUCache
+
+        if isinstance(maxsize, bool) or not isinstance(maxsize, int):
+            raise TypeError(f"maxsize must be a whole number of entries, not {type(maxsize).__name__}")
+        if maxsize < 1:
+            raise ValueError(f"maxsize must be at least 1, not {maxsize}")
+        super().__init__()
+        self._entries: TLRUCache[FullKey, tuple[ValueT, float | None]] = TLRUCache(
+            maxsize, _expiry, _clock.monotonic
+        )
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        """The number of entries that have not expired."""
+        with self._lock:
+            return len(self._entries)
+
+    def __bool__(self) -> bool:
+        # LangGraph tests a cache for truth, and an empty one is still a cache.
+        return True
+
+    def get(self, keys: Sequence[FullKey]) -> dict[FullKey, ValueT]:
+        """Return a copy of each value that is present and has not expired."""
+        found = {}
+        with self._lock:
+            for namespace, key in keys:
+                full_key = (tuple(namespace), key)
+                with suppress(KeyError):
+                    found[full_key] = self._entries[full_key][0]
+        return {full_key: deepcopy(value) for full_key, value in found.items()}
+
+    def set(self, pairs: Mapping[FullKey, tuple[ValueT, float | None]]) -> None:
+        """Store a copy of each value, for its number of seconds or, with `None`, until it is evicted."""
+        copies = {full_key: (deepcopy(value), ttl) for full_key, (value, ttl) in pairs.items()}
+        with self._lock:
+            self._entries.update(copies)
+
+    def clear(self, namespaces: Sequence[Namespace] | None = None) -> None:
+        """Drop the entries of these namespaces, or all entries."""
+        chosen = None if namespaces is None else {tuple(namespace) for namespace in namespaces}
+        with self._lock:
+            for full_key in list(self._entries):
+                if chosen is None or full_key[0] in chosen:
+                    with suppress(KeyError):  # It may have expired since it was listed.
+                        del self._entries[full_key]
+
+    async def aget(self, keys: Sequence[FullKey]) -> dict[FullKey, ValueT]:
+        """The same as `get`, which does no I/O."""
+        return self.get(keys)
+
+    async def aset(self, pairs: Mapping[FullKey, tuple[ValueT, float | None]]) -> None:
+        """The same as `set`."""
+        self.set(pairs)
+
+    async def aclear(self, namespaces: Sequence[Namespace] | None = None) -> None:
+        """The same as `clear`."""
+        self.clear(namespaces)
+
+
+def _expiry(_key: FullKey, entry: tuple[object, float | None], now: float) -> float:
+    ttl = entry[1]
+    return math.inf if ttl is None else now + ttl

@@ -1,0 +1,79 @@
+"""A result as bytes, for a cache outside this process, but only if it will come back the same."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from langchain_core.load import Serializable
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.types import Send
+from pydantic import BaseModel
+
+from .keys import make_key
+from .state import fields_of
+
+Path = tuple[int | str, ...]
+
+
+class AlteredBySerializer(Exception):
+    """The result would come back as something else, such as a dict in place of a local class."""
+
+
+def dump(result: object, serde: SerializerProtocol) -> list[Any]:
+    expected = _digest(result)  # First, because it refuses cycles and deep nesting.
+    dumped = [*serde.dumps_typed(result), list(_losses(result, []))]
+    if _digest(load(dumped, serde)) != expected:
+        raise AlteredBySerializer
+    return dumped
+
+
+def load(dumped: list[Any], serde: SerializerProtocol) -> Any:
+    encoding, data, losses = dumped
+    result = serde.loads_typed((encoding, data))
+    return _repaired(result, (), {tuple(path): unset for path, unset in losses}) if losses else result
+
+
+def _digest(result: object) -> str:
+    return make_key(None, [("result", result)]).digest
+
+
+def _parts(value: Any) -> list[tuple[int | str, Any, Any]]:
+    """Each part's step in a path, its key or attribute name, and the part."""
+    if isinstance(value, dict):
+        return [(index, *pair) for index, pair in enumerate(value.items())]
+    if isinstance(value, list | tuple):
+        return [(index, index, part) for index, part in enumerate(value)]
+    fields = {"arg": value.arg} if isinstance(value, Send) else fields_of(value)
+    return [(name, name, part) for name, part in fields.items()]
+
+
+def _losses(value: Any, path: list[int | str]) -> Iterator[list[Any]]:
+    """What LangGraph's serializer forgets, and where.
+
+    A tuple becomes a list, though a tool's `(content, artifact)` must be a tuple. A model's unset fields
+    become set, and as an update it would then write their defaults over the state.
+    """
+    if type(value) is tuple:
+        yield [path, []]
+    elif isinstance(value, BaseModel) and not isinstance(value, Serializable):
+        yield [path, sorted(vars(value).keys() - value.model_fields_set)]
+    for step, _, part in _parts(value):
+        if not isinstance(part, str | int | float | None):
+            yield from _losses(part, [*path, step])
+
+
+def _repaired(value: Any, path: Path, losses: dict[Path, list[str]]) -> Any:
+    """Changes `value` in place where it can: it was just loaded, so nobody else has it."""
+    for step, name, part in _parts(value):
+        if (repaired := _repaired(part, (*path, step), losses)) is part:
+            continue
+        if isinstance(value, dict | list):
+            value[name] = repaired
+        elif isinstance(value, tuple):
+            value = getattr(value, "_make", tuple)([*value[:name], repaired, *value[name + 1 :]])
+        else:
+            object.__setattr__(value, name, repaired)
+    if path in losses and isinstance(value, BaseModel):
+        value.model_fields_set.difference_update(losses[path])
+    return tuple(value) if path in losses and type(value) is list else value
