@@ -293,6 +293,12 @@ def test_langgraph_still_reads_and_injects_everything(mode):
     assert hit == {"question": "a", "answer": ("1", True), "approved": True}
 
 
+def test_a_subgraph_is_still_found_under_two_decorators(mode):
+    subgraph = one_node(answering([]))
+    node = cached("question")(mode.node(lambda state: subgraph.invoke(state)))
+    assert [found for _, found in one_node(node).get_subgraphs()] == [subgraph]
+
+
 def use_tool(mode, the_tool, call_id, state=None, **args):
     request = AIMessage("", tool_calls=[{"name": the_tool.name, "args": args, "id": call_id}])
     graph = one_node(ToolNode([the_tool]), Chat)

@@ -15,6 +15,7 @@ import pytest
 import redis
 import redis.asyncio
 from langchain_core.documents import Document
+from langchain_core.messages import AIMessage
 from langgraph.cache.redis import RedisCache
 from langgraph.cache.sqlite import SqliteCache
 from langgraph.types import Command, Overwrite, Send
@@ -93,6 +94,12 @@ def test_a_hit_has_the_results_types(cache, result):
     cached("x", cache=cache, name="typed")(lambda x: result)(1)
     hit = cached("x", cache=cache, name="typed")(lambda x: "missed")(1)
     assert (hit, type(hit)) == (result, type(result))
+
+
+@pytest.mark.parametrize("text", ["short", "long" * 1000], ids=len)
+def test_the_text_of_a_message_is_stored(cache, text):
+    cached("x", cache=cache, name="text")(lambda x: {"answer": AIMessage(text).text})(1)
+    assert cached("x", cache=cache, name="text")(lambda x: "missed")(1) == {"answer": text}
 
 
 class Update(BaseModel):

@@ -22,14 +22,24 @@ async def use() -> None:
     assert_type(search("a", limit=1), list[str])
     assert_type(await node({"messages": []}), MessagesState)
     assert_type(Shop().price("a"), int)
-    StateGraph(MessagesState).add_node(node, cache_policy=cache_policy("messages")).compile(cache=EvictingCache())
+    builder = StateGraph(MessagesState).add_node(node, cache_policy=cache_policy("messages"))
+    builder.compile(cache=EvictingCache())
     search(1)  # wrong
     cached("query", scope="user")  # wrong
 """
 
 
 def test_types_are_kept():
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "--config-file=", "--strict", "-c", USER_CODE]
+    command = [
+        sys.executable,
+        "-m",
+        "mypy",
+        "--follow-imports=silent",
+        "--config-file=",
+        "--strict",
+        "-c",
+        USER_CODE,
+    ]
     output = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True).stdout
     wrong = [number for number, line in enumerate(USER_CODE.splitlines(), 1) if line.endswith("# wrong")]
     assert [int(number) for number in re.findall(r"<string>:(\d+): error", output)] == wrong, output

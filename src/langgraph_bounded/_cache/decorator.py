@@ -78,7 +78,11 @@ def cached(
 
         shell = async_wrapper if is_async else wrapper
         shell.__name__ = _name_of(function)  # For a partial or an object, which have none to copy.
-        return cast("F", functools.wraps(function)(shell))
+        functools.update_wrapper(shell, function)
+        if inspect.isfunction(function):
+            # LangGraph looks through just one wrapper for the subgraphs that a node calls.
+            vars(shell)["__wrapped__"] = getattr(function, "__wrapped__", function)
+        return cast("F", shell)
 
     return decorate
 

@@ -17,6 +17,7 @@ from operator import itemgetter
 from typing import Any
 
 from langchain_core.messages import BaseMessage
+from langchain_core.messages.base import TextAccessor
 from ormsgpack import OPT_SORT_KEYS, Ext, MsgpackEncodeError, packb
 
 from .kinds import kind_of
@@ -28,7 +29,7 @@ _LONG = 1024
 _PACKED, _HASHED, _BIG_INT, _SURROGATES = range(4)
 _OPEN = object()
 _all_text = frozenset({str}).issuperset
-_all_simple = frozenset({str, int, bool, type(None)}).issuperset
+_all_simple = frozenset({str, TextAccessor, int, bool, type(None)}).issuperset
 
 
 class Unencodable(Exception):
@@ -53,6 +54,8 @@ class Encoder:
             return value
         elif cls is float:
             return value if value == value else math.nan  # A NaN's sign and payload vary by platform.
+        elif cls is TextAccessor:  # What `message.text` gives: a str that can also be called.
+            return self.item(str(value))
 
         if depth > MAX_DEPTH:
             raise Unencodable(f"it is nested more than {MAX_DEPTH} levels deep")
