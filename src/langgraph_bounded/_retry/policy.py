@@ -33,7 +33,9 @@ def retry_policy(*, rules: Iterable[Rule] = (), **kwargs: Any) -> RetryPolicy:
     def retry_on(error: Exception) -> bool:
         failure = classify(error, own_rules)
         if failure.transient:
-            log_failure(None, error, failure, None, None)
+            node, attempt = failed_attempt(error)
+            is_last = attempt is not None and attempt >= policy.max_attempts
+            log_failure(node, error, failure, attempt, "max_attempts" if is_last else None)
         return failure.transient
 
     policy = RetryPolicy(**kwargs, retry_on=retry_on)
@@ -45,3 +47,16 @@ def retry_policy(*, rules: Iterable[Rule] = (), **kwargs: Any) -> RetryPolicy:
         policy.jitter,
     )
     return policy
+
+
+def failed_attempt(error: BaseException) -> tuple[str | None, int | None]:
+    """The node and the attempt that a `retry_on` predicate is asked about. `None`s if LangGraph is not asking.
+
+    LangGraph passes only the error, but its retry loop is the frame that caught it.
+    """
+    frame = error.__traceback__ and error.__traceback__.tb_frame
+    if frame and frame.f_globals.get("__name__") == "langgraph.pregel._retry":
+        task, earlier = frame.f_locals.get("task"), frame.f_locals.get("attempts")
+        if isinstance(earlier, int):
+            return getattr(task, "name", None), earlier + 1
+    return None, None

@@ -1,6 +1,8 @@
 """SQLite, Postgres and Redis, directly and under SQLAlchemy."""
 
 import atexit
+import os
+import socket
 import sqlite3
 import tempfile
 from contextlib import ExitStack, closing, contextmanager
@@ -87,6 +89,29 @@ def sqlalchemy_pool_is_empty(path):
         engine.connect()
 
 
+def as_role(name, options):
+    """Log in as a new role, on a server that asks this role for its password."""
+
+    def call(url):
+        rules = _running(PostgresServer).directory / "data" / "pg_hba.conf"
+        rules.write_text(f"host all {name} 127.0.0.1/32 password\n{rules.read_text()}")
+        _running(PostgresServer).restart()
+        with_psycopg(f"CREATE ROLE {name} LOGIN {options}", url)
+        psycopg.connect(url, user=name, password="dummy")
+
+    return call
+
+
+def connection_breaks(url):
+    with psycopg.connect(url) as connection, socket.socket(fileno=os.dup(connection.fileno())) as wire:
+        wire.shutdown(socket.SHUT_RDWR)
+        connection.execute("SELECT 1")
+
+
+def psycopg_pool_is_closed(url):
+    psycopg_pool.ConnectionPool(url, open=False).getconn()
+
+
 def raising(sqlstate):
     return f"DO $$ BEGIN RAISE EXCEPTION USING ERRCODE = '{sqlstate}'; END $$"
 
@@ -146,6 +171,22 @@ def killed_in_a_batch(client):
     client.pipeline(transaction=False).incr("n").execute_command(*kill).incr("n").execute()
 
 
+def pool_is_empty(url):
+    pool = redis.ConnectionPool.from_url(url, max_connections=1)
+    with closing(pool):
+        pool.get_connection()
+        pool.get_connection()
+
+
+def resent_then_rejected(url):
+    """The first try is run, but its answer comes too late. The second is rejected."""
+    with redis.Redis.from_url(url) as other:
+        backoff = NoBackoff()
+        backoff.compute = lambda failures: other.set("queue", "no list") and 0
+        with redis.Redis.from_url(url, retry=Retry(backoff, 1), socket_timeout=0.3) as client:
+            client.execute_command("BLPOP", "queue", 0)
+
+
 redis_url = partial(url_of, RedisServer)
 no_redis = partial(as_scheme, "redis", refusing)
 ping = on_redis(redis.Redis.ping)
@@ -173,6 +214,21 @@ CASES = [
     ),
     case("psycopg: serialization failure", TRANSIENT_SAFE, lost_a_race, postgres),
     case("psycopg: no TLS", SYSTEMIC_SAFE, partial(psycopg.connect, sslmode="require"), postgres),
+    case("psycopg: wrong password", SYSTEMIC_SAFE, as_role("forgetful", "PASSWORD 'other'"), postgres),
+    case(
+        "psycopg: too many connections",
+        TRANSIENT_SAFE,
+        as_role("late", "PASSWORD 'dummy' CONNECTION LIMIT 0"),
+        postgres,
+    ),
+    case("psycopg: connection breaks", TRANSIENT, connection_breaks, postgres),
+    case(
+        "psycopg: connect timeout",
+        TRANSIENT_SAFE,
+        partial(psycopg.connect, connect_timeout=2),
+        partial(as_scheme, "postgresql", never_accepting),
+    ),
+    case("psycopg: pool closed", SYSTEMIC_SAFE, psycopg_pool_is_closed, postgres),
     case("psycopg: pool timeout", TRANSIENT_SAFE, psycopg_pool_is_empty, postgres),
     case("SQLAlchemy: pool timeout", TRANSIENT_SAFE, sqlalchemy_pool_is_empty, sqlite_file),
     case("redis: refused", TRANSIENT_SAFE, ping, no_redis),
@@ -198,6 +254,8 @@ CASES = [
     case(
         "redis: error late in a script", SYSTEMIC, on_redis(lambda client: client.eval(SCRIPT, 0)), redis_url
     ),
+    case("redis: pool exhausted", TRANSIENT_SAFE, pool_is_empty, redis_url),
+    case("redis: timeout, resent, rejected", SYSTEMIC, resent_then_rejected, redis_url),
     case("redis: watched key changed", TRANSIENT_SAFE, on_redis(watched_key_changes), redis_url),
     case("redis: connection lost in a batch", TRANSIENT, on_redis(killed_in_a_batch), redis_url),
 ]

@@ -4,7 +4,6 @@ import asyncio
 import json
 import socket
 import subprocess
-import sys
 from functools import partial
 from unittest.mock import patch
 from urllib.parse import urlsplit
@@ -107,7 +106,7 @@ CASES = [
     case("asyncio incomplete read", TRANSIENT, read_past_the_end),
     case("asyncio timeout", TRANSIENT, time_out),
     case("subprocess timeout", TRANSIENT, lambda: subprocess.run(["sleep", "60"], timeout=0.01)),
-    case("exit code 1", SYSTEMIC, lambda: subprocess.run([sys.executable, "-Sc", "1/0"], check=True)),
+    case("exit code 1", SYSTEMIC, lambda: subprocess.run(["false"], check=True)),
     case("group of two 503s", TRANSIENT, together, script(503)),
     case("group of a 503 and a 401", SYSTEMIC, together, script(503, 401)),
     case("group whose other task wrote", TRANSIENT, one_writes_and_one_is_rejected, script(200, 429)),

@@ -100,6 +100,20 @@ def httpx_with_hook(url):
         client.post(url)
 
 
+def pool_is_empty(url):
+    limits, timeout = httpx.Limits(max_connections=1), httpx.Timeout(clients.PATIENT, pool=0.01)
+    with (
+        httpx.Client(verify=clients.TLS, limits=limits, timeout=timeout) as client,
+        client.stream("GET", url),
+    ):
+        client.post(url)
+
+
+# The proxy is the loopback server, and it never opens the tunnel.
+PROXIED = {
+    "httpx": lambda url: httpx.post("https://127.0.0.1:9", proxy=url, verify=clients.TLS),
+    "requests": lambda url: requests.post("https://127.0.0.1:9", proxies={"https": url}),
+}
 RESENDING = {
     "requests": requests_with_retries,
     "an except block": again_by_hand,
@@ -143,6 +157,10 @@ CASES = [
         {name: call for name, call in (clients.HTTP | clients.OPENAI).items() if name != "urllib"},
     ),
     *one("newline in the key", SYSTEMIC_SAFE, answering(200), {"openai": clients.with_openai}, api_key="k\n"),
+    *one("pool timeout", TRANSIENT_SAFE, answering(200), {"httpx": pool_is_empty}),
+    *one("proxy wants a password", SYSTEMIC_SAFE, answering(407), PROXIED),
+    *one("proxy is down", TRANSIENT_SAFE, refusing, PROXIED),
+    *one("proxy cannot reach the host", TRANSIENT, answering(502), PROXIED),
     *one("401 from a hook", SYSTEMIC_SAFE, answering(401), {"httpx": httpx_with_hook}),
     *one("503 until its retries ran out", TRANSIENT, answering(503), {"requests": requests_with_retries}),
     *one(
