@@ -52,7 +52,7 @@ _FRAMES: dict[tuple[str, str], Callable[[dict[str, Any]], object]] = {
     ("redis", "_execute_pipeline"): lambda local: True,
     ("redis", "execute_command"): lambda local: str(local["args"][0]).upper().startswith(("EVAL", "FCALL")),
     ("redis", "call_with_retry"): lambda local: (
-        local["failures"] > 1 and "connect" not in local["do"].__qualname__
+        local["failures"] and local["self"].get_retries() and "connect" not in local["do"].__qualname__
     ),
 }
 

@@ -50,7 +50,7 @@ def retry_policy(*, rules: Iterable[Rule] = (), **kwargs: Any) -> RetryPolicy:
 
 
 def failed_attempt(error: BaseException) -> tuple[str | None, int | None]:
-    """The node and the attempt that a `retry_on` predicate is asked about. `None`s if LangGraph is not asking.
+    """The node and the attempt that a `retry_on` predicate is asked about, if LangGraph is asking.
 
     LangGraph passes only the error, but its retry loop is the frame that caught it.
     """

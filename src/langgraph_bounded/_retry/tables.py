@@ -48,6 +48,7 @@ PROVIDERS = (
     Row("quota", SYSTEMIC, IF_REJECTED, statuses={400, 429}, phrases=_NO_MONEY),
     Row("quota", SYSTEMIC, IF_REJECTED, codes="QuotaExceeded rate_limit_error", phrases=_NO_MONEY),
     Row("quota", SYSTEMIC, IF_REJECTED, codes="ThrottlingException", phrases=("tokens per day",)),
+    Row("too_large", SYSTEMIC, IF_REJECTED, codes="context_length_exceeded request_too_large"),
     Row("too_large", SYSTEMIC, IF_REJECTED, statuses={429}, phrases=("request too large",)),
     Row("too_large", SYSTEMIC, IF_REJECTED, codes="rate_limit_exceeded", phrases=("request too large",)),
     Row("too_large", SYSTEMIC, types="ollama.ResponseError", phrases=("requires more system memory",)),
@@ -78,6 +79,8 @@ PROVIDERS = (
     # Errors in mid-stream that say no more than "the server failed".
     Row("server_error", TRANSIENT, statuses={None}, codes="api_error internal_error"),
     Row("server_error", TRANSIENT, statuses={None}, types="ollama.ResponseError"),
+    Row("bad_request", SYSTEMIC, statuses={None}, codes="""
+        invalid_request_error invalid_prompt ValidationException"""),
 )
 
 STATUSES = (

@@ -171,6 +171,10 @@ def killed_in_a_batch(client):
     client.pipeline(transaction=False).incr("n").execute_command(*kill).incr("n").execute()
 
 
+def loading_late_in_a_batch(client):
+    client.pipeline(transaction=False).incr("n").eval("return {err = 'LOADING data'}", 0).execute()
+
+
 def pool_is_empty(url):
     pool = redis.ConnectionPool.from_url(url, max_connections=1)
     with closing(pool):
@@ -256,6 +260,7 @@ CASES = [
     ),
     case("redis: pool exhausted", TRANSIENT_SAFE, pool_is_empty, redis_url),
     case("redis: timeout, resent, rejected", SYSTEMIC, resent_then_rejected, redis_url),
+    case("redis: loading, late in a batch", TRANSIENT, on_redis(loading_late_in_a_batch), redis_url),
     case("redis: watched key changed", TRANSIENT_SAFE, on_redis(watched_key_changes), redis_url),
     case("redis: connection lost in a batch", TRANSIENT, on_redis(killed_in_a_batch), redis_url),
 ]
