@@ -99,6 +99,7 @@ class Parameters:
         declared = list(self._signature.parameters.values())
         self.receiver = declared.pop(0).name if declared and declared[0].name in ("self", "cls") else None
         self._extra = next((p.name for p in declared if p.kind is Parameter.VAR_KEYWORD), None)
+        self.takes_any_keyword = self._extra is not None
         self._hints = {p.name: _evaluated(p.annotation, function) for p in declared if p.name != self._extra}
         marks = {name: set(_type_names(hint)) for name, hint in self._hints.items()}
         for name, hint in (hints or {}).items():
@@ -185,6 +186,11 @@ class Arguments:
             if self._is_injected(name, value) and _is_named(value, "ToolRuntime"):
                 return typing.cast("str | None", value.tool_call_id)
         return None
+
+    def sent_tool_call_id(self) -> str | None:
+        """The id of the tool call that is itself the first argument, as in `Send("pay", tool_call)`."""
+        first = self.values.get(self._parameters.first or "")
+        return first.get("id") if isinstance(first, dict) and first.get("type") == "tool_call" else None
 
     def config(self) -> RunnableConfig:
         """The config that was passed, else that of the running node or tool, else an empty one."""

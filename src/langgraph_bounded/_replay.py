@@ -133,13 +133,13 @@ def _map_messages(
     is_sequence = isinstance(value, list | tuple)
     changed = {
         name: new
-        for name, part in (enumerate(value) if is_sequence else _named_parts(value).items())
+        for name, part in (enumerate(value) if is_sequence else named_parts(value).items())
         if (new := _map_messages(part, change, field if is_sequence else name, path)) is not part
     }
-    return _with_parts(value, changed) if changed else value
+    return with_parts(value, changed) if changed else value
 
 
-def _named_parts(value: Any) -> Mapping[Any, Any]:
+def named_parts(value: Any) -> Mapping[Any, Any]:
     if isinstance(value, dict):
         return value
     if isinstance(value, BaseModel):
@@ -151,7 +151,7 @@ def _named_parts(value: Any) -> Mapping[Any, Any]:
     return {}
 
 
-def _with_parts(value: Any, changed: dict[Any, Any]) -> Any:
+def with_parts(value: Any, changed: dict[Any, Any]) -> Any:
     if isinstance(value, tuple):
         items = [changed.get(index, item) for index, item in enumerate(value)]
         return getattr(value, "_make", type(value))(items)

@@ -1,0 +1,131 @@
+"""Digests of the arguments that must be equal on a repeat. Their encoding is part of the stored format."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import numbers
+from collections import deque
+from collections.abc import Mapping, Set
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+
+from langchain_core.messages import BaseMessage
+from pydantic import AnyUrl, BaseModel
+
+from .._arguments import Arguments, Parameters
+from .._errors import UsageError
+from .._replay import named_parts
+from .keys import KeyReader, check_name
+
+OTHER_KEYWORDS = "**kwargs"
+
+
+class Comparer:
+    def __init__(self, names: tuple[str, ...] | None, key: KeyReader, parameters: Parameters) -> None:
+        if names is None and not key.is_parameters:
+            fields = ", ".join(repr(name) for name in key.names if not parameters.takes(name))
+            source = f"the state ({fields} is not a parameter)" if fields else "a function"
+            raise TypeError(
+                f"The key of {parameters.function_name}() comes from {source}, so compare must be given: "
+                'name what must be equal on a repeat, as in compare=("amount",), or pass compare=().'
+            )
+        for name in names or ():
+            check_name(name, "compare", parameters)
+        self._names = names
+        self._key_names = key.names
+        self._parameters = parameters
+
+    def digests(self, arguments: Arguments, salt: str) -> dict[str, str]:
+        if self._names is not None:
+            values = {name: self._named(arguments, name) for name in self._names}
+        else:
+            values = arguments.own()
+            if self._parameters.takes_any_keyword:
+                declared = (*self._parameters.names, *self._key_names)
+                others = {name: values.pop(name) for name in list(values) if name not in declared}
+                omitted = dict.fromkeys(set(declared) - set(arguments.values) - self._parameters.injected)
+                values = omitted | values | {OTHER_KEYWORDS: others}
+        # The key's own parts are equal already, in the looser way that keys are.
+        return {name: _digest(name, values[name], salt) for name in values if name not in self._key_names}
+
+    def _named(self, arguments: Arguments, name: str) -> Any:
+        return arguments.values.get(name) if self._parameters.takes(name) else arguments.require(name)
+
+
+def differing(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
+    """Only what both calls compared counts, so that records outlive a change to the function."""
+    return [name for name, digest in second.items() if first.get(name, digest) != digest]
+
+
+def _digest(name: str, value: object, salt: str) -> str:
+    try:
+        text = _canonical(value)
+    except (TypeError, RecursionError) as error:
+        reason = error if isinstance(error, TypeError) else "it contains itself"
+        raise UsageError(
+            f"The argument {name!r} cannot be compared between calls: {reason}. "
+            "Pass compare= with the names of the arguments that define the write."
+        ) from None
+    return hashlib.sha256(f"{salt}{text}".encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def _canonical(value: Any) -> str:
+    """Equal for values that mean the same, also after a trip through JSON or a checkpoint."""
+    if isinstance(value, Enum):
+        return _canonical(value.value)
+    if isinstance(value, str):
+        return f"s{len(value)}:{value}"
+    if value is None or isinstance(value, bool):
+        return f"{value};"
+    if isinstance(value, int | float | Decimal | numbers.Real):
+        return f"n{_number(value)};"
+    if isinstance(value, Mapping):
+        return f"{{{''.join(sorted(_canonical(k) + _canonical(v) for k, v in value.items()))}}}"
+    if isinstance(value, list | tuple | deque | range):
+        return f"[{''.join(map(_canonical, value))}]"
+    if isinstance(value, Set):
+        return f"<{''.join(sorted(map(_canonical, value)))}>"
+    if isinstance(value, bytes | bytearray | memoryview):
+        return f"b{value.hex()};"
+    return _canonical(_simpler(value))
+
+
+def _simpler(value: Any) -> Any:
+    if isinstance(value, BaseMessage):
+        calls = [(call["name"], call["args"]) for call in getattr(value, "tool_calls", ())]
+        return value.type, value.name, value.content, calls
+    if isinstance(value, BaseModel):
+        return dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return named_parts(value)
+    if isinstance(value, datetime) and value.utcoffset() is not None:
+        return value.astimezone(UTC).isoformat()
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, timedelta):
+        return value.days, value.seconds, value.microseconds
+    if isinstance(value, UUID | PurePath | AnyUrl | complex) or type(value).__module__ == "ipaddress":
+        return str(value)
+    for method in ("get_secret_value", "tolist", "dict"):  # Secrets, numpy, and Pydantic 1.
+        if callable(getattr(type(value), method, None)):
+            return getattr(value, method)()
+    raise TypeError(f"it is or holds a {type(value).__name__}")
+
+
+def _number(value: Any) -> str:
+    """The exact ratio. A float counts as the decimal that it prints as, so 19.99 is Decimal("19.99")."""
+    if isinstance(value, numbers.Rational):
+        return f"{int(value.numerator):x}/{int(value.denominator):x}"
+    if not isinstance(value, Decimal):
+        value = float(value)
+        if value.is_integer():
+            return f"{int(value):x}/1"
+        value = Decimal(repr(value))
+    if not value.is_finite() or (value and abs(value.adjusted()) > 1000):
+        return str(value)
+    return "{:x}/{:x}".format(*value.as_integer_ratio())

@@ -1,0 +1,71 @@
+"""From a URL to a ledger. A store's code is imported only when it is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .._errors import LedgerError
+from ._ledger import Ledger
+
+
+def open_ledger(url: str) -> Ledger:
+    """Open the ledger at `url`, and create its tables if they are not there yet.
+
+    Open it once, when the program starts. It can be shared by threads, event loops and forked processes.
+
+    Args:
+        url: `memory://`, `sqlite:///path`, `postgresql://…` (extra `postgres`) or `redis://…`
+            (extra `redis`).
+
+    Returns:
+        The ledger. Close it with `close()`, or use it in a `with` block.
+
+    Raises:
+        ValueError: The URL is not one of these.
+        LedgerError: The extra is missing, the store cannot be reached, or it holds something other than a
+            ledger that this version can read.
+    """
+    return _open(url, create=True)
+
+
+def open_existing_ledger(url: str) -> Ledger:
+    """As `open_ledger`, but it creates nothing: where there is no ledger, it raises `LedgerError`."""
+    return _open(url, create=False)
+
+
+def _open(url: str, *, create: bool) -> Ledger:
+    from ._urls import FORMS, server_url, split_scheme, sqlite_path
+
+    scheme, rest = split_scheme(url)
+    if scheme == "memory" or (scheme, rest) == ("sqlite", "/:memory:"):
+        from ._memory import MemoryLedger
+
+        if not create:
+            raise LedgerError("A memory ledger exists only inside the process that opened it.")
+        return MemoryLedger()
+    if scheme == "sqlite":
+        from ._sqlite import SqliteLedger
+
+        return SqliteLedger(sqlite_path(rest), create=create)
+    if scheme in ("postgresql", "postgres"):
+        with _needing("postgres"):
+            from ._postgres import PostgresLedger
+
+        return PostgresLedger(server_url("postgresql", rest), create=create)
+    if scheme in ("redis", "rediss"):
+        with _needing("redis"):
+            from ._redis import RedisLedger
+
+        return RedisLedger(server_url(scheme, rest), create=create)
+    raise ValueError(f"There is no ledger for the scheme {scheme}://. Use {FORMS}.")
+
+
+@contextmanager
+def _needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise LedgerError(
+            f"This ledger needs the {extra} extra: pip install 'langgraph-bounded[{extra}]'"
+        ) from error

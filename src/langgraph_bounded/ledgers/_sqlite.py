@@ -1,0 +1,205 @@
+"""A ledger in a SQLite file. Each operation is one statement, and so one durable commit."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import threading
+import weakref
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random
+
+from .._errors import LedgerError
+from .._log import printable
+from ._ledger import Ledger
+from ._record import FORMAT, Row, check_format
+
+_BUSY_SECONDS = 10
+_NOW = "((julianday('now') - 2440587.5) * 86400)"
+_COLUMNS = f"id, token, done, body, result, created_at, updated_at, {_NOW}"
+_LIVE = f"(expires_at IS NULL OR expires_at > {_NOW})"
+_MATCHES = f"id = ? AND token = ? AND updated_at = coalesce(?, updated_at) AND {_LIVE}"
+
+_SCHEMA = (
+    "CREATE TABLE bounded_format (version INTEGER NOT NULL)",
+    f"INSERT INTO bounded_format VALUES ({FORMAT})",
+    """CREATE TABLE bounded_writes (
+    id TEXT PRIMARY KEY NOT NULL,
+    token TEXT NOT NULL,
+    done INTEGER NOT NULL,
+    created_at REAL NOT NULL,
+    updated_at REAL NOT NULL,
+    expires_at REAL,
+    body TEXT NOT NULL,
+    result BLOB NOT NULL
+)""",
+    "CREATE INDEX bounded_writes_unfinished ON bounded_writes (done) WHERE done = 0",
+    "CREATE INDEX bounded_writes_expiry ON bounded_writes (expires_at) WHERE expires_at IS NOT NULL",
+    # A trigger, so that sweeping costs no commit of its own.
+    """CREATE TRIGGER bounded_writes_sweep AFTER UPDATE ON bounded_writes WHEN new.done BEGIN
+    DELETE FROM bounded_writes WHERE rowid IN (
+        SELECT rowid FROM bounded_writes WHERE expires_at < new.updated_at LIMIT 100
+    );
+END""",
+)
+_GET = f"SELECT {_COLUMNS} FROM bounded_writes WHERE id = ? AND {_LIVE}"
+_UNFINISHED = f"SELECT {_COLUMNS} FROM bounded_writes WHERE done = 0 AND {_LIVE}"
+_INSERT = f"""
+    INSERT OR REPLACE INTO bounded_writes (id, token, done, body, result, created_at, updated_at, expires_at)
+    SELECT ?1, ?2, ?3, ?4, ?5, {_NOW}, {_NOW}, {_NOW} + ?6
+    WHERE NOT EXISTS (SELECT 1 FROM bounded_writes WHERE id = ?1 AND {_LIVE})
+    RETURNING created_at"""
+_REPLACE = f"""
+    UPDATE bounded_writes
+    SET token = ?, done = ?, body = ?, result = ?, updated_at = {_NOW}, expires_at = {_NOW} + ?
+    WHERE {_MATCHES}"""
+_DELETE = f"DELETE FROM bounded_writes WHERE {_MATCHES}"
+
+
+class SqliteLedger(Ledger):
+    def __init__(self, path: Path, *, create: bool) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+        self._connection: sqlite3.Connection | None = None
+        self._check_path(create)
+        with _no_fork:
+            _ledgers.add(self)
+        # SQLite does not wait for the lock that switching to WAL needs.
+        patiently = Retrying(
+            retry=retry_if_exception(
+                lambda e: getattr(e, "sqlite_errorcode", 0) & 255 == sqlite3.SQLITE_BUSY
+            ),
+            stop=stop_after_delay(_BUSY_SECONDS),
+            wait=wait_random(0, 0.05),
+            reraise=True,
+        )
+        self._ask(patiently, self._prepare, create)
+
+    def __repr__(self) -> str:
+        return f"<Ledger sqlite:///{printable(self._path)}>"
+
+    def insert(self, row: Row) -> Row:
+        # Reading first lets a replay go ahead while another process is writing.
+        while (found := self.get(row.id)) is None:
+            for (now,) in self._fetch(_INSERT, *row[:5], row.ttl):
+                return Row(*row[:5], now, now, now)
+        return found
+
+    def replace(self, row: Row, token: str, updated_at: float | None = None) -> bool:
+        return self._change(_REPLACE, *row[1:5], row.ttl, row.id, token, updated_at)
+
+    def delete(self, id: str, token: str, updated_at: float | None = None) -> bool:
+        return self._change(_DELETE, id, token, updated_at)
+
+    def get(self, id: str) -> Row | None:
+        return next(map(_row, self._fetch(_GET, id)), None)
+
+    def unfinished(self) -> list[Row]:
+        return list(map(_row, self._fetch(_UNFINISHED)))
+
+    def close(self) -> None:
+        super().close()
+        with self._lock:
+            self._disconnect()
+
+    def _fetch(self, statement: str, *values: object) -> list[Any]:
+        with self._lock:
+            return self._connected().execute(statement, values).fetchall()
+
+    def _change(self, statement: str, *values: object) -> bool:
+        with self._lock:
+            return self._connected().execute(statement, values).rowcount > 0
+
+    def _connected(self) -> sqlite3.Connection:
+        self._connection = self._connection or self._connect("rw")
+        return self._connection
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
+    def _connect(self, mode: str) -> sqlite3.Connection:
+        uri = f"{self._path.as_uri()}?mode={mode}"
+        connection = sqlite3.connect(
+            uri, uri=True, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
+        try:
+            connection.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
+        except sqlite3.Error as error:
+            connection.close()
+            if error.sqlite_errorcode == sqlite3.SQLITE_NOTADB:
+                raise self._no_ledger("it is not a SQLite database") from None
+            raise
+        return connection
+
+    def _check_path(self, create: bool) -> None:
+        if sqlite3.sqlite_version_info < (3, 35):
+            raise LedgerError(f"The ledger needs SQLite 3.35, but this Python has {sqlite3.sqlite_version}.")
+        if os.path.isdir(self._path):
+            raise self._no_ledger("it is a directory")
+        if not os.path.exists(needed := self._path.parent if create else self._path):
+            raise LedgerError(
+                f"{printable(needed)} does not exist. "
+                "A relative path is written sqlite:///writes.db, and an absolute one sqlite:////data/writes.db."
+            )
+
+    def _prepare(self, create: bool) -> None:
+        with self._lock, closing(self._connect("rwc" if create else "rw")) as connection:
+            if self._is_ledger(connection):
+                return
+            if not create:
+                raise self._no_ledger("it is empty")
+            connection.execute("PRAGMA journal_mode = WAL")
+            connection.execute("BEGIN IMMEDIATE")
+            if not self._is_ledger(connection):
+                for statement in _SCHEMA:
+                    connection.execute(statement)
+            connection.execute("COMMIT")
+
+    def _is_ledger(self, connection: sqlite3.Connection) -> bool:
+        """False for an empty database. Any other that is no ledger is refused."""
+        names = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
+        if "bounded_format" in names:
+            [(version,)] = connection.execute("SELECT max(version) FROM bounded_format")
+            check_format(version, repr(self))
+        elif names:
+            raise self._no_ledger("it is a database with other tables")
+        return bool(names)
+
+    def _no_ledger(self, reason: str) -> LedgerError:
+        return LedgerError(
+            f"{printable(self._path)} is not a ledger: {reason}. Give the ledger a file of its own."
+        )
+
+
+def _row(values: Any) -> Row:
+    return Row(values[0], values[1], bool(values[2]), *values[3:])
+
+
+# A child that inherits an open connection believes that it holds the parent's file locks, even on
+# connections that it opens itself, and can lose commits. So none is open during a fork.
+_ledgers: weakref.WeakSet[SqliteLedger] = weakref.WeakSet()
+_no_fork = threading.Lock()
+_paused: list[SqliteLedger] = []
+
+
+def _before_fork() -> None:
+    _no_fork.acquire()
+    for ledger in list(_ledgers):
+        ledger._lock.acquire()
+        _paused.append(ledger)
+        ledger._disconnect()
+
+
+def _after_fork() -> None:
+    while _paused:
+        _paused.pop()._lock.release()
+    _no_fork.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

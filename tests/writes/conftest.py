@@ -1,0 +1,61 @@
+import pytest
+
+from langgraph_bounded import _clock, open_ledger
+
+from ..support.servers import postgres_server, redis_server  # noqa: F401
+from .support import DURABLE_STORES, Shop
+
+
+@pytest.fixture
+def new_url(request, tmp_path):
+    """From a store's name to the URL of an empty one."""
+
+    def make(store):
+        if store == "postgres":
+            return request.getfixturevalue("postgres_server").new_database()
+        if store == "redis":
+            import redis
+
+            url = request.getfixturevalue("redis_server").url
+            with redis.Redis.from_url(url) as client:
+                client.flushall()
+            return url
+        return "memory://" if store == "memory" else f"sqlite:///{tmp_path}/writes.db"
+
+    return make
+
+
+@pytest.fixture(params=DURABLE_STORES)
+def url(request, new_url):
+    return new_url(request.param)
+
+
+@pytest.fixture(params=["memory", *DURABLE_STORES])
+def any_ledger(request, new_url):
+    with open_ledger(new_url(request.param)) as ledger:
+        yield ledger
+
+
+@pytest.fixture
+def durable_ledger(url):
+    with open_ledger(url) as ledger:
+        yield ledger
+
+
+@pytest.fixture
+def ledger():
+    """For rules that do not depend on the store."""
+    with open_ledger("memory://") as ledger:
+        yield ledger
+
+
+@pytest.fixture
+def shop(any_ledger, mode):
+    return Shop(any_ledger, mode)
+
+
+@pytest.fixture
+def move_clock(monkeypatch):
+    """Moves the memory ledger's clock."""
+    monkeypatch.setattr(_clock, "offset", _clock.offset)
+    return _clock.advance

@@ -1,0 +1,65 @@
+import time
+
+import pytest
+
+from langgraph_bounded.ledgers._memory import MemoryLedger
+from langgraph_bounded.testing import check_ledger
+
+
+def test_every_store_keeps_the_contract(any_ledger):
+    check_ledger(any_ledger)
+
+
+class LooksThenInserts(MemoryLedger):
+    def insert(self, row):
+        if found := self.get(row.id):
+            return found
+        time.sleep(0.01)
+        return self._write(row, time.time(), time.time())
+
+
+class IgnoresTheToken(MemoryLedger):
+    def _matches(self, id, token, updated_at):
+        return id in self._rows
+
+
+class IgnoresRenewals(MemoryLedger):
+    def delete(self, id, token, updated_at=None):
+        return super().delete(id, token)
+
+
+class NeverExpires(MemoryLedger):
+    def replace(self, row, token, updated_at=None):
+        return super().replace(row._replace(ttl=None), token, updated_at)
+
+
+class CutsResults(MemoryLedger):
+    def replace(self, row, token, updated_at=None):
+        return super().replace(row._replace(result=row.result[:65_535]), token, updated_at)
+
+
+class ListsEverything(MemoryLedger):
+    def unfinished(self):
+        return list(map(self.get, list(self._rows)))
+
+
+class HasNoClock(MemoryLedger):
+    def get(self, id):
+        return (row := super().get(id)) and row._replace(read_at=row.updated_at)
+
+
+@pytest.mark.parametrize(
+    ("kind", "complaint"),
+    [
+        (LooksThenInserts, "insert is not atomic"),
+        (IgnoresTheToken, "replace accepted a wrong token"),
+        (IgnoresRenewals, "delete ignored updated_at"),
+        (NeverExpires, "get returned an expired row"),
+        (CutsResults, "changed a long binary result"),
+        (ListsEverything, "did not list exactly"),
+        (HasNoClock, "read_at is not the time"),
+    ],
+)
+def test_the_suite_names_what_a_faulty_store_gets_wrong(kind, complaint):
+    with kind() as ledger, pytest.raises(AssertionError, match=complaint):
+        check_ledger(ledger)
