@@ -197,6 +197,25 @@ def test_neither_an_interrupt_nor_its_answer_is_cached(mode, where, by_id):
         assert mode.invoke(graph, resume, thread(person))["answer"] == answer
 
 
+def test_a_hit_does_not_skip_a_breakpoint_in_a_subgraph(mode):
+    calls = []
+    subgraph = one_node(answering(calls), interrupt_before=["node"])
+    node = cached("question")(mode.node(lambda state: subgraph.invoke(state)))
+    graph = one_node(node, checkpointer=InMemorySaver())
+    for person in ("ann", "bob"):
+        assert "answer" not in mode.invoke(graph, {"question": "a"}, thread(person))
+        assert mode.invoke(graph, None, thread(person))["answer"] == f"answer {len(calls)}"
+
+
+def test_a_node_after_a_breakpoint_is_cached(mode):
+    calls = []
+    node = cached("question")(mode.node(answering(calls)))
+    graph = one_node(node, checkpointer=InMemorySaver(), interrupt_before=["node"])
+    for person in ("ann", "bob"):
+        mode.invoke(graph, {"question": "a"}, thread(person))
+        assert mode.invoke(graph, None, thread(person))["answer"] == "answer 1"
+
+
 def test_work_before_and_after_an_interrupt_is_cached(mode):
     calls = []
     draft = cached("text")(lambda text: calls.append(text))

@@ -13,7 +13,7 @@ from .._arguments import MISSING, Parameters, Scope, scope_of
 from .._log import log_event
 from . import flights
 from .call import Call, Entry, is_failure, key_values
-from .resuming import is_answering_interrupt
+from .resuming import has_resumed_interrupt
 from .shelf import Shelf
 from .state import without_own_updates
 
@@ -103,7 +103,7 @@ class Memo:
         result = yield Step(run, run)
         entry: Any = None
         # A stored approval would be given to everyone who came after, without asking.
-        if is_answering_interrupt():
+        if has_resumed_interrupt():
             return result, None
         with self._tolerating("store"):
             if not is_failure(result):
