@@ -57,7 +57,7 @@ class _Handler(socketserver.StreamRequestHandler):
     def handle(self):
         with suppress(OSError):
             if self.rfile.peek(1)[:1] == b"\x16":  # A TLS greeting on a plain port.
-                return reply(400)(self.connection)
+                return self.server.next_action()(self.connection)
             if not self.rfile.readline():
                 return None
             self.rfile.read(int(parse_headers(self.rfile).get("content-length", 0)))

@@ -1,13 +1,20 @@
 import asyncio
 import concurrent.futures
+import errno
 import json
 import pickle
+import sqlite3
 import subprocess
 import sys
 from dataclasses import replace
 from email.utils import formatdate
 
+import anthropic
+import botocore.exceptions
+import psycopg
 import pytest
+import redis
+import sqlalchemy
 from google.api_core import exceptions as google
 from google.auth.exceptions import RefreshError, TransportError
 from google.rpc.error_details_pb2 import QuotaFailure, RetryInfo
@@ -97,6 +104,26 @@ def test_a_group_waits_for_its_slowest_member():
     first, second = (http_error(429, {"Retry-After": wait}) for wait in "28")
     group = ExceptionGroup("", [first, ExceptionGroup("", [second, TimeoutError()])])
     assert classify(group) == Failure(True, 8, False, "rate_limit")
+
+
+@pytest.mark.parametrize(
+    ("error", "transient", "not_applied"),
+    [
+        (OSError(errno.ENETUNREACH, "Network is unreachable"), True, False),
+        (OSError(errno.ENOSPC, "No space left on device"), False, False),
+        (sqlite3.OperationalError("database is locked"), True, True),
+        (psycopg.errors.CannotConnectNow(), True, True),
+        (sqlalchemy.exc.DisconnectionError(), True, False),
+        (redis.ResponseError("BUSY Redis is busy running a script."), True, True),
+        (botocore.exceptions.NoCredentialsError(), False, True),
+        (botocore.exceptions.ParamValidationError(report=""), False, True),
+        (anthropic.RetryableError(), True, False),
+    ],
+    ids=repr,
+)
+def test_errors_that_a_loopback_server_cannot_readily_provoke(error, transient, not_applied):
+    failure = classify(error)
+    assert (failure.transient, failure.not_applied) == (transient, not_applied)
 
 
 def test_google_errors_that_arrive_by_grpc():

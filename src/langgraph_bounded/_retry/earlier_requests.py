@@ -44,7 +44,7 @@ _FRAMES: dict[tuple[str, str], Callable[[dict[str, Any]], object]] = {
         local["history"] or dig(local, "response", "is_redirect")
     ),
     ("requests", "resolve_redirects"): lambda local: True,
-    ("tenacity", "__call__"): _tenacity_repeated,
+    ("tenacity", "iter"): _tenacity_repeated,
     ("urllib", "http_error_302"): lambda local: True,
     ("urllib3", "urlopen"): lambda local: dig(local["retries"], "history"),
     # Redis does not undo the first commands of a batch or a script when a later one fails.

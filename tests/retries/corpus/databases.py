@@ -134,6 +134,7 @@ POSTGRES = {
     "statement timeout": (TRANSIENT_SAFE, "SET statement_timeout = 5; SELECT pg_sleep(30)", postgres),
     "cancelled": (SYSTEMIC_SAFE, "SELECT pg_cancel_backend(pg_backend_pid()), pg_sleep(30)", postgres),
     "terminated": (TRANSIENT, "SELECT pg_terminate_backend(pg_backend_pid()), pg_sleep(30)", postgres),
+    "no privilege": (SYSTEMIC_SAFE, "SET ROLE pg_monitor; SELECT * FROM pg_authid", postgres),
     "deadlock": (TRANSIENT_SAFE, raising("40P01"), postgres),
     "completion unknown": (TRANSIENT, raising("40003"), postgres),
     "a foreign server is down": (TRANSIENT, raising("08001"), postgres),

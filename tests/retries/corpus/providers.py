@@ -63,6 +63,7 @@ OPENAI_STREAMS = {
     "server error in mid-stream": (TRANSIENT, openai_stream(None, "Sorry.", "server_error")),
     "rate limit in mid-stream": (TRANSIENT, openai_stream("rate_limit_exceeded")),
     "no quota in mid-stream": (SYSTEMIC, openai_stream("insufficient_quota")),
+    "too large in mid-stream": (SYSTEMIC, openai_stream("rate_limit_exceeded", "Request too large for m")),
     "context window in mid-stream": (SYSTEMIC, openai_stream("context_length_exceeded")),
     "Ark, rate limit in mid-stream": (TRANSIENT, openai_stream("RequestBurstTooFast", "", "TooManyRequests")),
     "Ark, trial over in mid-stream": (

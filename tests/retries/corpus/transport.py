@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import httpx
 import requests
+from langchain_core.runnables import RunnableLambda
 from urllib3 import Retry
 
 from ..server import hang_up, never_accepting, raw, refusing, reply, reset, serving, stall, stream
@@ -29,8 +30,8 @@ def redirecting_to(target):
 
 
 @contextmanager
-def plain_port_as_https():
-    with serving(reply(200)) as url:
+def greeted_with(action):
+    with serving(action) as url:
         yield url.replace("http:", "https:")
 
 
@@ -47,6 +48,7 @@ STATUSES = {
     "404": (SYSTEMIC_SAFE, answering(404)),
     "408": (TRANSIENT, answering(408)),
     "409": (SYSTEMIC, answering(409)),
+    "413": (SYSTEMIC_SAFE, answering(413)),
     "424": (SYSTEMIC, answering(424)),
     "429": (TRANSIENT_SAFE.after(7), answering(429, None, {"Retry-After": "7"})),
     "499": (SYSTEMIC, answering(499)),
@@ -120,6 +122,9 @@ RESENDING = {
     "openai": partial(clients.with_openai, max_retries=1),
     "anthropic": partial(clients.with_anthropic, max_retries=1),
     "google-genai": partial(clients.with_google, retry_options={"attempts": 2, "max_delay": 0.01}),
+    "Runnable.with_retry": RunnableLambda(clients.with_httpx)
+    .with_retry(stop_after_attempt=2, wait_exponential_jitter=False)
+    .invoke,
     "botocore": partial(clients.with_bedrock, attempts=2),
 }
 FAILED = reply(503, None, {"retry-after-ms": "1"})
@@ -128,6 +133,9 @@ RESENT = {
     "503, resent, 400": (SYSTEMIC, partial(serving, FAILED, reply(400))),
 }
 FOLLOWING = {name: call for name, call in (clients.HTTP | SDKS).items() if name not in clients.BEDROCK}
+# These raise the same TLS error in the handshake as after sending.
+BLUR_THE_PHASE = {name: clients.HTTP[name] for name in ("urllib", "requests")}
+KNOW_THE_PHASE = {name: call for name, call in clients.HTTP.items() if name not in BLUR_THE_PHASE}
 PLAIN_SDKS = {name: call for name, call in SDKS.items() if name.islower()}
 
 
@@ -148,8 +156,13 @@ CASES = [
         {name: call for name, call in (clients.HTTP | PLAIN_SDKS).items() if name != "urllib"},
         timeout=0.05,
     ),
-    *one("TLS to a plain port", SYSTEMIC_SAFE, plain_port_as_https, clients.OPENAI),
-    *one("TLS to a plain port", SYSTEMIC_SAFE, plain_port_as_https, {"aiohttp": clients.with_aiohttp}),
+    *one("TLS to a plain port", SYSTEMIC_SAFE, partial(greeted_with, reply(400)), clients.OPENAI),
+    *one(
+        "TLS to a plain port",
+        SYSTEMIC_SAFE,
+        partial(greeted_with, reply(400)),
+        {"aiohttp": clients.with_aiohttp},
+    ),
     *one(
         "unknown scheme",
         SYSTEMIC_SAFE,
@@ -161,6 +174,8 @@ CASES = [
     *one("proxy wants a password", SYSTEMIC_SAFE, answering(407), PROXIED),
     *one("proxy is down", TRANSIENT_SAFE, refusing, PROXIED),
     *one("proxy cannot reach the host", TRANSIENT, answering(502), PROXIED),
+    *one("TLS handshake cut", TRANSIENT_SAFE, partial(greeted_with, hang_up), KNOW_THE_PHASE),
+    *one("TLS handshake cut", TRANSIENT, partial(greeted_with, hang_up), BLUR_THE_PHASE),
     *one("401 from a hook", SYSTEMIC_SAFE, answering(401), {"httpx": httpx_with_hook}),
     *one("503 until its retries ran out", TRANSIENT, answering(503), {"requests": requests_with_retries}),
     *one(
