@@ -16,7 +16,7 @@ from langgraph.prebuilt import InjectedState, ToolNode
 from langgraph.runtime import Runtime
 from langgraph.store.base import BaseStore
 from langgraph.store.memory import InMemoryStore
-from langgraph.types import Command, RetryPolicy, StreamWriter, interrupt
+from langgraph.types import Command, RetryPolicy, Send, StreamWriter, interrupt
 from pydantic import BaseModel
 
 from langgraph_bounded import BoundedError, EvictingCache, cached
@@ -125,6 +125,21 @@ def test_a_node_that_returns_its_whole_state_does_not_leak_the_other_fields(mode
     for user in ("ann", "ann", "bob"):
         state = mode.invoke(one_node(node), {"question": "a", "user": user})
         assert state == {"question": "a", "user": user, "answer": "yes"}
+    assert len(calls) == 2
+
+
+def test_a_state_that_is_sent_on_is_this_calls_own(mode, cache):
+    calls = []
+
+    @cached("question", cache=cache, name="send")
+    @mode.node
+    def node(state):
+        calls.append(1)
+        return Command(goto=[Send("worker", {**state})])
+
+    for user, spent in [("ann", 1), ("ann", 2), ("bob", 3)]:
+        state = {"question": "a", "user": user, "bounded_example": {"tokens": spent}}
+        assert mode.call(node, state).goto == [Send("worker", state)]
     assert len(calls) == 2
 
 

@@ -93,6 +93,15 @@ def test_tool_results_for_another_number_of_calls_are_a_miss(mode, cache):
     assert ([message.tool_call_id for message in messages[2:]], calls) == (["bob-call-1"], 2)
 
 
+def test_a_worker_that_is_sent_a_tool_call_answers_that_call(mode):
+    calls = []
+    worker = cached("name", "args")(
+        mode.node(lambda call: calls.append(1) or ToolMessage("", tool_call_id=call["id"]))
+    )
+    answers = [mode.call(worker, history(tag)[-1].tool_calls[0]).tool_call_id for tag in ("ann", "bob")]
+    assert (answers, len(calls)) == (["ann-call-1", "bob-call-1"], 1)
+
+
 def test_whether_two_fields_are_one_list_does_not_move_the_ids():
     last = cached("a", "b", "c")(lambda a, b, c: c[-1])
     shared = history("ann")

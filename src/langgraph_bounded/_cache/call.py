@@ -12,7 +12,7 @@ from .._arguments import MISSING, Arguments
 from .._errors import UsageError
 from .._replay import Message, message_ids, messages_in, open_call_ids, refreshed
 from .keys import Key, make_key
-from .state import fields_of, is_own, updates_in, without_own_keys
+from .state import fields_of, is_own, updates_in, with_own_payloads, without_own_keys
 
 _SCALARS = (str, bytes, int, float, type(None), tuple, frozenset)
 
@@ -39,7 +39,7 @@ class Call:
     """Made before the function runs, which may change its arguments."""
 
     def __init__(self, arguments: Arguments, values: dict[str, Any], state: object, context: object) -> None:
-        self._arguments = arguments
+        self._tool_call_id = arguments.tool_call_id() or arguments.sent_tool_call_id()
         self._values = values
         self._state = state
         self._context = context
@@ -65,7 +65,7 @@ class Call:
         has_dicts = any(isinstance(message, dict) for message in messages)
         keyed = self._keyed(echoed) if has_dicts else {}
         answers = {_field(message, "tool_call_id") for message in messages} - {None, *key.call_ids}
-        waiting = open_call_ids(self._state) if answers and not self._arguments.tool_call_id() else []
+        waiting = open_call_ids(self._state) if answers and not self._tool_call_id else []
         return Entry(
             result=frozen,
             stored_at=_clock.now(),
@@ -112,7 +112,7 @@ class Call:
         for message in messages_in(result):
             if isinstance(message, BaseMessage):
                 _reset_metadata(message, originals.get(message.id or ""))
-        return refreshed(result, self._arguments.tool_call_id(), ids)
+        return with_own_payloads(refreshed(result, self._tool_call_id, ids), self._state)
 
 
 def key_values(arguments: Arguments, names: Iterable[str], states: frozenset[str]) -> dict[str, Any]:

@@ -25,6 +25,8 @@ from .messages import MessageEncoder
 
 MAX_DEPTH = 100
 _LONG = 1024
+# Left out at any depth, for a state inside a payload. Down there, other `bounded_` names are the user's data.
+_TALLY = "bounded_tally"
 
 _PACKED, _HASHED, _BIG_INT, _SURROGATES = range(4)
 _OPEN = object()
@@ -63,6 +65,8 @@ class Encoder:
             if item is _OPEN:
                 raise Unencodable("it contains itself, in a cycle")
             return item
+        if cls is dict and _TALLY in value:
+            return self.item(_without_tally(value), depth)
         if cls is dict and _all_simple(map(type, value.values())) and _all_text(map(type, value)):
             try:  # Most dicts are small and flat, and msgpack does those many times faster.
                 if len(packed := packb(value, option=OPT_SORT_KEYS)) < _LONG:
@@ -104,7 +108,7 @@ class Encoder:
         if kind.parts is None:
             raise Unencodable(f"it holds a value of type {cls.__qualname__}, which cannot be encoded")
         parts = [item(part, depth) for part in kind.parts(value)]
-        return [kind.name, parts, *self._pairs(kind.attributes(value), depth)]
+        return [kind.name, parts, *self._pairs(_without_tally(kind.attributes(value)), depth)]
 
     def _message_items(self, messages: Sequence[Any], depth: int) -> list[Any]:
         return MessageEncoder(self.item, self.call_numbers, self.messages).items(messages, depth)
@@ -118,6 +122,10 @@ class Encoder:
         labelled = [(_pack([item(key, depth)]), value) for key, value in mapping.items()]
         labelled.sort(key=itemgetter(0))
         return [label for label, _ in labelled] + [item(value, depth) for _, value in labelled]
+
+
+def _without_tally(fields: dict[Any, Any]) -> dict[Any, Any]:
+    return {name: value for name, value in fields.items() if type(name) is not str or name != _TALLY}
 
 
 def digest(items: list[Any]) -> str:

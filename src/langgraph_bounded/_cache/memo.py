@@ -15,7 +15,7 @@ from . import flights
 from .call import Call, Entry, is_failure, key_values
 from .resuming import has_resumed_interrupt
 from .shelf import Shelf
-from .state import without_own_updates
+from .state import with_own_payloads, without_own_updates
 
 
 class Step(NamedTuple):
@@ -107,7 +107,7 @@ class Memo:
             return result, None
         with self._tolerating("store"):
             if not is_failure(result):
-                kept = without_own_updates(result)
+                kept = with_own_payloads(without_own_updates(result), None)
                 entry = call.entry(kept, self._shelf.freeze(kept))
                 if instance is not None:
                     entry["instance"] = lambda: instance  # Its id is in the key, and must not be reused.

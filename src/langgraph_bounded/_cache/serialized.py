@@ -7,11 +7,10 @@ from typing import Any
 
 from langchain_core.load import Serializable
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from langgraph.types import Send
 from pydantic import BaseModel
 
+from .._replay import named_parts, with_parts
 from .keys import make_key
-from .state import fields_of
 
 Path = tuple[int | str, ...]
 
@@ -39,13 +38,9 @@ def _digest(result: object) -> str:
 
 
 def _parts(value: Any) -> list[tuple[int | str, Any, Any]]:
-    """Each part's step in a path, its key or attribute name, and the part."""
-    if isinstance(value, dict):
-        return [(index, *pair) for index, pair in enumerate(value.items())]
-    if isinstance(value, list | tuple):
-        return [(index, index, part) for index, part in enumerate(value)]
-    fields = {"arg": value.arg} if isinstance(value, Send) else fields_of(value)
-    return [(name, name, part) for name, part in fields.items()]
+    """Each part's step in a path, its index, key or attribute name, and the part."""
+    named = enumerate(value) if isinstance(value, list | tuple) else named_parts(value).items()
+    return [(name if type(name) is str else index, name, part) for index, (name, part) in enumerate(named)]
 
 
 def _losses(value: Any, path: list[int | str]) -> Iterator[list[Any]]:
@@ -64,16 +59,12 @@ def _losses(value: Any, path: list[int | str]) -> Iterator[list[Any]]:
 
 
 def _repaired(value: Any, path: Path, losses: dict[Path, list[str]]) -> Any:
-    """Changes `value` in place where it can: it was just loaded, so nobody else has it."""
-    for step, name, part in _parts(value):
-        if (repaired := _repaired(part, (*path, step), losses)) is part:
-            continue
-        if isinstance(value, dict | list):
-            value[name] = repaired
-        elif isinstance(value, tuple):
-            value = getattr(value, "_make", tuple)([*value[:name], repaired, *value[name + 1 :]])
-        else:
-            object.__setattr__(value, name, repaired)
+    changed = {
+        name: repaired
+        for step, name, part in _parts(value)
+        if (repaired := _repaired(part, (*path, step), losses)) is not part
+    }
+    value = with_parts(value, changed) if changed else value
     if path in losses and isinstance(value, BaseModel):
         value.model_fields_set.difference_update(losses[path])
     return tuple(value) if path in losses and type(value) is list else value

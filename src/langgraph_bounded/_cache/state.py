@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from langgraph.types import Command
+from langgraph.types import Command, Send
 from pydantic import BaseModel
+
+from .._replay import with_parts
 
 OWN_PREFIX = "bounded_"
 
@@ -30,30 +31,32 @@ def fields_of(state: object) -> Mapping[Any, Any]:
 
 
 def without_own_keys(state: Any) -> Any:
-    """`state` less the library's keys. A model or a dataclass cannot lose a field, and gets `None`."""
-    own = [name for name in fields_of(state) if is_own(name)]
+    """`state` less the library's keys. A model or a dataclass cannot lose a field, and gets its default."""
+    fields = fields_of(state)
+    own = [name for name in fields if is_own(name)]
     if not own:
         return state
-    twin = copy.copy(state) if isinstance(state, dict) or not isinstance(state, Mapping) else dict(state)
-    for name in own:
-        if isinstance(twin, dict):
-            del twin[name]
-        elif isinstance(twin, BaseModel):
-            (vars(twin) if name in vars(twin) else twin.model_extra or {})[name] = None
-            twin.model_fields_set.discard(name)
-        else:
-            object.__setattr__(twin, name, None)  # It may be frozen.
-    return twin
+    if isinstance(state, Mapping):
+        return {name: value for name, value in fields.items() if name not in own}
+    return with_parts(state, {name: _default(state, name) for name in own})
+
+
+def _default(state: Any, name: str) -> Any:
+    is_model = isinstance(state, BaseModel)
+    field = (type(state).model_fields if is_model else state.__dataclass_fields__).get(name)
+    factory = getattr(field, "default_factory", None)
+    return factory() if isinstance(factory, type) else None
 
 
 def updates_in(result: Any) -> list[Mapping[Any, Any]]:
-    """The state updates in what a node returned."""
+    """The state updates and `Send` payloads in what a node returned."""
     if _is_commands(result):
         return [update for part in result for update in updates_in(part)]
     if not isinstance(result, Command):
         return [fields_of(result)]
     update: Any = result.update
-    return [dict(update) if _is_pairs(update) else fields_of(update)]
+    payloads = [fields_of(target.arg) for target in _targets(result) if isinstance(target, Send)]
+    return [dict(update) if _is_pairs(update) else fields_of(update), *payloads]
 
 
 def without_own_updates(result: Any) -> Any:
@@ -66,6 +69,31 @@ def without_own_updates(result: Any) -> Any:
     if _is_pairs(update):
         return dataclasses.replace(result, update=[pair for pair in update if not is_own(pair[0])])
     return dataclasses.replace(result, update=without_own_keys(update))
+
+
+def with_own_payloads(result: Any, state: object) -> Any:
+    """`result`, where a `Send` that carries the library's keys has those of `state`, or else `None`.
+
+    They cannot just be dropped: by them, a subgraph knows that it shares the run.
+    """
+    if _is_commands(result):
+        return type(result)(with_own_payloads(part, state) for part in result)
+    if not isinstance(result, Command):
+        return result
+
+    def renewed(target: Any) -> Any:
+        payload = target.arg if isinstance(target, Send) else None
+        own = {name: fields_of(state).get(name) for name in fields_of(payload) if is_own(name)}
+        return with_parts(target, {"arg": with_parts(payload, own)}) if own else target
+
+    goto: Any = result.goto
+    return dataclasses.replace(
+        result, goto=type(goto)(map(renewed, goto)) if type(goto) in (list, tuple) else renewed(goto)
+    )
+
+
+def _targets(command: Command[Any]) -> Sequence[Any]:
+    return command.goto if isinstance(command.goto, list | tuple) else [command.goto]
 
 
 def _is_commands(result: Any) -> bool:
