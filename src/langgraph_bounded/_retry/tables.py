@@ -30,6 +30,13 @@ MODELS = (
     # `with_structured_output` lets Pydantic's own error through.
     Row("bad_reply", TRANSIENT, types="pydantic_core.ValidationError",
         through=("langchain_core.output_parsers", "openai.lib._parsing", "anthropic.lib._parse")),
+    # A stream that a gateway closed cleanly, but in the middle of a chunk or before the first.
+    Row("bad_reply", TRANSIENT, types="json.JSONDecodeError",
+        through=("openai._streaming", "anthropic._streaming", "ollama._client")),
+    Row("bad_reply", TRANSIENT, types="google.UnknownApiResponseError"),
+    Row("bad_reply", TRANSIENT, types="builtins.ValueError", starts=(
+        "no generation chunks were returned", "no generations found in stream",
+        "no data received from ollama stream")),
     Row("too_large", SYSTEMIC, IF_REJECTED, types="langchain_core.ContextOverflowError"),
     Row("too_large", SYSTEMIC, types="openai.LengthFinishReasonError"),
     Row("declined", SYSTEMIC, types="langchain_core.ModelRefusalError openai.ContentFilterFinishReasonError"),

@@ -73,6 +73,7 @@ OPENAI_STREAMS = {
     "OpenRouter, 502 in mid-stream": (TRANSIENT, openai_stream(502)),
     "OpenRouter, 400 in mid-stream": (SYSTEMIC, openai_stream(400)),
     "stream cut short": (TRANSIENT, stream(OPENAI_CHUNK, cut=True)),
+    "half a chunk": (TRANSIENT, stream(OPENAI_CHUNK, b"data: {\n\n")),
 }
 ERRORS_IN_A_200 = {
     "OpenRouter, 502 in a 200": (TRANSIENT, openai(200, 502)),
@@ -142,6 +143,7 @@ ANTHROPIC_STREAMS = {
     "server error in mid-stream": (TRANSIENT, anthropic_stream("api_error")),
     "bad request in mid-stream": (SYSTEMIC, anthropic_stream("invalid_request_error")),
     "stream cut short": (TRANSIENT, stream(ANTHROPIC_CHUNK, cut=True)),
+    "half a chunk": (TRANSIENT, stream(ANTHROPIC_CHUNK, b"event: message_delta\ndata: {\n\n")),
 }
 
 
@@ -177,6 +179,7 @@ GOOGLE_STREAMS = {
     "429 in mid-stream": (TRANSIENT, stream(GOOGLE_CHUNK, event(google_body(429, "RESOURCE_EXHAUSTED")))),
     "400 in mid-stream": (SYSTEMIC, stream(GOOGLE_CHUNK, event(google_body(400, "INVALID_ARGUMENT")))),
     "stream cut short": (TRANSIENT, stream(GOOGLE_CHUNK, cut=True)),
+    "half a chunk": (TRANSIENT, stream(GOOGLE_CHUNK, b"data: {")),
 }
 
 
@@ -239,7 +242,12 @@ OLLAMA = {
 OLLAMA_STREAMS = {
     "crash in mid-stream": (TRANSIENT, stream(OLLAMA_CHUNK, b'{"error": "unexpected EOF"}\n')),
     "stream cut short": (TRANSIENT, stream(OLLAMA_CHUNK, cut=True)),
+    "half a chunk": (TRANSIENT, stream(OLLAMA_CHUNK, b"{")),
 }
+
+EMPTY = {"empty stream": (TRANSIENT, stream())}
+UNFINISHED = {"no finish signal": (TRANSIENT, stream(OPENAI_CHUNK))}
+STRICT = {"ChatOpenAI": clients.through(partial(clients.chat_openai, require_finish_signal=True))}
 
 COMPATIBLE = "OpenAI and compatible hosts"
 CASES = [
@@ -247,6 +255,7 @@ CASES = [
     *cases(COMPATIBLE, clients.OPENAI, OPENAI_STREAMS, stream=True),
     *cases(COMPATIBLE, clients.both_ways("ChatOpenAI", clients.chat_openai), ERRORS_IN_A_200),
     *cases(COMPATIBLE, RESPONSES_API, RESPONSES_STREAMS, stream=True),
+    *cases(COMPATIBLE, STRICT, EMPTY | UNFINISHED, stream=True),
     *cases(COMPATIBLE, clients.AZURE, AZURE),
     *cases("Anthropic", clients.ANTHROPIC, ANTHROPIC),
     *cases("Anthropic", clients.ANTHROPIC, ANTHROPIC_STREAMS, stream=True),
@@ -258,5 +267,6 @@ CASES = [
         "Bedrock", {"ChatBedrockConverse": clients.through(clients.chat_bedrock)}, BEDROCK_EVENTS, stream=True
     ),
     *cases("Ollama", clients.OLLAMA, OLLAMA),
+    *cases("Ollama", clients.both_ways("ChatOllama", clients.chat_ollama), EMPTY),
     *cases("Ollama", clients.OLLAMA, OLLAMA_STREAMS, stream=True),
 ]
