@@ -1,0 +1,106 @@
+"""Tool calls in a message history: which are open, and how to answer them so that a provider accepts it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from langchain_core.messages import AIMessage, BaseMessage, RemoveMessage, ToolMessage
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
+
+from .._langgraph import Task, Write
+
+NOT_RUN = "Not run: the run was stopped before this tool call."
+UNKNOWN = (
+    "Result unknown: the run ended before this tool call's result was recorded. "
+    "It may or may not have taken effect. Check before repeating it."
+)
+INVALID = "Not run: the arguments of this tool call could not be parsed."
+
+Call = Mapping[str, Any]
+
+
+class Batch(NamedTuple):
+    """The tool calls of one reply, with the results that follow it."""
+
+    reply: AIMessage
+    position: int
+    results: dict[str, ToolMessage]
+
+    @property
+    def key(self) -> str:
+        """The same after an edit of the reply, and short whatever the provider's ids look like."""
+        return (self.reply.id or f"#{self.position}")[-16:]
+
+    @property
+    def calls(self) -> list[Call]:
+        """Providers want an answer to a call that could not be parsed, too."""
+        return [*self.reply.tool_calls, *self.reply.invalid_tool_calls]
+
+    @property
+    def open(self) -> list[Call]:
+        return list({c["id"]: c for c in self.calls if c["id"] and c["id"] not in self.results}.values())
+
+
+def batches_backwards(messages: Sequence[Any], *, across_turns: bool) -> Iterator[Batch]:
+    """Each reply from the latest on, with or without tool calls."""
+    results: dict[str, ToolMessage] = {}
+    for position in range(len(messages) - 1, -1, -1):
+        message = messages[position]
+        kind = getattr(message, "type", "human")
+        if kind == "tool":
+            results[message.tool_call_id] = message
+        elif kind in ("ai", "AIMessageChunk"):
+            yield Batch(message, position, results)
+            results = {}
+        elif kind == "human" and not across_turns:
+            return
+
+
+def error_answer(call: Call, text: str) -> ToolMessage:
+    return ToolMessage(text, tool_call_id=call["id"], name=call["name"], status="error")
+
+
+def repaired(messages: Sequence[Any], text_for_last: str = UNKNOWN) -> list[Any] | None:
+    """The history with every call answered right after its reply, or `None` if it is so already."""
+    result = list(messages)
+    end, changed = len(result), False
+    for batch in batches_backwards(messages, across_turns=True):
+        if batch.calls:
+            text = text_for_last if end == len(messages) else UNKNOWN
+            after = result[batch.position + 1 : end]
+            answers = [message for message in after if isinstance(message, ToolMessage)]
+            if batch.open or not all(isinstance(message, ToolMessage) for message in after[: len(answers)]):
+                answers += [error_answer(c, INVALID if "error" in c else text) for c in batch.open]
+                others = [message for message in after if not isinstance(message, ToolMessage)]
+                result[batch.position + 1 : end] = answers + others
+                changed = True
+        end = batch.position
+    return result if changed else None
+
+
+def repair_update(messages: Sequence[Any], text_for_last: str = UNKNOWN) -> list[Any]:
+    """What to give `add_messages` to repair the history. It can only append, so an insertion rewrites all."""
+    if (mended := repaired(messages, text_for_last)) is None:
+        return []
+    if all(old is new for old, new in zip(messages, mended, strict=False)):
+        return mended[len(messages) :]
+    return [RemoveMessage(id=REMOVE_ALL_MESSAGES), *mended]
+
+
+def messages_of(task: Task, state: Any = None, more: Sequence[Write] = ()) -> tuple[str, Sequence[Any]]:
+    """The state's history with its key: `messages`, or else the first key that holds messages."""
+    if "messages" in task.channels:
+        seen = state.get("messages") if isinstance(state, dict) else getattr(state, "messages", None)
+        if seen is None:
+            seen = task.read(["messages"], more).get("messages")
+        return "messages", seen if isinstance(seen, list | tuple) else ()
+    lists = [key for key in task.state_keys() if _may_hold_messages(task, key, more)]
+    return next(iter(task.read(lists, more).items()), ("messages", ()))
+
+
+def _may_hold_messages(task: Task, key: str, more: Sequence[Write]) -> bool:
+    channel = task.channels[key]
+    values = [value for written, value in (*task.writes, *more) if written == key]
+    values += [channel.get()] if channel.is_available() else []
+    return any(isinstance(value, list) and value and isinstance(value[-1], BaseMessage) for value in values)

@@ -1,0 +1,71 @@
+"""The class behind `tool_node`. Apart from it, because `langgraph.prebuilt` is slow to import."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.prebuilt import ToolNode
+
+from . import history
+from .meter import Meter, current_meter, task_and_account
+from .tool_calls import ToolCallGuard
+from .wrapping import acall_within, call_within
+
+
+def _guard(request: Any) -> ToolCallGuard:
+    meter = current_meter.get()
+    assert meter
+    return ToolCallGuard(meter.task, meter.account, request.tool_call)
+
+
+def _execute(request: Any, execute: Any) -> Any:
+    return execute(request)
+
+
+class _ToolsMeter(Meter):
+    """One run of the node."""
+
+    def __init__(self, node: ToolNode, state: Any, key: str) -> None:
+        super().__init__(*task_and_account("tool_node"), node=node, is_proof=False)
+        self._key = key
+        self._messages = state.get(key) if isinstance(state, dict) else getattr(state, key, None)
+
+    def after(self, result: Any) -> Any:
+        """Answer the calls that could not be parsed as well: `ToolNode` passes over them."""
+        batch = next(history.batches_backwards(self._messages or (), across_turns=True), None)
+        if not (batch and batch.reply.invalid_tool_calls):
+            return result
+        answers = [history.error_answer(call, history.INVALID) for call in batch.open if "error" in call]
+        if isinstance(result, dict):
+            return result | {self._key: [*result[self._key], *answers]}
+        return [*result, {self._key: answers}]
+
+
+class MeteredToolNode(ToolNode):
+    def __init__(self, tools: Sequence[Any], **kwargs: Any) -> None:
+        own, aown = kwargs.pop("wrap_tool_call", None), kwargs.pop("awrap_tool_call", None)
+
+        def wrap(request: Any, execute: Any) -> Any:
+            guard = _guard(request)
+            return call_within(guard, own or _execute, request, execute) or guard.answer
+
+        async def awrap(request: Any, execute: Any) -> Any:
+            guard = _guard(request)
+            return await acall_within(guard, aown or _execute, request, execute) or guard.answer
+
+        # Given only a sync wrapper, ToolNode uses it for async runs too.
+        super().__init__(
+            tools, wrap_tool_call=wrap, awrap_tool_call=None if own and not aown else awrap, **kwargs
+        )
+        self._history_key: str = kwargs.get("messages_key", "messages")
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return call_within(
+            _ToolsMeter(self, input, self._history_key), super().invoke, input, config, **kwargs
+        )
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        meter = _ToolsMeter(self, input, self._history_key)
+        return await acall_within(meter, super().ainvoke, input, config, **kwargs)

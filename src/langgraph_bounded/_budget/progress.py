@@ -1,0 +1,63 @@
+"""Is the loop stuck? Keeps digests of its latest rounds, never their content."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage
+from pydantic import BaseModel
+
+from .tally import LoopRecord
+
+LONGEST_CYCLE = 5
+
+
+def _canonical(value: Any) -> str:
+    """Text that is the same for equal values in every process, whatever their order of keys or their ids."""
+    if isinstance(value, str | int | float | None):
+        return repr(value)
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_canonical, value))}]"
+    if isinstance(value, Mapping):
+        is_call = value.get("type") == "tool_call"
+        pairs = [f"{_canonical(k)}:{_canonical(v)}" for k, v in value.items() if not (is_call and k == "id")]
+        return f"{{{','.join(sorted(pairs))}}}"
+    if isinstance(value, set | frozenset):
+        return f"{{{','.join(sorted(map(_canonical, value)))}}}"
+    if isinstance(value, BaseMessage):
+        return _canonical([value.type, value.text, value.tool_calls if isinstance(value, AIMessage) else ()])
+    if isinstance(value, BaseModel):
+        return _canonical(dict(value))
+    if dataclasses.is_dataclass(value):
+        return _canonical({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+    return repr(value)
+
+
+def digest(value: Any) -> str:
+    return hashlib.blake2b(_canonical(value).encode(), digest_size=5).hexdigest()
+
+
+def digest_of_unordered(values: list[Any]) -> str:
+    return digest(sorted(map(_canonical, values)))
+
+
+def watched(before: LoopRecord, latest: str) -> LoopRecord:
+    """The loop's `recent` and `streaks` after a round whose digest is `latest`."""
+    recent, streaks = before.get("recent", []), before.get("streaks", [])
+    return {
+        "recent": [latest, *recent[: LONGEST_CYCLE - 1]],
+        "streaks": [
+            (streaks[back] if back < len(streaks) else 0) + 1 if earlier == latest else 0
+            for back, earlier in enumerate(recent)
+        ],
+    }
+
+
+def is_stuck(loop: LoopRecord, repeats: int | None) -> bool:
+    """A cycle of `n` rounds has come `repeats` times once `n * (repeats - 1)` rounds matched the one `n` back."""
+    if repeats is None or "recent" not in loop:
+        return False
+    return repeats == 1 or any(streak >= n * (repeats - 1) for n, streak in enumerate(loop["streaks"], 1))

@@ -1,0 +1,219 @@
+"""The end of a round: what the loop has used, whether it may go round, and the record of that.
+
+Routers, commands and the agent middleware all decide here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any
+
+from .. import _clock
+from .._errors import UsageError
+from .._langgraph import Task
+from . import limits, marks, prices, progress
+from .budget import Budget
+from .history import Batch, batches_backwards
+from .run import Account
+from .stops import log_stop
+from .tally import LoopRecord, Outcome, Stop
+from .wiring import loop_body
+
+_SHORTEST_ROUND = 2
+
+
+def unmetered(node: str) -> str:
+    return (
+        f"The budget of the loop at {node!r} limits tokens or cost, but nothing in the loop is metered. "
+        "Decorate each node that calls a model with @metered."
+    )
+
+
+class Round:
+    """One visit to a loop's router.
+
+    Args:
+        is_new: False when the last round is only being judged again, as after `update_state`.
+        is_agent: An agent's attempts never restart, and a reply that it answered itself is no batch.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        account: Account,
+        budget: Budget,
+        messages: Sequence[Any],
+        *,
+        is_new: bool = True,
+        is_agent: bool = False,
+    ) -> None:
+        self._task, self._account, self._budget, self._messages = task, account, budget, messages
+        run = self._run = account.run
+        self._is_new, self._is_agent = is_new and run.invocation is not None, is_agent
+        before = self._before = run.tally.get("loops", {}).get(account.node) or {}
+        self._whole = self._is_new and before.get("open", False)
+        self._totals = run.totals()
+        step = run.step_count + self._is_new
+        self._steps = step - before.get("step", 0)
+        self._record: LoopRecord = before | {"rounds": int(self._is_new), "step": step}
+        self._record["count"] = (
+            before.get("count", 0) if not self._is_new else before["count"] + 1 if self._whole else 1
+        )
+        if self._whole:
+            self._record["length"] = max(self._steps, before.get("length", 0))
+        elif self._is_new and "recent" in before:
+            del self._record["recent"], self._record["streaks"]
+        if self._is_new or not before:
+            self._measure()
+        self.batch: Batch | None = next(batches_backwards(messages, across_turns=False), None)
+        self.pending = len(self.batch.open) if self.batch else 0
+        if budget.cost is not None:
+            prices.require_prices(run.unpriced())
+
+    def _measure(self) -> None:
+        """What the round that has just ended spent."""
+        totals, run = self._totals, self._run
+        tokens, cost = totals.tokens, totals.cost
+        if self._holds_spend and self._account.entry.get("nodes"):
+            more_tokens, more_cost = run.expected_from_siblings(self._account)
+            tokens, cost = tokens + more_tokens, cost + more_cost
+        start = self._before.get("mark") or run.spent_elsewhere(totals)
+        self._record["mark"] = [tokens, cost, totals.metered]
+        self._record["last"] = [max(0, tokens - start[0]), max(0.0, cost - start[1])]
+
+    @property
+    def _holds_spend(self) -> bool:
+        return self._budget.tokens is not None or self._budget.cost is not None
+
+    def leave(self, outcome: Outcome, reason: str | None = None) -> None:
+        """Take an exit, whatever is left of the budget."""
+        self._count_batch(starts=False)
+        self._write(outcome, reason)
+
+    def stop(self, stop: Stop) -> Stop:
+        self.leave(stop["outcome"], stop["reason"])
+        if self._is_new and stop != self._account.stop:
+            log_stop(self._task, self._account, stop)
+        return stop
+
+    def go_round(
+        self,
+        destinations: Sequence[str],
+        watch: Callable[[], Any] | None = None,
+        *,
+        shortest: int = _SHORTEST_ROUND,
+        exit_steps: int = 0,
+    ) -> Stop | None:
+        """Go round if the budget allows, else stop.
+
+        Args:
+            watch: Gives what `repeats` watches in place of tool calls.
+            shortest: The fewest steps that a round can take, until one is measured.
+            exit_steps: The steps that leaving takes, where `reserve_steps` may not cover them.
+        """
+        if self._budget.repeats and self._is_new:
+            self._watch(watch)
+        if self._holds_spend and self._whole and self._totals.metered == self._before["mark"][2]:
+            self._require_metering(destinations)
+        spare = None
+        if invocation := self._run.invocation:
+            length = self._record.get("length") or max(self._steps, shortest)
+            spare = invocation.remaining_steps - length - max(0, exit_steps - self._budget.reserve_steps)
+        reason = self._reason(spare)
+        if reason in ("tokens", "cost") and self._is_new and not self._whole:
+            self._leave_out_earlier_work(destinations)
+            reason = self._reason(spare)
+        return self._go_on(reason, destinations)
+
+    def run_last_batch(self) -> Stop | None:
+        """Run tool calls after which the loop ends. They need no further round, only room for themselves."""
+        return self._go_on(limits.batch_reason(self._budget, self._account.used(), self._uncounted()), ())
+
+    def let_through(self) -> None:
+        """Go round whatever the budget says: a person has just granted it again."""
+        self._record["count"] = 0
+        self._go_on(None, ())
+
+    def _go_on(self, reason: str | None, destinations: Sequence[str]) -> Stop | None:
+        if reason:
+            return self.stop({"outcome": "limit_reached", "reason": reason, "detail": None})
+        self._count_batch(starts=True)
+        self._record["next"] = list(dict.fromkeys(destinations))
+        self._write("running", None)
+        return None
+
+    def _reason(self, spare_steps: int | None) -> str | None:
+        used, record = self._account.used(), self._record
+        calls = self._uncounted()
+        unseen_tokens = max(0, int(record["mark"][0]) - self._totals.tokens)
+        unseen_cost = max(0.0, record["mark"][1] - self._totals.cost)
+        forecast = limits.Forecast(
+            rounds=record["count"],
+            tokens=unseen_tokens + record["last"][0],
+            cost=unseen_cost + record["last"][1],
+            # A router after the tools sees a batch only once it has run, so it needs room for one more like it.
+            tool_calls=calls if self.pending else 2 * calls,
+            stuck=progress.is_stuck(record, self._budget.repeats),
+            spare_steps=spare_steps,
+        )
+        return limits.round_reason(self._budget, used, _clock.now(), forecast)
+
+    def _uncounted(self) -> int:
+        batch = self.batch
+        if batch is None or (self._is_agent and not self.pending):
+            return 0
+        return self._run.uncounted_calls(self._account, batch.key, self.pending or len(batch.results))
+
+    def _count_batch(self, *, starts: bool) -> None:
+        with self._run.lock:
+            if (starts or not self.pending) and self.batch and (calls := self._uncounted()):
+                self._account.count_batch(self.batch.key, self.pending or len(self.batch.results), calls)
+
+    def _watch(self, watch: Callable[[], Any] | None) -> None:
+        if watch:
+            self._record.update(progress.watched(self._record, progress.digest(watch())))
+            return
+        for batch in islice(batches_backwards(self._messages, across_turns=bool(self._before)), 2):
+            if batch.results and (batch is not self.batch or not self.pending) and not batch.open:
+                if batch.key != self._record.get("seen"):
+                    outcomes = [
+                        [c["name"], c["args"], batch.results[c["id"]].content] for c in batch.calls if c["id"]
+                    ]
+                    self._record.update(
+                        progress.watched(self._record, progress.digest_of_unordered(outcomes))
+                    )
+                    self._record["seen"] = batch.key
+                return
+
+    def _require_metering(self, destinations: Sequence[str]) -> None:
+        """A metered node may have been served from a cache, or lie on a branch that this round did not take."""
+        invocation, node = self._run.invocation, self._account.node
+        assert invocation
+        body = loop_body(invocation, node, destinations) or {node, *destinations}
+        if not any(marks.is_metered(invocation.node(name)) for name in body):
+            raise UsageError(unmetered(node))
+
+    def _leave_out_earlier_work(self, destinations: Sequence[str]) -> None:
+        """A loop's first round is measured from before the loop began. Keep what its own nodes spent."""
+        invocation = self._run.invocation
+        assert invocation
+        if not (body := loop_body(invocation, self._account.node, destinations)):
+            return
+        nodes = self._run.whole().get("nodes", {})
+        spent = [node for name, node in nodes.items() if name in body or name.partition("/")[0] in body]
+        rounds = self._before.get("rounds", 0) + 1
+        tokens = max(sum(node["tokens"] for node in spent) / rounds, self._account.entry.get("tokens", 0))
+        cost = max(sum(node["cost"] for node in spent) / rounds, self._account.entry.get("cost", 0.0))
+        unseen = [self._record["mark"][0] - self._totals.tokens, self._record["mark"][1] - self._totals.cost]
+        last = self._record["last"]
+        self._record["last"] = [min(last[0], tokens + unseen[0]), min(last[1], cost + unseen[1])]
+
+    def _write(self, outcome: Outcome, reason: str | None) -> None:
+        record = self._record
+        record["outcome"], record["reason"] = outcome, reason
+        record["open"] = self._is_agent or outcome == "running"
+        if self._is_agent and self._is_new:
+            # Middleware around this one may call the model again in the same step.
+            self._account.entry.pop("loops", None)
+        self._account.add({"loops": {self._account.node: record}})

@@ -1,0 +1,322 @@
+"""The only file that touches what LangGraph does not document.
+
+Whatever is not as expected here raises an error that names the versions. Nothing carries on unbounded.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import uuid
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
+
+from ._errors import UsageError
+
+
+def _unsupported(cause: object) -> UsageError:
+    from importlib.metadata import version
+
+    return UsageError(
+        f"langgraph-bounded {version('langgraph-bounded')} cannot work with langgraph {version('langgraph')}, "
+        f"whose internals are not as expected ({cause}). Upgrade langgraph-bounded, or use an earlier langgraph."
+    )
+
+
+try:
+    from langgraph._internal._constants import ERROR, NO_WRITES, RESUME, TASKS
+    from langgraph._internal._runnable import RunnableCallable
+    from langgraph._internal._typing import MISSING
+    from langgraph.channels import BaseChannel, LastValueAfterFinish
+    from langgraph.constants import START
+    from langgraph.pregel import Pregel
+    from langgraph.pregel._algo import apply_writes
+    from langgraph.pregel._io import map_output_values
+    from langgraph.pregel._loop import PregelLoop
+    from langgraph.pregel._write import ChannelWrite, ChannelWriteEntry
+except ImportError as error:
+    raise _unsupported(error) from error
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Write = tuple[str, Any]
+
+
+def _internals(function: Callable[P, T]) -> Callable[P, T]:
+    """Turn a surprise in LangGraph's objects into the error that names the versions."""
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise _unsupported(repr(error)) from error
+
+    return checked
+
+
+def is_missing(checkpointed: object) -> bool:
+    return checkpointed is MISSING
+
+
+def as_runnable(call: Callable[..., Any], acall: Callable[..., Any], name: str) -> Runnable[Any, Any]:
+    """A Runnable that adds no span to a trace, and in which LangGraph still finds a subgraph."""
+    return RunnableCallable(call, acall, name=name, trace=False, recurse=False)
+
+
+def function_of(runnable: object) -> object:
+    """What the user passed to `add_node` or `add_conditional_edges`."""
+    if type(runnable) is not RunnableCallable:
+        return runnable
+    function = runnable.func or runnable.afunc
+    return getattr(function, "__func__", function)
+
+
+@_internals
+def updates_of(command: Any) -> Sequence[Write]:
+    return list(command._update_as_tuples())
+
+
+class Task:
+    """The node that is running, with the routers after it."""
+
+    __slots__ = ("channels", "config", "id", "name", "writes")
+
+    @_internals
+    def __init__(self, config: RunnableConfig) -> None:
+        hooks = config["configurable"]
+        _, channels, _, task = hooks["__pregel_read"].args
+        self.config = config
+        self.id: str = hooks["__pregel_task_id"]
+        self.name: str = task.name
+        self.channels: Mapping[str, BaseChannel[Any, Any, Any]] = channels
+        self.writes = task.writes
+
+    def state_keys(self) -> list[str]:
+        return [key for key in self.channels if ":" not in key and not key.startswith("__")]
+
+    def read(self, keys: Iterable[str], more: Sequence[Write] = ()) -> dict[str, Any]:
+        """The keys' values after this task's writes and `more`, whatever the node's input schema is."""
+        values = {}
+        for key in keys:
+            if (channel := self.channels.get(key)) is None:
+                continue
+            if updates := [value for written, value in (*self.writes, *more) if written == key]:
+                channel = channel.copy()
+                channel.update(updates)
+            if channel.is_available():
+                values[key] = channel.get()
+        return values
+
+    def attach(self, note: Mapping[str, Any]) -> None:
+        """Store `note` with the task's writes, unseen by streams.
+
+        Only once the task can no longer fail: on a resume, LangGraph skips a task that has any write.
+        """
+        for write in [write for write in self.writes if write[0] == NO_WRITES]:
+            self.writes.remove(write)
+        self.writes.append((NO_WRITES, note))
+
+
+def current_task() -> Task | None:
+    config = var_child_runnable_config.get()
+    if not config:
+        return None
+    in_graph = "__pregel_read" in config.get("configurable", ()) or "langgraph_step" in config.get(
+        "metadata", ()
+    )
+    return Task(config) if in_graph else None
+
+
+class Step(NamedTuple):
+    """The tasks whose writes are being applied."""
+
+    tasks: Sequence[Any]
+
+    @property
+    def begins_run(self) -> bool:
+        return any(task.name == START for task in self.tasks)
+
+    @property
+    def ran(self) -> bool:
+        """False for a caller's own writes: `update_state`, and `Command(update=...)` as input."""
+        return all(hasattr(task, "id") for task in self.tasks)
+
+    def notes(self, key: str) -> Iterator[tuple[str, str, Any]]:
+        """The id and name of each task, with what it attached or wrote to `key`."""
+        for task in self.tasks:
+            for channel, value in task.writes:
+                if channel in (NO_WRITES, key):
+                    yield task.id, task.name, value
+
+    def completed(self, task_id: str) -> bool:
+        return any(
+            task.id == task_id and any(channel not in (ERROR, RESUME) for channel, _ in task.writes)
+            for task in self.tasks
+        )
+
+
+def step_being_applied() -> Step:
+    """For a channel's `update`, which is given values but not who wrote them.
+
+    Only the writer tells new input from a resume, and a node's work from a client's forgery.
+    """
+    frame = sys._getframe(2)
+    if frame.f_code is not apply_writes.__code__ or "tasks" not in (local := frame.f_locals):
+        raise _unsupported(f"a channel was updated by {frame.f_code.co_name}")
+    return Step(local["tasks"])
+
+
+class Links(NamedTuple):
+    """Where a node can lead."""
+
+    always: set[str]
+    maybe: set[str]
+    complete: bool
+    """False if one of its routers declares no destinations."""
+
+
+class Invocation:
+    """One call of `invoke` or `stream`, on a graph or a subgraph."""
+
+    __slots__ = ("_loop",)
+
+    def __init__(self, loop: Any) -> None:
+        self._loop: Any = weakref.proxy(loop)
+
+    @property
+    @_internals
+    def started(self) -> bool:
+        """False while the input is being applied."""
+        return bool(self._loop.status != "input")
+
+    @property
+    @_internals
+    def checkpointed(self) -> bool:
+        return bool(self._loop.checkpointer)
+
+    @property
+    @_internals
+    def step_number(self) -> int:
+        return int(self._loop.step)
+
+    @property
+    @_internals
+    def remaining_steps(self) -> int:
+        """What `RemainingSteps` gives, which as a state key would break `output_schema`."""
+        return int(self._loop.stop - self._loop.step)
+
+    @property
+    @_internals
+    def step(self) -> Step:
+        return Step(list(self._loop.tasks.values()))
+
+    @property
+    @_internals
+    def node_names(self) -> Iterable[str]:
+        names: Iterable[str] = self._loop.nodes.keys()
+        return names
+
+    @_internals
+    def node(self, name: str) -> object:
+        """The node's function or Runnable."""
+        return getattr(self._loop.nodes.get(name), "bound", None)
+
+    def is_subgraph(self, name: str) -> bool:
+        return isinstance(self.node(name), Pregel)
+
+    @_internals
+    def input_has(self, key: str) -> bool:
+        given = next(task.input for task in self._loop.tasks.values() if task.name == START)
+        return key in given if isinstance(given, Mapping) else bool(getattr(given, key, None))
+
+    @_internals
+    def is_cached(self, task_id: str) -> bool:
+        return self._loop.cache is not None and self._loop.tasks[task_id].cache_key is not None
+
+    @_internals
+    def path_map(self, name: str, is_router: Callable[[object], bool]) -> Mapping[Hashable, str] | None:
+        """The map that LangGraph applies to the labels of one of the node's routers."""
+        for writer in self._loop.nodes[name].writers:
+            if (branch := _branch_of(writer)) and is_router(branch.path):
+                ends: Mapping[Hashable, str] | None = branch.ends
+                return ends
+        return None
+
+    @_internals
+    def links(self) -> dict[str, Links]:
+        triggered = defaultdict(list)
+        for name, node in self._loop.nodes.items():
+            for channel in node.triggers:
+                triggered[channel].append(name)
+        links = {}
+        for name, node in self._loop.nodes.items():
+            always, maybe = set(), {node.error_handler_node} - {None}
+            for writer in node.writers:
+                for channel, _, _ in ChannelWrite.get_static_writes(writer) or ():
+                    maybe.update(triggered[channel])
+                for entry in getattr(writer, "writes", ()):
+                    if isinstance(entry, ChannelWriteEntry):
+                        always.update(triggered[entry.channel])
+            complete = all(branch.ends for branch in map(_branch_of, node.writers) if branch)
+            links[name] = Links(always, maybe, complete)
+        return links
+
+    @_internals
+    def has_more_to_run(self) -> bool:
+        """For a channel's `finish`, which also fires before a `Send` or a deferred node."""
+        channels = self._loop.channels
+        return channels[TASKS].is_available() or any(
+            isinstance(channel, LastValueAfterFinish) and channel.checkpoint() is not MISSING
+            for channel in channels.values()
+        )
+
+    @_internals
+    def emit_final_values(self) -> None:
+        """`invoke` returns the last values streamed, and a step that writes no key streams none."""
+        loop = self._loop
+        if not any(key in loop.output_keys for task in loop.tasks.values() for key, _ in task.writes):
+            loop._emit("values", map_output_values, loop.output_keys, True, loop.channels)
+
+    @_internals
+    def on_exit(self, callback: Callable[[], None]) -> None:
+        self._loop.stack.callback(callback)
+
+    @_internals
+    def keep(self, note: Mapping[str, Any]) -> None:
+        """Store `note` beside the unfinished step, under no task, for whoever resumes it."""
+        self._loop.put_writes(str(uuid.uuid4()), [(NO_WRITES, note)])
+
+    @_internals
+    def kept(self) -> list[Any]:
+        loop = self._loop
+        pending = list(loop.checkpoint_pending_writes)
+        return [value for owner, key, value in pending if key == NO_WRITES and owner not in loop.tasks]
+
+
+def _branch_of(writer: Any) -> Any:
+    owner = getattr(getattr(writer, "func", None), "__self__", None)
+    return owner if hasattr(owner, "ends") else None
+
+
+def opening_invocation() -> Invocation | None:
+    """For a channel's `from_checkpoint`. `None` when the state is only being read or edited."""
+    frame = sys._getframe(2)
+    while frame.f_code.co_name.lstrip("a") in ("channels_from_checkpoint", "<dictcomp>") and frame.f_back:
+        frame = frame.f_back
+    loop = frame.f_locals.get("self")
+    return Invocation(loop) if isinstance(loop, PregelLoop) else None
+
+
+def check_is_edit(task: Task) -> None:
+    """A task outside any invocation must come from `update_state`, or its rounds would go uncounted."""
+    if (
+        "__pregel_scratchpad" in task.config["configurable"]
+        and "__pregel_call" in task.config["configurable"]
+    ):
+        raise _unsupported("a node is running, but its graph's loop was not found")
