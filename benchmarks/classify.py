@@ -27,9 +27,9 @@ def score(case):
     }
 
 
-def main():
+def main(cases=CASES):
     groups, total = defaultdict(Counter), Counter()
-    for case in CASES:
+    for case in cases:
         points = {column: int(point) for column, point in score(case).items()}
         groups[case.group].update(points)
         total.update(points)

@@ -82,6 +82,19 @@ def updates_of(command: Any) -> Sequence[Write]:
     return list(command._update_as_tuples())
 
 
+def failed_attempt(error: BaseException) -> tuple[str | None, int | None]:
+    """The node and the attempt that a `retry_on` predicate is asked about, if LangGraph is asking.
+
+    LangGraph passes only the error, but its retry loop is the frame that caught it.
+    """
+    frame = error.__traceback__ and error.__traceback__.tb_frame
+    if frame and frame.f_globals.get("__name__") == "langgraph.pregel._retry":
+        task, earlier = frame.f_locals.get("task"), frame.f_locals.get("attempts")
+        if isinstance(earlier, int):
+            return getattr(task, "name", None), earlier + 1
+    return None, None
+
+
 class Task:
     """The node that is running, with the routers after it."""
 

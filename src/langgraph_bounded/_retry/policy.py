@@ -7,6 +7,7 @@ from typing import Any
 
 from langgraph.types import RetryPolicy
 
+from .._langgraph import failed_attempt
 from .arguments import check_backoff
 from .classify import classify
 from .failure import Rule, checked_rules
@@ -47,16 +48,3 @@ def retry_policy(*, rules: Iterable[Rule] = (), **kwargs: Any) -> RetryPolicy:
         policy.jitter,
     )
     return policy
-
-
-def failed_attempt(error: BaseException) -> tuple[str | None, int | None]:
-    """The node and the attempt that a `retry_on` predicate is asked about, if LangGraph is asking.
-
-    LangGraph passes only the error, but its retry loop is the frame that caught it.
-    """
-    frame = error.__traceback__ and error.__traceback__.tb_frame
-    if frame and frame.f_globals.get("__name__") == "langgraph.pregel._retry":
-        task, earlier = frame.f_locals.get("task"), frame.f_locals.get("attempts")
-        if isinstance(earlier, int):
-            return getattr(task, "name", None), earlier + 1
-    return None, None
