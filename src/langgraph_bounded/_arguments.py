@@ -202,7 +202,7 @@ class Arguments:
 
 def identifier_text(value: object) -> str | None:
     """A `str`, `int` or `UUID` as text. `None` for anything else, a `bool` included."""
-    if isinstance(value, Enum) and isinstance(value, str | int):
+    if isinstance(value, Enum):
         value = value.value
     return str(value) if isinstance(value, str | int | UUID) and not isinstance(value, bool) else None
 

@@ -4,6 +4,7 @@ from langgraph_bounded import _clock, open_ledger
 
 from ..support.servers import postgres_server, redis_server  # noqa: F401
 from .support import DURABLE_STORES, Shop
+from .worker import Bank, processes
 
 
 @pytest.fixture
@@ -59,3 +60,25 @@ def move_clock(monkeypatch):
     """Moves the memory ledger's clock."""
     monkeypatch.setattr(_clock, "offset", _clock.offset)
     return _clock.advance
+
+
+@pytest.fixture
+def bank(tmp_path):
+    return Bank(tmp_path)
+
+
+@pytest.fixture
+def spawn():
+    """Runs a function in another process, which does not outlive the test."""
+    started = []
+
+    def start(function, *args, **kwargs):
+        process = processes.Process(target=function, args=args, kwargs=kwargs)
+        process.start()
+        started.append(process)
+        return process
+
+    yield start
+    for process in started:
+        process.kill()
+        process.join()

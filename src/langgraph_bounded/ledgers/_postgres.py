@@ -93,6 +93,7 @@ class PostgresLedger(Ledger):
             raise url.refused() from None
         self._connections = PerProcess(lambda: _Connections(settings))
         self._ask(self._prepare, settings, create)
+        self._ask(self._connections.get().pool)
 
     def __repr__(self) -> str:
         return f"<Ledger {self._url.shown}>"
@@ -156,7 +157,7 @@ class _Connections:
         self._lock = threading.Lock()
 
     def execute(self, statement: str, values: tuple[object, ...]) -> psycopg.RawCursor[Any]:
-        pool = self._pool or self._open()
+        pool = self.pool()
         try:
             return _execute(pool, statement, values)
         except psycopg.OperationalError as error:
@@ -164,17 +165,19 @@ class _Connections:
                 raise
         # Every statement is conditional on a token, so it is safe to send twice.
         self._discard(pool)
-        return _execute(self._pool or self._open(), statement, values)
+        return _execute(self.pool(), statement, values)
 
     def close(self) -> None:
         if self._pool:
             self._discard(self._pool)
 
-    def _open(self) -> ConnectionPool:
+    def pool(self) -> ConnectionPool:
+        if pool := self._pool:
+            return pool
         psycopg.connect(**self._settings).close()  # Fails at once, and with the reason.
         with self._lock:
             if self._pool is None:
-                self._pool = ConnectionPool(
+                pool = ConnectionPool(
                     kwargs=self._settings,
                     configure=_configure,
                     min_size=1,
@@ -183,7 +186,9 @@ class _Connections:
                     timeout=_TIMEOUT_SECONDS,
                     open=True,
                 )
-                self._finalizer = weakref.finalize(self, _close_own, self._pool, os.getpid())
+                pool.wait(_TIMEOUT_SECONDS)  # Or the first caller makes it open a second connection.
+                self._finalizer = weakref.finalize(self, _close_own, pool, os.getpid())
+                self._pool = pool
             return self._pool
 
     def _discard(self, pool: ConnectionPool) -> None:
