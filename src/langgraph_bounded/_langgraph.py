@@ -146,6 +146,20 @@ def current_task() -> Task | None:
     return Task(config) if in_graph else None
 
 
+@_internals
+def has_resumed_interrupt() -> bool:
+    """Whether the running task has gone on from an interrupt: its own, or one in a subgraph or `@task`."""
+    hooks = (var_child_runnable_config.get() or {}).get("configurable", {})
+    if (scratchpad := hooks.get("__pregel_scratchpad")) is None:
+        return False
+    # The flag is set in the first step of any resume, and on a retry. A counter is made at its first use.
+    counters = (scratchpad.subgraph_counter, scratchpad.call_counter)
+    return bool(
+        scratchpad.resume
+        or (hooks.get("__pregel_resuming") and any(counter._counter for counter in counters))
+    )
+
+
 class Step(NamedTuple):
     """The tasks whose writes are being applied."""
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Protocol
 
@@ -21,6 +22,25 @@ unknown_writes: ContextVar[dict[str, str] | None] = ContextVar("bounded_unknown_
 
 # Set inside a node that has a deadline.
 time_left: ContextVar[Callable[[], float | None] | None] = ContextVar("bounded_time_left", default=None)
+
+
+_stop_watchers: ContextVar[tuple[list[str], ...]] = ContextVar("bounded_stop_watchers", default=())
+
+
+@contextmanager
+def watching_stops() -> Iterator[list[str]]:
+    """The reason of each forced stop inside the block, in any graph, for `@cached` to hear of."""
+    reasons: list[str] = []
+    token = _stop_watchers.set((*_stop_watchers.get(), reasons))
+    try:
+        yield reasons
+    finally:
+        _stop_watchers.reset(token)
+
+
+def note_stop(reason: str) -> None:
+    for reasons in _stop_watchers.get():
+        reasons.append(reason)
 
 
 def note_write(identity: str, name: str, *, unknown: bool) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from .. import _clock
 from .._errors import UsageError
 from .._langgraph import Task
+from .._run import note_stop
 from . import limits, marks, prices, progress
 from .budget import Budget
 from .history import Batch, batches_backwards
@@ -93,6 +94,7 @@ class Round:
 
     def stop(self, stop: Stop) -> Stop:
         self.leave(stop["outcome"], stop["reason"])
+        note_stop(stop["reason"])
         if self._is_new and stop != self._account.stop:
             log_stop(self._task, self._account, stop)
         return stop

@@ -7,6 +7,7 @@ from collections.abc import Sized
 
 from .._langgraph import Task
 from .._log import log_event, logger
+from .._run import note_stop
 from .run import Account
 from .tally import KEY, Outcome, Stop
 
@@ -42,6 +43,7 @@ def mark_stopped(
 ) -> None:
     """Give the run this outcome, and make every bounded router from now on take `on_exhausted`."""
     stop: Stop = {"outcome": outcome, "reason": reason, "detail": detail}
+    note_stop(reason)
     before = account.stop
     account.add({"stop": stop})
     if account.stop != before:

@@ -31,8 +31,8 @@ def cached(
     """Cache the result of a node or a tool function, sync or async, inside the node.
 
     The router after the node still runs. A hit is a copy, costs no tokens, and its messages have fresh
-    ids. Concurrent misses in one process compute once. An error, an interrupt and the answer to an
-    interrupt are never stored.
+    ids. Concurrent misses in one process compute once. An error, an interrupt, the answer to an
+    interrupt and a result that a budget cut short are never stored.
 
     Args:
         field: What the result depends on: a parameter, else a field of the first argument.
@@ -111,6 +111,11 @@ def _is_async(function: object) -> bool:
         raise TypeError(
             f"@cached takes a function, not a {type(function).__name__}. Put it above the def and "
             "under @tool or @staticmethod, or call the Runnable from a cached function."
+        )
+    if getattr(function, "_bounded_routing", None):
+        raise TypeError(
+            "A hit would replay the route and skip the budget. Put @cached under @bounded_command, or on "
+            "the node before the router."
         )
     forms = (function, type(function).__call__)
     if any(inspect.isgeneratorfunction(form) or inspect.isasyncgenfunction(form) for form in forms):

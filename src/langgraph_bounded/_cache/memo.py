@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from .. import _clock
 from .._arguments import MISSING, Parameters, Scope, scope_of
+from .._langgraph import has_resumed_interrupt
 from .._log import log_event
+from .._run import watching_stops
 from . import flights
 from .call import Call, Entry, is_failure, key_values
-from .resuming import has_resumed_interrupt
 from .shelf import Shelf
 from .state import with_own_payloads, without_own_updates
 
@@ -100,10 +101,11 @@ class Memo:
         self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], instance: object
     ) -> Generator[Step, Any, tuple[Any, Entry | None]]:
         run = partial(self._function, *args, **kwargs)
-        result = yield Step(run, run)
+        with watching_stops() as stops:
+            result = yield Step(run, run)
         entry: Any = None
-        # A stored approval would be given to everyone who came after, without asking.
-        if has_resumed_interrupt():
+        # One caller's spent budget, or one person's approval, must not answer for everyone who comes after.
+        if stops or has_resumed_interrupt():
             return result, None
         with self._tolerating("store"):
             if not is_failure(result):
