@@ -216,9 +216,6 @@ print(json.dumps([sorted(before), sorted(set(sys.modules) - before)]))
 
     sdks = {"openai", "anthropic", "botocore", "ollama", "aiohttp", "psycopg", "redis", "sqlalchemy"}
     assert not (before | added) & sdks
-    assert added - sys.stdlib_module_names <= {
-        "langgraph_bounded",
-        "langgraph",
-        "langchain_core",
-        "cachetools",
-    }
+    # LangGraph itself may have loaded these.
+    assert not added & {"google", "httpx", "httpx2", "requests", "urllib3"}
+    assert added - before - sys.stdlib_module_names <= {"langgraph_bounded", "cachetools", "tenacity"}
