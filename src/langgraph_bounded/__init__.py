@@ -1,7 +1,70 @@
 """Budgets, at-most-once writes, retries and caching for LangGraph loops."""
 
-from ._budget import *  # noqa: F403
-from ._cache import *  # noqa: F403
-from ._errors import *  # noqa: F403
-from ._retry import *  # noqa: F403
-from ._writes import *  # noqa: F403
+from ._budget.budget import Budget
+from ._budget.command import bounded_command
+from ._budget.metering import bounded, metered, remaining, spend
+from ._budget.nodes import continue_node, failure_handler, start_node, stop_node, tool_node
+from ._budget.prices import set_price
+from ._budget.report import Report, report
+from ._budget.router import bounded_router
+from ._budget.state import BoundedDataclassState, BoundedPydanticState, BoundedState
+from ._cache import EvictingCache, cache_key, cache_policy, cached
+from ._errors import (
+    BoundedError,
+    BudgetExceeded,
+    KeyConflict,
+    LedgerError,
+    NotApplied,
+    OutcomeUnknown,
+    ResultUnavailable,
+    RunFailed,
+    UsageError,
+    WriteInProgress,
+)
+from ._retry import Failure, classify, is_transient, retry_policy, retrying
+from ._writes import Ledger, WriteRecord, idempotent, open_ledger, write_key
+
+__all__ = [
+    "BoundedDataclassState",
+    "BoundedError",
+    "BoundedPydanticState",
+    "BoundedState",
+    "Budget",
+    "BudgetExceeded",
+    "EvictingCache",
+    "Failure",
+    "KeyConflict",
+    "Ledger",
+    "LedgerError",
+    "NotApplied",
+    "OutcomeUnknown",
+    "Report",
+    "ResultUnavailable",
+    "RunFailed",
+    "UsageError",
+    "WriteInProgress",
+    "WriteRecord",
+    "bounded",
+    "bounded_command",
+    "bounded_router",
+    "cache_key",
+    "cache_policy",
+    "cached",
+    "classify",
+    "continue_node",
+    "failure_handler",
+    "idempotent",
+    "is_transient",
+    "metered",
+    "open_ledger",
+    "remaining",
+    "report",
+    "retry_policy",
+    "retrying",
+    "set_price",
+    "spend",
+    "start_node",
+    "stop_node",
+    "tool_node",
+    "write_key",
+]

@@ -16,6 +16,10 @@ class UsageError(BoundedError):
     """The library is wired or called in a way that cannot work. The message names the fix."""
 
 
+class MissingExtra(UsageError, ImportError):
+    """An optional dependency is not installed. The message names the extra."""
+
+
 class _RunEnded(BoundedError):
     def __init__(self, report: Report) -> None:
         super().__init__(str(report))

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 
@@ -309,6 +310,12 @@ class Invocation:
         loop = self._loop
         if not any(key in loop.output_keys for task in loop.tasks.values() for key, _ in task.writes):
             loop._emit("values", map_output_values, loop.output_keys, True, loop.channels)
+
+    @_internals
+    def listen(self, handler: BaseCallbackHandler) -> None:
+        """Give `handler` the callbacks of everything that runs in this invocation."""
+        manager = self._loop.manager
+        manager.inheritable_handlers = [*manager.inheritable_handlers, handler]
 
     @_internals
     def on_exit(self, callback: Callable[[], None]) -> None:

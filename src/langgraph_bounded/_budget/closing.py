@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 from langchain_core.runnables import Runnable, RunnableBinding
 from langgraph.errors import GraphBubbleUp
 
@@ -56,22 +56,23 @@ class Closing:
     """The end of one stopped run. Enter it around the call that asks a model for a last answer, if any."""
 
     def __init__(self, account: Account, messages: Sequence[Any], notice: Notice | None) -> None:
-        self._account, self._messages, self._notice = account, messages, notice
+        self._account, self._notice = account, notice
         self._report = account.report()
         self.answer: Any = None
         # Calls that a router let through, or that a failure cut short, may have run.
         last = next(history.batches_backwards(messages, across_turns=True), None)
         counted = account.view().get("batch", [None])[0]
         refused = last and last.key != counted and self._report.reason != "error"
-        self._open_text = history.NOT_RUN if refused else history.UNKNOWN
+        self._answered = (
+            history.repaired(messages, history.NOT_RUN if refused else history.UNKNOWN) or messages
+        )
 
     @property
     def _why(self) -> str:
         return _WHY.get(self._report.reason or "", "the work could not be finished")
 
-    def prompt(self, system: Sequence[Any] = ()) -> list[Any]:
-        answered = history.repaired(self._messages, self._open_text) or self._messages
-        return [*system, *answered, HumanMessage(_WRAP_UP.format(why=self._why))]
+    def prompt(self, system: SystemMessage | None = None) -> list[Any]:
+        return [*([system] if system else []), *self._answered, HumanMessage(_WRAP_UP.format(why=self._why))]
 
     def __enter__(self) -> None:
         pass
@@ -86,11 +87,10 @@ class Closing:
         )
         return True
 
-    def answers(self) -> list[Any]:
-        """An update for `add_messages`."""
-        return history.repair_update(self._messages, self._open_text)
+    def history(self) -> list[Any]:
+        return [*self._answered, self._last_message()]
 
-    def last_message(self) -> AIMessage:
+    def _last_message(self) -> AIMessage:
         mark = {"bounded": {"outcome": self._report.outcome, "reason": self._report.reason}}
         answer = AIMessage(self.answer) if isinstance(self.answer, str) else self.answer
         if answer is not None and answer.text.strip():

@@ -41,6 +41,11 @@ class Batch(NamedTuple):
     def open(self) -> list[Call]:
         return list({c["id"]: c for c in self.calls if c["id"] and c["id"] not in self.results}.values())
 
+    @property
+    def size(self) -> int:
+        """The calls that are about to run, or else those that have."""
+        return sum("error" not in call for call in self.open or self.reply.tool_calls)
+
 
 def batches_backwards(messages: Sequence[Any], *, across_turns: bool) -> Iterator[Batch]:
     """Each reply from the latest on, with or without tool calls."""
@@ -79,13 +84,13 @@ def repaired(messages: Sequence[Any], text_for_last: str = UNKNOWN) -> list[Any]
     return result if changed else None
 
 
-def repair_update(messages: Sequence[Any], text_for_last: str = UNKNOWN) -> list[Any]:
-    """What to give `add_messages` to repair the history. It can only append, so an insertion rewrites all."""
-    if (mended := repaired(messages, text_for_last)) is None:
-        return []
-    if all(old is new for old, new in zip(messages, mended, strict=False)):
-        return mended[len(messages) :]
-    return [RemoveMessage(id=REMOVE_ALL_MESSAGES), *mended]
+def rewrite(messages: Sequence[Any]) -> list[Any]:
+    return [RemoveMessage(id=REMOVE_ALL_MESSAGES), *messages]
+
+
+def update_between(old: Sequence[Any], new: list[Any]) -> list[Any]:
+    """What to give `add_messages`. It can only append, so an insertion rewrites the whole history."""
+    return new[len(old) :] if all(a is b for a, b in zip(old, new, strict=False)) else rewrite(new)
 
 
 def messages_of(task: Task, state: Any = None, more: Sequence[Write] = ()) -> tuple[str, Sequence[Any]]:

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+# A private key that only an agent with a `BoundedMiddleware` has in its state.
+AGENT_KEY = "bounded_agent"
+
 
 def marked(target: T, **marks: Any) -> T:
     """Every marked function needs the tally in the state."""

@@ -38,7 +38,15 @@ def task_and_account(user: str) -> tuple[Task | None, Account]:
     return task, account or Run(fresh()).account("", task.name if task else user)
 
 
-class Meter(BaseCallbackHandler):
+class ModelListener(BaseCallbackHandler):
+    """Hears only of model calls, in the caller's own thread and context, and can refuse them."""
+
+    run_inline = True
+    raise_error = True
+    ignore_chain = ignore_agent = ignore_retriever = ignore_retry = ignore_custom_event = True
+
+
+class Meter(ModelListener):
     """One call of a metered function. Meters nest, and each run around a model call is charged once.
 
     Args:
@@ -48,10 +56,6 @@ class Meter(BaseCallbackHandler):
         is_proof: Whether this meter shows that the loop's model calls are metered.
         holds_rounds: Whether a graph called inside is held to the budget's attempts.
     """
-
-    run_inline = True
-    raise_error = True
-    ignore_chain = ignore_agent = ignore_retriever = ignore_retry = ignore_custom_event = True
 
     def __init__(
         self,
@@ -233,8 +237,11 @@ class Meter(BaseCallbackHandler):
                 meter._check()
         if innermost._holds_rounds:
             innermost._hold_rounds(metadata or {})
-        name = (serialized or {}).get("name", "model")
-        self._calls[run_id] = innermost, ModelCall(prompt, metadata or {}, name)
+        innermost.follow(serialized, prompt, run_id, metadata)
+
+    def follow(self, serialized: Any, prompt: Sequence[Any], run_id: UUID, metadata: Any) -> None:
+        """Charge this model call here when it ends."""
+        self._calls[run_id] = self, ModelCall(prompt, metadata or {}, (serialized or {}).get("name", "model"))
 
     def _settle(self, call: ModelCall, usage: Usage | None) -> None:
         if usage:

@@ -17,7 +17,13 @@ from .wrapping import acall_within, call_within
 def _guard(request: Any) -> ToolCallGuard:
     meter = current_meter.get()
     assert meter
-    return ToolCallGuard(meter.task, meter.account, request.tool_call)
+    skipping = [around for around in meter.chain() if around.skips and around.account is meter.account]
+    return ToolCallGuard(
+        meter.task,
+        meter.account,
+        request.tool_call,
+        lambda error: any(m.refused_with(error) for m in skipping),
+    )
 
 
 def _execute(request: Any, execute: Any) -> Any:

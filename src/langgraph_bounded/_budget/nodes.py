@@ -44,12 +44,12 @@ class _Stopping:
 
     def __init__(self, notice: Notice | None) -> None:
         task, account = current("stop_node")
-        self._key, messages = history.messages_of(task)
-        self.closing = Closing(account, messages, notice)
+        self._key, self._messages = history.messages_of(task)
+        self.closing = Closing(account, self._messages, notice)
         self.meter = Meter(task, account, is_proof=False)
 
     def update(self) -> dict[str, Any]:
-        update = {self._key: [*self.closing.answers(), self.closing.last_message()]}
+        update = {self._key: history.update_between(self._messages, self.closing.history())}
         assert self.meter.task
         self.meter.account.save(self.meter.task)
         return update
@@ -112,8 +112,10 @@ def continue_node(*, goto: str, otherwise: str) -> Callable[..., Command[Any]]:
             return _go(account, otherwise)
         command = _go(account, goto)
         batch = next(history.batches_backwards(history.messages_of(task)[1], across_turns=False), None)
-        if batch and (size := len(batch.open)):
-            account.count_batch(batch.key, size, account.run.uncounted_calls(account, batch.key, size))
+        if batch and batch.open:
+            account.count_batch(
+                batch.key, batch.size, account.run.uncounted_calls(account, batch.key, batch.size)
+            )
         account.save(task)
         return command
 
@@ -160,8 +162,8 @@ def start_node() -> Callable[..., dict[str, Any] | None]:
     def start(state: Any) -> dict[str, Any] | None:
         task = current_task()
         key, messages = history.messages_of(task) if task else ("messages", state["messages"])
-        update = history.repair_update(messages)
-        return {key: update} if update else None
+        mended = history.repaired(messages)
+        return {key: history.update_between(messages, mended)} if mended else None
 
     return start
 

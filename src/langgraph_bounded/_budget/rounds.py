@@ -53,7 +53,7 @@ class Round:
         run = self._run = account.run
         self._is_new, self._is_agent = is_new and run.invocation is not None, is_agent
         before = self._before = run.tally.get("loops", {}).get(account.node) or {}
-        self._whole = self._is_new and before.get("open", False)
+        self._whole = self._is_new and before.get("open", False) and "grant" not in account.entry
         self._totals = run.totals()
         step = run.step_count + self._is_new
         self._steps = step - before.get("step", 0)
@@ -68,7 +68,7 @@ class Round:
         if self._is_new or not before:
             self._measure()
         self.batch: Batch | None = next(batches_backwards(messages, across_turns=False), None)
-        self.pending = len(self.batch.open) if self.batch else 0
+        self.pending = bool(self.batch and self.batch.open)
         if budget.cost is not None:
             prices.require_prices(run.unpriced())
 
@@ -92,10 +92,10 @@ class Round:
         self._count_batch(starts=False)
         self._write(outcome, reason)
 
-    def stop(self, stop: Stop) -> Stop:
+    def stop(self, stop: Stop, *, logs: bool = True) -> Stop:
         self.leave(stop["outcome"], stop["reason"])
         note_stop(stop["reason"])
-        if self._is_new and stop != self._account.stop:
+        if logs and self._run.invocation and stop != self._account.stop:
             log_stop(self._task, self._account, stop)
         return stop
 
@@ -132,10 +132,10 @@ class Round:
         """Run tool calls after which the loop ends. They need no further round, only room for themselves."""
         return self._go_on(limits.batch_reason(self._budget, self._account.used(), self._uncounted()), ())
 
-    def let_through(self) -> None:
+    def let_through(self, destinations: Sequence[str]) -> None:
         """Go round whatever the budget says: a person has just granted it again."""
         self._record["count"] = 0
-        self._go_on(None, ())
+        self._go_on(None, destinations)
 
     def _go_on(self, reason: str | None, destinations: Sequence[str]) -> Stop | None:
         if reason:
@@ -165,19 +165,19 @@ class Round:
         batch = self.batch
         if batch is None or (self._is_agent and not self.pending):
             return 0
-        return self._run.uncounted_calls(self._account, batch.key, self.pending or len(batch.results))
+        return self._run.uncounted_calls(self._account, batch.key, batch.size)
 
     def _count_batch(self, *, starts: bool) -> None:
         with self._run.lock:
             if (starts or not self.pending) and self.batch and (calls := self._uncounted()):
-                self._account.count_batch(self.batch.key, self.pending or len(self.batch.results), calls)
+                self._account.count_batch(self.batch.key, self.batch.size, calls)
 
     def _watch(self, watch: Callable[[], Any] | None) -> None:
         if watch:
             self._record.update(progress.watched(self._record, progress.digest(watch())))
             return
         for batch in islice(batches_backwards(self._messages, across_turns=bool(self._before)), 2):
-            if batch.results and (batch is not self.batch or not self.pending) and not batch.open:
+            if batch.results and batch.calls and not batch.open:
                 if batch.key != self._record.get("seen"):
                     outcomes = [
                         [c["name"], c["args"], batch.results[c["id"]].content] for c in batch.calls if c["id"]
@@ -215,7 +215,7 @@ class Round:
         record = self._record
         record["outcome"], record["reason"] = outcome, reason
         record["open"] = self._is_agent or outcome == "running"
-        if self._is_agent and self._is_new:
+        if self._is_agent:
             # Middleware around this one may call the model again in the same step.
             self._account.entry.pop("loops", None)
         self._account.add({"loops": {self._account.node: record}})

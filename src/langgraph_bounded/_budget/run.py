@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -32,7 +32,7 @@ class Totals(NamedTuple):
 class Account:
     """What one task has added to the run, over all of its attempts."""
 
-    __slots__ = ("entry", "held", "node", "run", "subgraphs", "task_id")
+    __slots__ = ("entry", "held", "node", "run", "seconds_left", "subgraphs", "task_id")
 
     def __init__(self, run: Run, task_id: str, node: str) -> None:
         self.run, self.task_id, self.node = run, task_id, node
@@ -40,6 +40,8 @@ class Account:
         self.subgraphs: dict[str, Run] = {}
         # Anything that the task needs again when it is resumed after an interrupt.
         self.held: Any = None
+        # For retries that are wrapped around the budget, and so cannot see its deadline.
+        self.seconds_left: Callable[[], float | None] | None = None
 
     def add(self, entry: Tally) -> None:
         with self.run.lock:
@@ -51,6 +53,7 @@ class Account:
 
     def grant(self) -> None:
         """Give every budget again, from what has been spent so far."""
+        self.entry.pop("stop", None)
         self.add({"grant": list(self.run.totals()[:4])})
 
     def whole(self) -> Tally:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from langchain_core.messages import ToolMessage
@@ -12,7 +12,6 @@ from .. import _run
 from .._errors import KeyConflict, OutcomeUnknown
 from .._langgraph import Task
 from .history import Call, error_answer
-from .meter import current_meter
 from .run import Account
 from .stops import mark_stopped
 
@@ -21,10 +20,16 @@ _CUT_SHORT = "Result unknown: the budget ran out during this tool call. Part of 
 
 
 class ToolCallGuard:
-    """Put around a tool call with `call_within`. If that returns `None`, the call's result is `answer`."""
+    """Put around a tool call with `call_within`. If that returns `None`, the call's result is `answer`.
 
-    def __init__(self, task: Task | None, account: Account, call: Call) -> None:
-        self._task, self._account, self._call = task, account, call
+    Args:
+        is_refusal: Whether an error is the budget's, and is to be answered rather than raised.
+    """
+
+    def __init__(
+        self, task: Task | None, account: Account, call: Call, is_refusal: Callable[[BaseException], bool]
+    ) -> None:
+        self._task, self._account, self._call, self._is_refusal = task, account, call, is_refusal
         self._unknown: dict[str, str] = {}
         self.answer: ToolMessage | None = None
 
@@ -51,16 +56,13 @@ class ToolCallGuard:
             self._outer.update(self._unknown)
         if error is not None and (not isinstance(error, Exception) or isinstance(error, GraphBubbleUp)):
             return False
-        meter = current_meter.get()
         if self._unknown or isinstance(error, OutcomeUnknown):
             name = next(iter(self._unknown.values()), self._call["name"])
             mark_stopped(self._task, self._account, "failed", "write_unknown", name)
             text = _WRITE_UNKNOWN
         elif isinstance(error, KeyConflict):
             text = f"Error: {error}"
-        elif meter and any(
-            m.skips and m.account is self._account and m.refused_with(error) for m in meter.chain()
-        ):
+        elif error and self._is_refusal(error):
             text = _CUT_SHORT
         else:
             return False

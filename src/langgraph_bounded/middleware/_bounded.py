@@ -1,0 +1,115 @@
+"""`BoundedMiddleware`."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any, NotRequired
+
+from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse
+from langchain.agents.middleware.types import OmitFromInput, PrivateStateAttr, ToolCallRequest
+
+from .._budget import prices
+from .._budget.budget import BudgetSource, checked_source, resolved
+from .._budget.channel import TallyChannel, current
+from .._budget.closing import Notice, checked_notice, without_tools
+from .._budget.meter import Meter
+from .._budget.reading import state_for
+from .._budget.routing import Progress, checked_progress
+from .._budget.tool_calls import ToolCallGuard
+from .._budget.wrapping import acall_within, call_within
+from ._hooks import AgentChannel
+from ._turn import ModelTurn, Settings
+
+
+class _State(AgentState[Any]):
+    bounded_tally: NotRequired[Annotated[dict[str, Any], TallyChannel, OmitFromInput]]
+    bounded_agent: NotRequired[Annotated[None, AgentChannel, PrivateStateAttr]]
+
+
+class _ToolMeter(Meter):
+    """One tool call, and the sub-agents in it."""
+
+    def __init__(self, source: BudgetSource, request: ToolCallRequest) -> None:
+        task, account = current("BoundedMiddleware")
+        budget = resolved(source, lambda: state_for(task, request.state))
+        super().__init__(task, account, budget, is_proof=False, holds_rounds=True)
+        account.seconds_left = self.seconds_left
+        self.guard = ToolCallGuard(task, account, request.tool_call, self.refused_with)
+
+    def before(self) -> None:
+        """The batch has been admitted already. Only time can have run out since."""
+        if self.seconds_left() == 0:
+            super().before()
+
+    def answer(self, result: Any) -> Any:
+        if "stop" in self.account.entry and self.task:
+            self.account.save(self.task)
+        return result or self.guard.answer
+
+
+class BoundedMiddleware(AgentMiddleware[_State, Any, Any]):
+    """Hold a `create_agent` agent to a budget. Read the outcome with `report`.
+
+    An attempt is a model call. Sub-agents called from tools spend, and are stopped by, the same budget.
+    It does for an agent what `start_node`, `tool_node` and `stop_node` do for a graph, and adds no step.
+
+    Args:
+        budget: A `Budget`, or a function from the state to one.
+        message: The text of the last message of a stopped run, or a function from the `Report` to it.
+        wrap_up: Let the model write that message, in one more call without tools.
+        ask: At a limit, interrupt as `continue_node` does. The agent needs a checkpointer.
+        progress: A function of the state that gives what `repeats` watches, in place of tool calls and results.
+    """
+
+    state_schema = _State
+
+    def __init__(
+        self,
+        budget: BudgetSource,
+        *,
+        message: Notice | None = None,
+        wrap_up: bool = False,
+        ask: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        for name, flag in (("wrap_up", wrap_up), ("ask", ask)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be True or False, not {type(flag).__name__}")
+        self._settings = Settings(
+            checked_source(budget), checked_notice(message), wrap_up, ask, checked_progress(progress)
+        )
+        prices.load_catalogue()
+
+    def wrap_model_call(
+        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
+    ) -> Any:
+        turn = ModelTurn(self._settings, request)
+        while turn.needs_reply():
+            turn.reply = call_within(turn.meter(), handler, turn.request)
+        if self._settings.wrap_up and (closing := turn.closing):
+            with turn.wrap_up_meter(), closing:
+                closing.answer = without_tools(request.model).invoke(closing.prompt(request.system_message))
+        return turn.result()
+
+    async def awrap_model_call(
+        self,
+        request: ModelRequest[Any],
+        handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
+    ) -> Any:
+        turn = ModelTurn(self._settings, request)
+        while turn.needs_reply():
+            turn.reply = await acall_within(turn.meter(), handler, turn.request)
+        if self._settings.wrap_up and (closing := turn.closing):
+            with turn.wrap_up_meter(), closing:
+                closing.answer = await without_tools(request.model).ainvoke(
+                    closing.prompt(request.system_message)
+                )
+        return turn.result()
+
+    def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
+        meter = _ToolMeter(self._settings.budget, request)
+        return meter.answer(call_within(meter.guard, call_within, meter, handler, request))
+
+    async def awrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
+    ) -> Any:
+        meter = _ToolMeter(self._settings.budget, request)
+        return meter.answer(await acall_within(meter.guard, acall_within, meter, handler, request))
