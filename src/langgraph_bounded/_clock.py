@@ -8,6 +8,7 @@ import time
 
 offset = 0.0
 skipping_waits = False
+skipped: list[float] = []
 _lock = threading.Lock()
 
 
@@ -29,6 +30,7 @@ def advance(seconds: float) -> None:
 def _real_wait(seconds: float) -> float:
     if not skipping_waits:
         return seconds
+    skipped.append(seconds)
     advance(seconds)
     return 0
 

@@ -354,3 +354,58 @@ def check_is_edit(task: Task) -> None:
         and "__pregel_call" in task.config["configurable"]
     ):
         raise _unsupported("a node is running, but its graph's loop was not found")
+
+
+@_internals
+def node_defaults(builder: Any) -> tuple[object, object]:
+    """The error handler and the cache policy from `set_node_defaults`, which only `compile` applies."""
+    return builder._node_defaults.error_handler, builder._node_defaults.cache_policy
+
+
+@_internals
+def nodes_of(builder: Any) -> dict[str, tuple[Any, object]]:
+    """Each node's spec with its own error handler. LangGraph lists the handlers among the nodes."""
+    specs = builder.nodes
+    return {
+        name: (spec, specs[spec.error_handler_node].runnable if spec.error_handler_node else None)
+        for name, spec in specs.items()
+        if not spec.is_error_handler
+    }
+
+
+def is_prebuilt_agent(builder: Any) -> bool:
+    """Whether `create_agent` made this builder."""
+    model = function_of(getattr(builder.nodes.get("model"), "runnable", None))
+    return getattr(model, "__module__", None) == "langchain.agents.factory"
+
+
+def reading_runtime() -> object:
+    """The `ServerRuntime` that LangGraph's server gives a graph factory when it only wants the graph's shape."""
+    from langgraph.store.memory import InMemoryStore
+
+    try:
+        from langgraph_sdk.runtime import _ReadRuntime
+    except ImportError as error:
+        raise _unsupported(error) from error
+    return _ReadRuntime(access_context="assistants.read", store=InMemoryStore())
+
+
+class _WithBackoff:
+    """`time` or `asyncio`, with another `sleep` for the retry loop. A node's timeout keeps the real one."""
+
+    def __init__(self, module: Any, sleep: Callable[[float], Any]) -> None:
+        self._module, self._sleep = module, sleep
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "sleep" and sys._getframe(1).f_code.co_name in ("run_with_retry", "arun_with_retry"):
+            return self._sleep
+        return getattr(self._module, name)
+
+
+@_internals
+def replace_backoff(sleep: Callable[[float], Any], asleep: Callable[[float], Any]) -> Callable[[], None]:
+    """Make every `RetryPolicy` wait with these functions, until the returned function is called."""
+    names = vars(sys.modules["langgraph.pregel._retry"])
+    real = {"time": names["time"], "asyncio": names["asyncio"]}
+    names.update(time=_WithBackoff(real["time"], sleep), asyncio=_WithBackoff(real["asyncio"], asleep))
+    return lambda: names.update(real)

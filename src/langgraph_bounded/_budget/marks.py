@@ -57,3 +57,7 @@ def asks_a_person(runnable: object) -> bool:
 
 def stops_the_run(runnable: object) -> bool:
     return bool(_mark(runnable, "stops"))
+
+
+def is_stop_node(runnable: object) -> bool:
+    return bool(_mark(runnable, "closes"))

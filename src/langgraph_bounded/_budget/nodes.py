@@ -89,7 +89,7 @@ def stop_node(
                 stopping.closing.answer = await model.ainvoke(stopping.closing.prompt())
         return stopping.update()
 
-    return marked(as_runnable(stop, astop, "stop"))
+    return marked(as_runnable(stop, astop, "stop"), closes=True)
 
 
 def continue_node(*, goto: str, otherwise: str) -> Callable[..., Command[Any]]:

@@ -2,5 +2,6 @@
 
 from ._ledger_contract import check_ledger
 from ._model import ScriptedModel, tool_call
+from ._time import Clock, virtual_clock
 
-__all__ = ["ScriptedModel", "check_ledger", "tool_call"]
+__all__ = ["Clock", "ScriptedModel", "check_ledger", "tool_call", "virtual_clock"]
