@@ -97,6 +97,8 @@ class Parameters:
         self.function_name: str = getattr(function, "__name__", type(function).__name__)
         self._signature = inspect.signature(function)
         declared = list(self._signature.parameters.values())
+        is_ordinary = all(p.kind is Parameter.POSITIONAL_OR_KEYWORD for p in declared)
+        self._ordinary_names = tuple(p.name for p in declared) if is_ordinary else ()
         self.receiver = declared.pop(0).name if declared and declared[0].name in ("self", "cls") else None
         self._extra = next((p.name for p in declared if p.kind is Parameter.VAR_KEYWORD), None)
         self.takes_any_keyword = self._extra is not None
@@ -131,17 +133,32 @@ class Parameters:
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
         """Name the values of one call, with defaults filled in and `**kwargs` spread out."""
-        try:
-            bound = self._signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise TypeError(f"{self.function_name}() {error}") from None
-        bound.apply_defaults()
-        values = bound.arguments
+        values = self._bind_plainly(args, kwargs) or self._bind_fully(args, kwargs)
         if self.receiver:
             del values[self.receiver]
         if self._extra:
             values.update(values.pop(self._extra))
         return Arguments(self, values)
+
+    def _bind_plainly(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
+        """The usual call, which gives each of some ordinary parameters once. `inspect` is slow at it."""
+        names = self._ordinary_names
+        if not names or len(args) + len(kwargs) != len(names):
+            return None
+        values = dict(zip(names, args, strict=False))
+        for name in names[len(args) :]:
+            if name not in kwargs:
+                return None
+            values[name] = kwargs[name]
+        return values
+
+    def _bind_fully(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self.function_name}() {error}") from None
+        bound.apply_defaults()
+        return bound.arguments
 
 
 class Arguments:

@@ -1,12 +1,14 @@
 """Throwaway Postgres and Redis servers on loopback, as context managers and as session fixtures."""
 
 import os
+import secrets
 import shutil
 import signal
 import socket
 import subprocess
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from uuid import uuid4
 
@@ -23,6 +25,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def _server_port():
+    """Below the range that the kernel hands out, where any client could take it before a start or restart."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", 10_000 + secrets.randbelow(22_000)))
+            return probe.getsockname()[1]
+
+
 class Server:
     """`with Server() as server:` runs it. `stop()` and `start()` keep its port and its data."""
 
@@ -31,11 +41,11 @@ class Server:
     user = None
 
     def __enter__(self):
-        self.port = free_port()
         self.process = None
         self.directory = Path(tempfile.mkdtemp(prefix="bounded-server-"))
         try:
             self.prepare()
+            self.port = _server_port()
             self.start()
         except BaseException:
             self.__exit__()

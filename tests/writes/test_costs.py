@@ -23,7 +23,6 @@ from .support import Shop, eventually, guard
 def test_a_first_call_takes_two_round_trips_and_a_replay_one(new_url, store, mode):
     with Relay(new_url(store)) as relay, open_ledger(relay.url) as ledger:
         refunds = [Shop(ledger, mode).refund(lease=3600, ttl=ttl) for ttl in (None, 600)]
-        refunds[0]("warm")
         for expected in (2, 1):
             relay.round_trips = relay.connections = 0
             for number in range(20):

@@ -53,6 +53,17 @@ def test_a_node_keeps_what_langgraph_reads(ledger, mode):
     assert (pay.__doc__, inspect.iscoroutinefunction(pay)) == ("Pay.", mode.is_async)
 
 
+def test_a_subgraph_that_a_node_calls_stays_visible(ledger):
+    inner = one_node(lambda state: None, Order)
+
+    @guard(ledger, compare=())
+    @retrying()
+    def node(state):
+        return inner.invoke(state)
+
+    assert [name for name, _ in one_node(node, Order).get_subgraphs()] == ["write"]
+
+
 def test_methods_partials_and_callable_objects(ledger, mode):
     paid = []
 

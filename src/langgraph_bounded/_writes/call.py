@@ -21,7 +21,7 @@ from .._errors import KeyConflict, OutcomeUnknown, ResultUnavailable, UsageError
 from .._log import log_event
 from .._run import note_write
 from ..ledgers._record import Record, done_row, running_row, unknown_row
-from ..ledgers._results import Unstorable, decode, encode
+from ..ledgers._results import decode, encode
 from .attempt import Attempt, is_inside
 from .companion import Companion
 from .compare import Comparer, differing
@@ -232,7 +232,7 @@ class Call:
     def _stored(self, result: Any) -> bytes:
         try:
             return encode(to_store(result, self._arguments))
-        except (Unstorable, RecursionError):
+        except Exception:  # The write has happened, so nothing may keep its result from the caller.
             message = "A write's result cannot be stored, so a repeat will raise ResultUnavailable"
             self._log(logging.WARNING, "result_not_stored", message, result_type=type(result).__name__)
             return b""

@@ -98,7 +98,11 @@ def _guarded(options: Options, function: Any, hints: Mapping[str, Any] | None = 
     guard = Guard(options, Parameters(function, hints))
     shell = (async_shell if is_async else sync_shell)(guard, function)
     functools.update_wrapper(shell, code)
-    vars(shell)["__wrapped__"] = function
+    if shell.__name__ == "__call__":
+        shell.__name__ = guard.parameters.function_name
+    # LangGraph looks through just one wrapper for the subgraphs that a node calls.
+    inner = getattr(function, "__wrapped__", function) if inspect.isfunction(function) else function
+    vars(shell)["__wrapped__"] = inner
     return shell
 
 

@@ -95,7 +95,7 @@ async def _advance(guard: Guard, call: Call) -> Step:
 async def _finish(guard: Guard, record: Callable[[Any], None], outcome: object) -> None:
     try:
         await guard.options.ledger._threads.get().run(record, outcome)
-    except LedgerError:  # It is closed, so this only logs.
+    except LedgerError:  # No worker is left, and the caller must still get its own outcome.
         record(outcome)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import psycopg
@@ -15,6 +17,7 @@ from .._errors import LedgerError
 from ._ledger import Ledger
 from ._process import PerProcess
 from ._record import FORMAT, Row, check_format
+from ._sweep import SWEEP_ROWS, SweepTimer
 from ._threads import WORKERS
 from ._urls import ServerUrl
 
@@ -72,21 +75,26 @@ _INSERT = f"""
     )
     SELECT * FROM found UNION ALL SELECT * FROM made"""
 _REPLACE = f"""
+    UPDATE bounded_writes
+    SET token = $2, done = $3, body = $4, result = $5, updated_at = {_NOW}, expires_at = {_EXPIRY}
+    WHERE id = $1 AND token = $7 AND $8 IN (-1, updated_at) AND {_LIVE} RETURNING true"""
+# One statement, so that sweeping costs no round trip.
+_REPLACE_AND_SWEEP = f"""
     WITH swept AS (
         DELETE FROM bounded_writes WHERE id = ANY (ARRAY(
             SELECT id FROM bounded_writes WHERE expires_at <= {_NOW}
-            ORDER BY expires_at LIMIT 100 FOR UPDATE SKIP LOCKED
+            ORDER BY expires_at LIMIT {SWEEP_ROWS} FOR UPDATE SKIP LOCKED
         ))
-    )
-    UPDATE bounded_writes
-    SET token = $2, done = $3, body = $4, result = $5, updated_at = {_NOW}, expires_at = {_EXPIRY}
-    WHERE id = $1 AND token = $7 AND $8 IN (-1, updated_at) AND {_LIVE}"""
-_DELETE = f"DELETE FROM bounded_writes WHERE id = $1 AND token = $2 AND $3 IN (-1, updated_at) AND {_LIVE}"
+    ) {_REPLACE}"""
+_DELETE = f"""
+    DELETE FROM bounded_writes
+    WHERE id = $1 AND token = $2 AND $3 IN (-1, updated_at) AND {_LIVE} RETURNING true"""
 
 
 class PostgresLedger(Ledger):
     def __init__(self, url: ServerUrl, *, create: bool) -> None:
         self._url = url
+        self._sweep = SweepTimer()
         try:
             settings = {**_DEFAULTS, **conninfo_to_dict(url.full), "autocommit": True}
         except psycopg.ProgrammingError:
@@ -100,19 +108,19 @@ class PostgresLedger(Ledger):
 
     def insert(self, row: Row) -> Row:
         # A rival's row that was committed during the statement shows only to the next one.
-        while not (found := self._execute(_INSERT, *row[:5], _number(row.ttl)).fetchone()):
+        while not (found := self._execute(_INSERT, *row[:5], _number(row.ttl))):
             pass
-        return Row(*found)
+        return Row(*found[0])
 
     def replace(self, row: Row, token: str, updated_at: float | None = None) -> bool:
-        return self._execute(_REPLACE, *row[:5], _number(row.ttl), token, _number(updated_at)).rowcount > 0
+        statement = _REPLACE_AND_SWEEP if row.done and self._sweep.is_due() else _REPLACE
+        return bool(self._execute(statement, *row[:5], _number(row.ttl), token, _number(updated_at)))
 
     def delete(self, id: str, token: str, updated_at: float | None = None) -> bool:
-        return self._execute(_DELETE, id, token, _number(updated_at)).rowcount > 0
+        return bool(self._execute(_DELETE, id, token, _number(updated_at)))
 
     def get(self, id: str) -> Row | None:
-        found = self._execute(_GET, id).fetchone()
-        return Row(*found) if found else None
+        return next((Row(*found) for found in self._execute(_GET, id)), None)
 
     def unfinished(self) -> list[Row]:
         return [Row(*found) for found in self._execute(_UNFINISHED)]
@@ -121,7 +129,7 @@ class PostgresLedger(Ledger):
         super().close()
         self._connections.get().close()
 
-    def _execute(self, statement: str, *values: object) -> psycopg.RawCursor[Any]:
+    def _execute(self, statement: str, *values: object) -> list[Any]:
         return self._connections.get().execute(statement, values)
 
     def _prepare(self, settings: dict[str, Any], create: bool) -> None:
@@ -144,6 +152,26 @@ def _configure(connection: psycopg.Connection[Any]) -> None:
     connection.execute(_SESSION)
 
 
+class _Connection(psycopg.Connection[Any]):
+    @cached_property
+    def _cursors(self) -> dict[str, psycopg.RawCursor[Any]]:
+        """One per statement, because a cursor keeps its adapters only while its statement is the same."""
+        return {}
+
+    def run(self, statement: str, values: tuple[object, ...]) -> list[Any]:
+        if (cursor := self._cursors.get(statement)) is not None:
+            return cursor.execute(statement, values, prepare=True, binary=True).fetchall()
+        cursor = psycopg.RawCursor(self)
+        # In a pipeline, preparing the statement takes no round trip of its own.
+        with self.pipeline() if psycopg.Pipeline.is_supported() else nullcontext():
+            cursor.execute(statement, values, prepare=True, binary=True)
+        self._cursors[statement] = cursor
+        return cursor.fetchall()
+
+
+_Pool = ConnectionPool[_Connection]
+
+
 class _Connections:
     """One process's pool, replaced whole when the server goes away.
 
@@ -153,10 +181,10 @@ class _Connections:
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
-        self._pool: ConnectionPool | None = None
+        self._pool: _Pool | None = None
         self._lock = threading.Lock()
 
-    def execute(self, statement: str, values: tuple[object, ...]) -> psycopg.RawCursor[Any]:
+    def execute(self, statement: str, values: tuple[object, ...]) -> list[Any]:
         pool = self.pool()
         try:
             return _execute(pool, statement, values)
@@ -171,13 +199,14 @@ class _Connections:
         if self._pool:
             self._discard(self._pool)
 
-    def pool(self) -> ConnectionPool:
+    def pool(self) -> _Pool:
         if pool := self._pool:
             return pool
         psycopg.connect(**self._settings).close()  # Fails at once, and with the reason.
         with self._lock:
             if self._pool is None:
                 pool = ConnectionPool(
+                    connection_class=_Connection,
                     kwargs=self._settings,
                     configure=_configure,
                     min_size=1,
@@ -191,7 +220,7 @@ class _Connections:
                 self._pool = pool
             return self._pool
 
-    def _discard(self, pool: ConnectionPool) -> None:
+    def _discard(self, pool: _Pool) -> None:
         with self._lock:
             if self._pool is not pool:
                 return
@@ -200,15 +229,15 @@ class _Connections:
         pool.close()
 
 
-def _close_own(pool: ConnectionPool, pid: int) -> None:
+def _close_own(pool: _Pool, pid: int) -> None:
     """A pool left open delays the interpreter's exit. But a child must not hang up on its parent's server."""
     if pid == os.getpid():
         pool.close()
 
 
-def _execute(pool: ConnectionPool, statement: str, values: tuple[object, ...]) -> psycopg.RawCursor[Any]:
+def _execute(pool: _Pool, statement: str, values: tuple[object, ...]) -> list[Any]:
     connection = pool.getconn()
     try:
-        return psycopg.RawCursor(connection).execute(statement, values, prepare=True, binary=True)
+        return connection.run(statement, values)
     finally:
         pool.putconn(connection)

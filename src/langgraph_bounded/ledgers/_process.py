@@ -17,5 +17,6 @@ class PerProcess(Generic[T]):
         self._values: dict[int, T] = {}
 
     def get(self) -> T:
-        pid = os.getpid()
-        return self._values.get(pid) or self._values.setdefault(pid, self._make())
+        if (pid := os.getpid()) not in self._values:
+            self._values.setdefault(pid, self._make())
+        return self._values[pid]

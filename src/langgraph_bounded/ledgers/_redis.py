@@ -1,15 +1,15 @@
-"""A ledger in Redis: a hash per write and a set of the unfinished ones, changed only by scripts."""
+"""A ledger in Redis: a string per write and a set of the unfinished ones, changed only by scripts."""
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import math
 from typing import Any
 
 import redis
-from redis.backoff import NoBackoff
 from redis.connection import parse_url
-from redis.retry import Retry
+from redis.exceptions import NoScriptError
 
 from .._errors import LedgerError
 from .._log import log_event
@@ -18,45 +18,42 @@ from ._process import PerProcess
 from ._record import FORMAT, Row, check_format
 from ._urls import ServerUrl
 
-_FORMAT_KEY = "bounded:format"
-_UNFINISHED_KEY = "bounded:unfinished"
+_FORMAT_KEY = b"bounded:format"
+_UNFINISHED_KEY = b"bounded:unfinished"
 _WRITE_PREFIX = "bounded:write:"
 
-_DEFAULTS = {"socket_timeout": 10, "socket_connect_timeout": 5, "timeout": 10, "max_connections": 50}
+_DEFAULTS = {"socket_timeout": 10, "socket_connect_timeout": 5, "socket_keepalive": True, "protocol": 2}
 
-# KEYS: the write's hash, the unfinished set. ARGV: id, token, done, body, result, ttl, and the condition.
-# A row is returned as one string, which the client parses much faster than a list.
-_SHARED = r"""
-local time = redis.call('TIME')
-local now = string.format('%s.%06d', time[1], time[2])
-local function read()
-    local row = redis.call('HMGET', KEYS[1], 'token', 'done', 'created_at', 'updated_at', 'body', 'result')
-    return row[1] and table.concat({now, row[1], row[2], row[3], row[4], #row[5], row[5] .. row[6]}, '\0')
-end
-local function matching(token, updated_at)
-    local row = redis.call('HMGET', KEYS[1], 'token', 'updated_at', 'created_at')
-    return row[1] == token and (updated_at == '' or tonumber(updated_at) == tonumber(row[2])) and row[3]
-end
-local function write(created_at)
-    redis.call('HSET', KEYS[1], 'token', ARGV[2], 'done', ARGV[3], 'body', ARGV[4], 'result', ARGV[5],
-        'created_at', created_at, 'updated_at', now)
-    redis.call(ARGV[3] == '1' and 'SREM' or 'SADD', KEYS[2], ARGV[1])
-    if ARGV[6] ~= '' then redis.call('PEXPIRE', KEYS[1], ARGV[6]) end
-end
-"""
-_SCRIPTS = {
-    "get": "return read()",
-    "insert": "local found = read() if found then return found end write(now) return read()",
-    "replace": """
-        local created_at = matching(ARGV[7], ARGV[8])
-        if not created_at then return 0 end
-        write(created_at)
-        return 1""",
-    "delete": """
-        if not matching(ARGV[2], ARGV[3]) then return 0 end
-        redis.call('SREM', KEYS[2], ARGV[1])
-        return redis.call('DEL', KEYS[1])""",
-}
+# A value is "<created_at> <updated_at> <token> <done> <length of body> <body><result>". The first four have
+# fixed widths: 17, 17, 32 and 1. KEYS are the write's key and the unfinished set.
+_NOW = """
+    local time = redis.call('TIME')
+    local now = time[1] .. '.' .. string.rep('0', 6 - #time[2]) .. time[2] .. ' '"""
+# ARGV[1] is the value from its token on, and ARGV[2] its milliseconds to live.
+_WRITE = """
+    if ARGV[2] == '' then redis.call('SET', KEYS[1], created_at .. now .. ARGV[1])
+    else redis.call('SET', KEYS[1], created_at .. now .. ARGV[1], 'PX', ARGV[2]) end
+    redis.call(ARGV[1]:sub(34, 34) == '1' and 'SREM' or 'SADD', KEYS[2], KEYS[1])"""
+# The last argument is what the value must have up to the end of its token: that alone, or updated_at too.
+_MATCH = """
+    local head = redis.call('GETRANGE', KEYS[1], '0', '67')
+    if head:sub(-#ARGV[#ARGV]) ~= ARGV[#ARGV] then return 0 end"""
+
+
+class _Script:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.sha = hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest().encode()
+
+
+_GET = _Script(f"{_NOW} return now .. (redis.call('GET', KEYS[1]) or '')")
+_INSERT = _Script(f"""{_NOW}
+    local found = redis.call('GET', KEYS[1])
+    if found then return now .. found end
+    local created_at = now {_WRITE}
+    return now""")
+_REPLACE = _Script(f"{_MATCH} {_NOW} local created_at = head:sub(1, 18) {_WRITE} return 1")
+_DELETE = _Script(f"{_MATCH} redis.call('SREM', KEYS[2], KEYS[1]) return redis.call('DEL', KEYS[1])")
 
 
 class RedisLedger(Ledger):
@@ -65,16 +62,15 @@ class RedisLedger(Ledger):
         if not (url.path.strip("/") or "0").isdecimal():
             raise ValueError(f"A Redis URL ends with the database's number, such as /0, but not {url.shown}.")
         try:
-            # Every script is conditional on a token, so it is safe to send twice.
-            fixed = {"decode_responses": False, "retry": Retry(NoBackoff(), 1)}
-            settings: dict[str, Any] = _DEFAULTS | parse_url(url.full) | fixed
-            redis.BlockingConnectionPool(**settings).make_connection()
+            self._settings: dict[str, Any] = _DEFAULTS | parse_url(url.full) | {"decode_responses": False}
+            self._connection_class = self._settings.pop("connection_class", redis.Connection)
+            for pool_option in ("max_connections", "timeout"):
+                self._settings.pop(pool_option, None)
+            self._connection_class(**self._settings)
         except (TypeError, ValueError, redis.RedisError):
             raise url.refused() from None
-        self._client = PerProcess(lambda: redis.Redis.from_pool(redis.BlockingConnectionPool(**settings)))
-        self._scripts = {
-            name: self._client.get().register_script(_SHARED + script) for name, script in _SCRIPTS.items()
-        }
+        # Plain connections, because redis-py's client and pool cost more per command than the round trip.
+        self._idle: PerProcess[list[redis.Connection]] = PerProcess(list)
         try:
             self._ask(self._prepare, create)
         except BaseException:
@@ -85,69 +81,103 @@ class RedisLedger(Ledger):
         return f"<Ledger {self._url.shown}>"
 
     def insert(self, row: Row) -> Row:
-        return _row(row.id, self._run("insert", row.id, *_fields(row)))
+        now, _, found = self._run(_INSERT, row.id, *_content(row)).partition(b" ")
+        return _row(row.id, found, now) if found else Row(*row[:5], float(now), float(now), float(now))
 
     def replace(self, row: Row, token: str, updated_at: float | None = None) -> bool:
-        return bool(self._run("replace", row.id, *_fields(row), token, updated_at or ""))
+        return bool(self._run(_REPLACE, row.id, *_content(row), _condition(token, updated_at)))
 
     def delete(self, id: str, token: str, updated_at: float | None = None) -> bool:
-        return bool(self._run("delete", id, token, updated_at or ""))
+        return bool(self._run(_DELETE, id, _condition(token, updated_at)))
 
     def get(self, id: str) -> Row | None:
-        found = self._run("get", id)
-        return _row(id, found) if found else None
+        now, _, found = self._run(_GET, id).partition(b" ")
+        return _row(id, found, now) if found else None
 
     def unfinished(self) -> list[Row]:
-        ids = {id.decode() for id in self._client.get().sscan_iter(_UNFINISHED_KEY, count=1000)}
+        ids = [key.decode().removeprefix(_WRITE_PREFIX) for key in self._send("SMEMBERS", _UNFINISHED_KEY)]
         return [row for row in map(self.get, ids) if row and not row.done]
 
     def close(self) -> None:
         super().close()
-        self._client.get().close()
+        for connection in self._idle.get().copy():
+            connection.disconnect()
 
-    def _run(self, script: str, id: str, *values: Any) -> Any:
-        return self._scripts[script]((_WRITE_PREFIX + id, _UNFINISHED_KEY), (id, *values), self._client.get())
+    def _run(self, script: _Script, id: str, *values: bytes) -> Any:
+        arguments = (b"2", (_WRITE_PREFIX + id).encode(), _UNFINISHED_KEY, *values)
+        try:
+            return self._send(b"EVALSHA", script.sha, *arguments)
+        except NoScriptError:
+            return self._send(b"EVAL", script.text, *arguments)
+
+    def _send(self, *command: Any) -> Any:
+        idle = self._idle.get()
+        try:
+            connection = idle.pop()
+        except IndexError:
+            connection = self._connection_class(**self._settings)
+        try:
+            try:
+                return _exchange(connection, command)
+            except (redis.ConnectionError, redis.ReadOnlyError):
+                # After a restart or a failover. Each change is conditional, so it is safe to send twice.
+                connection.disconnect()
+                return _exchange(connection, command)
+        except BaseException:
+            connection.disconnect()  # Or a reply that was not read would answer the next command.
+            raise
+        finally:
+            idle.append(connection)
 
     def _prepare(self, create: bool) -> None:
-        client: Any = self._client.get()
-        if (version := client.get(_FORMAT_KEY)) is None:
+        if (version := self._send("GET", _FORMAT_KEY)) is None:
             if not create:
                 raise LedgerError(f"There is no ledger in {self._url.shown}. Check the database's number.")
-            client.set(_FORMAT_KEY, FORMAT, nx=True)
-            version = client.get(_FORMAT_KEY)
+            self._send("SET", _FORMAT_KEY, FORMAT, "NX")
+            version = self._send("GET", _FORMAT_KEY)
         check_format(int(version), repr(self))
-        for script in self._scripts.values():
-            client.script_load(script.script)
+        for script in (_GET, _INSERT, _REPLACE, _DELETE):
+            self._send("SCRIPT", "LOAD", script.text)
         try:
-            info = client.info()
-        except redis.ResponseError:  # Some hosts forbid INFO.
-            info = {}
-        for setting, risk in _risks(info).items():
-            log_event(logging.WARNING, "ledger_unsafe", risk, ledger=self._url.shown, setting=setting)
+            info = self._send("INFO").decode(errors="replace").split()
+        except redis.ResponseError:  # Some hosts forbid it.
+            info = []
+        for setting, (safe, risk) in _SETTINGS.items():
+            if safe not in info:
+                message = risk if info else f"Redis did not say how it is set up. Check {setting}. {risk}"
+                log_event(logging.WARNING, "ledger_unsafe", message, ledger=self._url.shown, setting=setting)
 
 
-def _risks(info: dict[str, Any]) -> dict[str, str]:
-    risks = {}
-    if not info.get("aof_enabled"):
-        verb = "will" if "aof_enabled" in info else "may"
-        risks["appendonly"] = (
-            f"Redis {verb} lose records at a restart without persistence, and those writes can then "
-            "run again. Set appendonly yes and appendfsync always"
-        )
-    if info.get("maxmemory_policy") != "noeviction":
-        risks["maxmemory-policy"] = (
-            "Redis may evict records, and those writes can then run again. Set maxmemory-policy noeviction"
-        )
-    return risks
+_SETTINGS = {
+    "appendonly": (
+        "aof_enabled:1",
+        "Without persistence, Redis loses records at a restart, and those writes can run again. "
+        "Set appendonly yes and appendfsync always",
+    ),
+    "maxmemory-policy": (
+        "maxmemory_policy:noeviction",
+        "With eviction, Redis can drop records, and those writes can run again. "
+        "Set maxmemory-policy noeviction",
+    ),
+}
 
 
-def _fields(row: Row) -> tuple[Any, ...]:
-    milliseconds = "" if row.ttl is None else math.ceil(row.ttl * 1000)
-    return row.token, int(row.done), row.body, row.result, milliseconds
+def _exchange(connection: redis.Connection, command: tuple[Any, ...]) -> Any:
+    connection.send_command(*command)
+    return connection.read_response()
 
 
-def _row(id: str, reply: bytes) -> Row:
-    now, token, done, created_at, updated_at, body_length, rest = reply.split(b"\0", 6)
-    body, result = rest[: int(body_length)], rest[int(body_length) :]
+def _content(row: Row) -> tuple[bytes, bytes]:
+    text = f"{row.token} {row.done:d} {len(row.body)} {row.body}"
+    return text.encode() + row.result, b"" if row.ttl is None else b"%d" % math.ceil(row.ttl * 1000)
+
+
+def _condition(token: str, updated_at: float | None) -> bytes:
+    return (f" {token}" if updated_at is None else f" {updated_at:.6f} {token}").encode()
+
+
+def _row(id: str, value: bytes, now: bytes) -> Row:
+    created_at, updated_at, token, done, length, rest = value.split(b" ", 5)
+    body, result = rest[: int(length)], rest[int(length) :]
     times = float(created_at), float(updated_at), float(now)
     return Row(id, token.decode(), done == b"1", body.decode(), result, *times)

@@ -16,6 +16,7 @@ from .._errors import LedgerError
 from .._log import printable
 from ._ledger import Ledger
 from ._record import FORMAT, Row, check_format
+from ._sweep import SWEEP_ROWS, SweepTimer
 
 _BUSY_SECONDS = 10
 _NOW = "((julianday('now') - 2440587.5) * 86400)"
@@ -38,20 +39,20 @@ _SCHEMA = (
 )""",
     "CREATE INDEX bounded_writes_unfinished ON bounded_writes (done) WHERE done = 0",
     "CREATE INDEX bounded_writes_expiry ON bounded_writes (expires_at) WHERE expires_at IS NOT NULL",
-    # A trigger, so that sweeping costs no commit of its own.
-    """CREATE TRIGGER bounded_writes_sweep AFTER UPDATE ON bounded_writes WHEN new.done BEGIN
-    DELETE FROM bounded_writes WHERE rowid IN (
-        SELECT rowid FROM bounded_writes WHERE expires_at < new.updated_at LIMIT 100
-    );
-END""",
 )
 _GET = f"SELECT {_COLUMNS} FROM bounded_writes WHERE id = ? AND {_LIVE}"
 _UNFINISHED = f"SELECT {_COLUMNS} FROM bounded_writes WHERE done = 0 AND {_LIVE}"
 _INSERT = f"""
-    INSERT OR REPLACE INTO bounded_writes (id, token, done, body, result, created_at, updated_at, expires_at)
-    SELECT ?1, ?2, ?3, ?4, ?5, {_NOW}, {_NOW}, {_NOW} + ?6
-    WHERE NOT EXISTS (SELECT 1 FROM bounded_writes WHERE id = ?1 AND {_LIVE})
+    INSERT INTO bounded_writes (id, token, done, body, result, created_at, updated_at, expires_at)
+    VALUES (?1, ?2, ?3, ?4, ?5, {_NOW}, {_NOW}, {_NOW} + ?6)
+    ON CONFLICT (id) DO UPDATE
+    SET token = ?2, done = ?3, body = ?4, result = ?5,
+        created_at = {_NOW}, updated_at = {_NOW}, expires_at = {_NOW} + ?6
+    WHERE expires_at <= {_NOW}
     RETURNING created_at"""
+_SWEEP = f"""
+    DELETE FROM bounded_writes
+    WHERE rowid IN (SELECT rowid FROM bounded_writes WHERE expires_at <= {_NOW} LIMIT {SWEEP_ROWS})"""
 _REPLACE = f"""
     UPDATE bounded_writes
     SET token = ?, done = ?, body = ?, result = ?, updated_at = {_NOW}, expires_at = {_NOW} + ?
@@ -64,6 +65,7 @@ class SqliteLedger(Ledger):
         self._path = path
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
+        self._sweep = SweepTimer()
         self._check_path(create)
         with _no_fork:
             _ledgers.add(self)
@@ -89,6 +91,8 @@ class SqliteLedger(Ledger):
         return found
 
     def replace(self, row: Row, token: str, updated_at: float | None = None) -> bool:
+        if row.done and self._sweep.is_due():
+            self._change(_SWEEP)
         return self._change(_REPLACE, *row[1:5], row.ttl, row.id, token, updated_at)
 
     def delete(self, id: str, token: str, updated_at: float | None = None) -> bool:
@@ -141,6 +145,9 @@ class SqliteLedger(Ledger):
             raise LedgerError(f"The ledger needs SQLite 3.35, but this Python has {sqlite3.sqlite_version}.")
         if os.path.isdir(self._path):
             raise self._no_ledger("it is a directory")
+        # SQLite takes such a file for an empty database, and would overwrite it.
+        if os.path.isfile(self._path) and os.path.getsize(self._path) == 1:
+            raise self._no_ledger("it is not a SQLite database")
         if not os.path.exists(needed := self._path.parent if create else self._path):
             raise LedgerError(
                 f"{printable(needed)} does not exist. "

@@ -40,9 +40,11 @@ class Threads:
         self._stopped = False
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
-        if self._stopped:
-            raise LedgerError("The ledger is closed. Keep it open for as long as its writes are called.")
-        return self._workers.submit(copy_context().run, function, *args)
+        try:
+            return self._workers.submit(copy_context().run, function, *args)
+        except RuntimeError as error:
+            message = "The ledger is closed, or the program is ending. Keep it open while it is in use."
+            raise LedgerError(message) from error
 
     async def run(self, function: Callable[..., T], *args: Any) -> T:
         """The work is finished even if the caller is cancelled."""
