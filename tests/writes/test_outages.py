@@ -3,10 +3,11 @@
 import asyncio
 import gc
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from langgraph_bounded import LedgerError, NotApplied, OutcomeUnknown, open_ledger
+from langgraph_bounded import LedgerError, NotApplied, OutcomeUnknown, WriteInProgress, open_ledger
 from langgraph_bounded.ledgers._memory import MemoryLedger
 
 from ..support.servers import PostgresServer, RedisServer, server_or_skip
@@ -154,6 +155,36 @@ def test_a_claim_that_was_lost_before_the_function_began_does_not_run(mode):
         assert shop.paid == []
 
 
+@pytest.mark.parametrize("settler", ["reconcile", "release", "resolve"])
+def test_a_sign_of_life_at_the_last_moment_stops_a_settlement(mode, move_clock, settler):
+    with Faulty() as ledger:
+        shop = Shop(ledger, mode)
+
+        def nothing_found():
+            raise NotApplied
+
+        def meanwhile():
+            [row] = ledger.unfinished()
+            move_clock(601)
+            [record] = ledger.unknown()
+            ledger.before_change.append(lambda: ledger._write(row, row.created_at, row.updated_at + 601))
+            settle = {
+                "reconcile": lambda: other_worker(shop.refund(reconcile=nothing_found, wait=0), "A1"),
+                "release": lambda: ledger.release(record),
+                "resolve": lambda: ledger.resolve(record, "by hand"),
+            }
+            with pytest.raises((LedgerError, WriteInProgress), match="still running"):
+                settle[settler]()
+
+        shop.then.append(meanwhile)
+        assert shop.refund(lease=600)("A1") == shop.refund()("A1") == "receipt 1"
+
+
+def other_worker(function, *args):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *args).result()
+
+
 @pytest.mark.parametrize("moment", ["after_insert", "before_change"])
 def test_cancellation_while_the_ledger_is_busy_causes_one_effect(moment):
     """During the claim the key is released again. During the save the result is kept."""
@@ -179,16 +210,21 @@ def test_cancellation_while_the_ledger_is_busy_causes_one_effect(moment):
         assert paid == ["A1"]
 
 
-def test_an_abandoned_coroutine_stops_renewing(ledger):
-    @guard(ledger, lease=0.1)
-    async def refund(order_id):
-        started.set_result(None)
-        await loop.create_future()
-
-    loop = asyncio.new_event_loop()
+@pytest.mark.parametrize("moment", ["claiming", "running"])
+def test_an_abandoned_coroutine_stops_renewing(moment):
+    loop, closed = asyncio.new_event_loop(), threading.Event()
     loop.set_exception_handler(lambda *details: None)
-    started = loop.create_future()
-    loop.create_task(refund("A1"))  # noqa: RUF006
-    loop.run_until_complete(started)
-    loop.close()
-    assert [record.key for record in eventually(lambda: (gc.collect(), ledger.unknown())[1])] == ["A1"]
+    with Faulty() as ledger:
+        if moment == "claiming":
+            ledger.after_insert.append(lambda: (loop.call_soon_threadsafe(loop.stop), closed.wait(60)))
+
+        @guard(ledger, lease=0.1)
+        async def refund(order_id):
+            loop.stop()
+            await loop.create_future()
+
+        loop.create_task(refund("A1"))
+        loop.run_forever()
+        loop.close()
+        closed.set()
+        eventually(lambda: (gc.collect(), not ledger._threads.get()._leases and ledger.unknown())[1])

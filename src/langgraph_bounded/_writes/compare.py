@@ -76,13 +76,15 @@ def _digest(name: str, value: object, salt: str) -> str:
 
 def _canonical(value: Any) -> str:
     """Equal for values that mean the same, also after a trip through JSON or a checkpoint."""
+    if type(value) in (int, float):
+        return f"n{_number(value)};"
     if isinstance(value, Enum):
         return _canonical(value.value)
     if isinstance(value, str):
         return f"s{len(value)}:{value}"
     if value is None or isinstance(value, bool):
         return f"{value};"
-    if isinstance(value, int | float | Decimal | numbers.Real):
+    if isinstance(value, Decimal | numbers.Real):
         return f"n{_number(value)};"
     if isinstance(value, Mapping):
         return f"{{{''.join(sorted(_canonical(k) + _canonical(v) for k, v in value.items()))}}}"
@@ -119,7 +121,7 @@ def _simpler(value: Any) -> Any:
 
 def _number(value: Any) -> str:
     """The exact ratio. A float counts as the decimal that it prints as, so 19.99 is Decimal("19.99")."""
-    if isinstance(value, numbers.Rational):
+    if type(value) is not float and isinstance(value, numbers.Rational):
         return f"{int(value.numerator):x}/{int(value.denominator):x}"
     if not isinstance(value, Decimal):
         value = float(value)

@@ -90,6 +90,9 @@ async def _advance(guard: Guard, call: Call) -> Step:
             with suppress(LedgerError):
                 threads.submit(withdraw)
         raise
+    except GeneratorExit:
+        advancing.add_done_callback(lambda _: call.stop_renewing())
+        raise
 
 
 async def _finish(guard: Guard, record: Callable[[Any], None], outcome: object) -> None:
