@@ -2,7 +2,8 @@
 
 from ._budget.budget import Budget
 from ._budget.command import bounded_command
-from ._budget.metering import bounded, metered, remaining, spend
+from ._budget.left import remaining
+from ._budget.metering import bounded, metered, spend
 from ._budget.nodes import continue_node, failure_handler, start_node, stop_node, tool_node
 from ._budget.prices import set_price
 from ._budget.report import Report, report

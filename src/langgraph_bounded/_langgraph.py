@@ -65,9 +65,11 @@ def is_missing(checkpointed: object) -> bool:
     return checkpointed is MISSING
 
 
-def as_runnable(call: Callable[..., Any], acall: Callable[..., Any], name: str) -> Runnable[Any, Any]:
-    """A Runnable that adds no span to a trace, and in which LangGraph still finds a subgraph."""
-    return RunnableCallable(call, acall, name=name, trace=False, recurse=False)
+def as_runnable(
+    call: Callable[..., Any], acall: Callable[..., Any], name: str, *, trace: bool = False
+) -> Runnable[Any, Any]:
+    """A Runnable in which LangGraph still finds a subgraph. As a router, it has `get_config()` only if traced."""
+    return RunnableCallable(call, acall, name=name, trace=trace, recurse=False)
 
 
 def function_of(runnable: object) -> object:
@@ -266,6 +268,10 @@ class Invocation:
     @_internals
     def is_cached(self, task_id: str) -> bool:
         return self._loop.cache is not None and self._loop.tasks[task_id].cache_key is not None
+
+    @_internals
+    def routers(self, name: str) -> list[object]:
+        return [branch.path for branch in map(_branch_of, self._loop.nodes[name].writers) if branch]
 
     @_internals
     def path_map(self, name: str, is_router: Callable[[object], bool]) -> Mapping[Hashable, str] | None:

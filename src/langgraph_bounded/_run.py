@@ -20,9 +20,7 @@ open_guard: ContextVar[OpenGuard | None] = ContextVar("bounded_open_guard", defa
 # Set around a tool call: the name of each write that it left unknown, by the record's identity.
 unknown_writes: ContextVar[dict[str, str] | None] = ContextVar("bounded_unknown_writes", default=None)
 
-# Set inside a node that has a deadline.
-time_left: ContextVar[Callable[[], float | None] | None] = ContextVar("bounded_time_left", default=None)
-
+_read_deadline: Callable[[], float | None] | None = None
 
 _stop_watchers: ContextVar[tuple[list[str], ...]] = ContextVar("bounded_stop_watchers", default=())
 
@@ -55,5 +53,10 @@ def note_write(identity: str, name: str, *, unknown: bool) -> None:
 
 def seconds_left() -> float | None:
     """The time until the current run's deadline, or `None` without one."""
-    read = time_left.get()
-    return read() if read else None
+    return _read_deadline() if _read_deadline else None
+
+
+def read_deadline_with(read: Callable[[], float | None]) -> None:
+    """Called once by the budgets, which the other features do not import."""
+    global _read_deadline
+    _read_deadline = read

@@ -12,13 +12,13 @@ from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
 
-from .. import _clock, _run
+from .. import _clock
 from .._errors import BudgetExceeded, UsageError
 from .._langgraph import Task, current_task, function_of
 from . import limits, prices
 from .budget import Budget
 from .channel import account_of, metered_account, missing_mixin
-from .run import Account, Run
+from .run import Account, Run, Totals
 from .stops import mark_stopped
 from .tally import Tally, fresh
 from .usage import ModelCall, Usage
@@ -36,6 +36,17 @@ def task_and_account(user: str) -> tuple[Task | None, Account]:
     if task and account is None and current_meter.get() is None:
         raise UsageError(missing_mixin(user, task.name))
     return task, account or Run(fresh()).account("", task.name if task else user)
+
+
+def standing(account: Account, meter: Meter | None) -> tuple[Totals, int]:
+    """What the account's run has used, and the tokens reserved by others than `meter` and those around it.
+
+    Read as one, or tokens that move from the second to the first in between would count twice.
+    """
+    root = account.run.root
+    with root.lock:
+        own = sum(m._reserved for m in meter.chain() if m.account.run.root is root) if meter else 0
+        return account.used(), root.reserved - own
 
 
 class ModelListener(BaseCallbackHandler):
@@ -81,11 +92,8 @@ class Meter(ModelListener):
         self._manager: BaseCallbackManager | None = None
 
     def __enter__(self) -> None:
-        self._tokens = (
-            current_meter.set(self),
-            metered_account.set(self.account),
-            _run.time_left.set(self.seconds_left) if self.budget else None,
-        )
+        self._tokens = current_meter.set(self), metered_account.set(self.account)
+        self.account.budget = self.budget or self.account.budget
         # A thread that is handed the node's config, but not its context, finds the meter here.
         if self.task and not self._outer:
             manager = self.task.config.get("callbacks")
@@ -99,9 +107,8 @@ class Meter(ModelListener):
                 self.on_llm_error(None, run_id=run_id)
         if self._manager:
             self._manager.remove_handler(self)
-        for token in self._tokens:
-            if token:
-                token.var.reset(token)  # type: ignore[arg-type]
+        current_meter.reset(self._tokens[0])
+        metered_account.reset(self._tokens[1])
         with self.account.run.lock:
             self._release(self._reserved)
             if self._is_proof:
@@ -146,7 +153,7 @@ class Meter(ModelListener):
         raise self._refuse("deadline")
 
     def awaited(self, result: Awaitable[Any]) -> Awaitable[Any]:
-        seconds = self._own_seconds_left() if self._enforces else None
+        seconds = self.seconds_left() if self._enforces else None
         return result if seconds is None else self._until_deadline(result, seconds)
 
     def after(self, result: Any) -> Any:
@@ -158,29 +165,10 @@ class Meter(ModelListener):
             yield meter
             meter = meter._outer
 
-    def _own_seconds_left(self) -> float | None:
+    def seconds_left(self) -> float | None:
         if not self.budget or self.budget.deadline is None:
             return None
         return limits.seconds_left(self.budget, self.account.used().seconds, _clock.now())
-
-    def _reserved_by_others(self) -> int:
-        root = self.account.run.root
-        mine = current_meter.get() or self
-        return root.reserved - sum(
-            meter._reserved for meter in mine.chain() if meter.account.run.root is root
-        )
-
-    def seconds_left(self) -> float | None:
-        lefts = [left for meter in self.chain() if (left := meter._own_seconds_left()) is not None]
-        return max(0.0, min(lefts)) if lefts else None
-
-    def tokens_left(self) -> int | None:
-        lefts = [
-            meter.budget.tokens - meter.account.used().tokens - meter._reserved_by_others()
-            for meter in self.chain()
-            if meter.budget and meter.budget.tokens is not None
-        ]
-        return max(0, min(lefts)) if lefts else None
 
     def _require_prices(self) -> None:
         if self.budget and self.budget.cost is not None:
@@ -189,8 +177,8 @@ class Meter(ModelListener):
     def _check(self, tokens: int = 0) -> None:
         assert self.budget
         self._require_prices()
-        needed = max(tokens, 1) + self._reserved_by_others()
-        if reason := limits.spent_reason(self.budget, self.account.used(), _clock.now(), needed):
+        used, reserved = standing(self.account, current_meter.get() or self)
+        if reason := limits.spent_reason(self.budget, used, _clock.now(), max(tokens, 1) + reserved):
             raise self._refuse(reason)
 
     def _refuse(self, reason: str) -> BudgetExceeded:

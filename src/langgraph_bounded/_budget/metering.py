@@ -1,9 +1,9 @@
-"""`@metered`, `@bounded`, `spend` and `remaining`."""
+"""`@metered`, `@bounded`, and `spend`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar, overload
+from typing import Any, Literal, Protocol, TypeVar, overload
 
 from langchain_core.runnables import Runnable
 
@@ -93,21 +93,3 @@ def spend(*, tokens: int = 0, cost: float = 0.0) -> None:
             "In a thread of your own, run it with contextvars.copy_context().run."
         )
     (meter or Meter(*current("spend()"))).charge(tokens, cost, {})
-
-
-class Remaining(NamedTuple):
-    """What is left of the budgets around the caller. `None` where there is no limit."""
-
-    seconds: float | None
-    """Until the deadline."""
-    tokens: int | None
-    """Less what other workers have reserved."""
-
-
-def remaining() -> Remaining:
-    """The seconds and tokens left, for timeouts and `max_tokens`.
-
-    It knows the budgets of `@bounded`, `@bounded_command` and `BoundedMiddleware` around the caller.
-    """
-    meter = current_meter.get()
-    return Remaining(meter.seconds_left(), meter.tokens_left()) if meter else Remaining(None, None)

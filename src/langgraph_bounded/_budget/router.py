@@ -122,7 +122,7 @@ def bounded_router(
         progress: A function of the state that gives what `repeats` watches, in place of tool calls and results.
     """
     routing = Routing(budget, done, failed, on_exhausted, progress)
-    router = wrapped("bounded_router", route, lambda _, state: _Visit(routing, state))
+    router = wrapped("bounded_router", route, lambda _, state: _Visit(routing, state), is_router=True)
     returns = hints_of(getattr(route, "func", route) if isinstance(route, Runnable) else route).get("return")
     routing.declare(typing.get_args(returns) if typing.get_origin(returns) is Literal else None, path_map)
     if declared := routing.declared_returns():

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+from langchain_core.runnables import Runnable
 from langgraph.constants import END
 from langgraph.types import Send
 
@@ -32,7 +33,12 @@ def checked_progress(progress: Progress | None) -> Progress | None:
 
 
 def _checked_label(argument: str, label: Any) -> Hashable:
-    if label is None or not isinstance(label, Hashable) or callable(label) or isinstance(label, Send | tuple):
+    if (
+        label is None
+        or not isinstance(label, Hashable)
+        or callable(label)
+        or isinstance(label, Send | tuple | Runnable)
+    ):
         raise TypeError(f"{argument} takes labels, such as the name of a node, not {type(label).__name__}")
     return label
 

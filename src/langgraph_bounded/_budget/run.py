@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 from uuid import uuid4
 
 from .. import _clock
 from .._langgraph import Invocation, Step, Task
 from . import tally as tallies
+from .budget import Budget
 from .report import Report, report_of
 from .tally import KEY, VERSION, Stop, Tally
 
@@ -32,7 +33,7 @@ class Totals(NamedTuple):
 class Account:
     """What one task has added to the run, over all of its attempts."""
 
-    __slots__ = ("entry", "held", "node", "run", "seconds_left", "subgraphs", "task_id")
+    __slots__ = ("budget", "entry", "held", "node", "run", "subgraphs", "task_id")
 
     def __init__(self, run: Run, task_id: str, node: str) -> None:
         self.run, self.task_id, self.node = run, task_id, node
@@ -40,8 +41,8 @@ class Account:
         self.subgraphs: dict[str, Run] = {}
         # Anything that the task needs again when it is resumed after an interrupt.
         self.held: Any = None
-        # For retries that are wrapped around the budget, and so cannot see its deadline.
-        self.seconds_left: Callable[[], float | None] | None = None
+        # The last that a meter held the task to, for retries that are wrapped around that meter.
+        self.budget: Budget | None = None
 
     def add(self, entry: Tally) -> None:
         with self.run.lock:

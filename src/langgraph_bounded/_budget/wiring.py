@@ -26,6 +26,15 @@ def loop_body(invocation: Invocation, source: str, destinations: Iterable[str]) 
     return reachable(ahead & {source}, before.__getitem__)
 
 
+def is_in_loop(invocation: Invocation, node: str, source: str) -> bool:
+    """Whether `node` may run in a round of the loop at `source`. True if the wiring does not tell."""
+    if node == source:
+        return True
+    links = invocation.links()[source]
+    body = loop_body(invocation, source, links.always | links.maybe) if links.complete else None
+    return not body or node in body
+
+
 def is_bypassed(invocation: Invocation, source: str) -> bool:
     """Whether static edges alone lead from `source` back to it."""
     links = invocation.links()

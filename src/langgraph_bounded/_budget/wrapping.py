@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from langchain_core.runnables import Runnable, RunnableConfig
 
 from .._langgraph import as_runnable
+from .._wraps import looking_like
 
 
 class Around(Protocol):
@@ -60,14 +61,14 @@ def declare_return(wrapper: Any, hint: Any) -> None:
     function.__annotations__ = known | {"return": hint}
 
 
-def wrapped(user: str, target: Any, around: Callable[[Any, Any], Around]) -> Any:
+def wrapped(user: str, target: Any, around: Callable[[Any, Any], Around], *, is_router: bool = False) -> Any:
     """`target` with `around(wrapper, state)` put around each call. `user` is the public name, for errors."""
     if any(base.__name__ == "BaseTool" for base in type(target).__mro__):
         raise TypeError(
             f"{user} would turn a tool into something else. Put it under @tool, next to the function."
         )
     if isinstance(target, Runnable):
-        return _wrapped_runnable(target, around)
+        return _wrapped_runnable(target, around, trace=is_router)
     if not callable(target) or isinstance(target, type):
         raise TypeError(f"{user} takes a function or a Runnable, not {type(target).__name__}")
     body = _body(target)
@@ -85,19 +86,24 @@ def wrapped(user: str, target: Any, around: Callable[[Any, Any], Around]) -> Any
             around(wrapper, args[at] if len(args) > at else None), target, *args, **kwargs
         )
 
-    wrapper: Any = functools.wraps(target)(acall if inspect.iscoroutinefunction(body) else call)
+    wrapper = looking_like(target, acall if inspect.iscoroutinefunction(body) else call)
     if not inspect.isroutine(target):
         wrapper.__name__ = body.__name__ if isinstance(target, functools.partial) else type(target).__name__
         wrapper.__annotations__ = hints_of(target)
     return wrapper
 
 
-def _wrapped_runnable(target: Runnable[Any, Any], around: Callable[[Any, Any], Around]) -> Runnable[Any, Any]:
-    def call(state, config: RunnableConfig, **kwargs: Any):  # type: ignore[no-untyped-def]
-        return call_within(around(wrapper, state), target.invoke, state, config, **kwargs)
+def _wrapped_runnable(
+    target: Runnable[Any, Any], around: Callable[[Any, Any], Around], *, trace: bool
+) -> Any:
+    # In a list, because LangGraph searches these closures for subgraphs, and would never get out of a cycle.
+    wrapper: list[Runnable[Any, Any]] = []
 
-    async def acall(state, config: RunnableConfig, **kwargs: Any):  # type: ignore[no-untyped-def]
-        return await acall_within(around(wrapper, state), target.ainvoke, state, config, **kwargs)
+    def call(state: Any, config: RunnableConfig, **kwargs: Any) -> Any:
+        return call_within(around(wrapper[0], state), target.invoke, state, config, **kwargs)
 
-    wrapper = as_runnable(call, acall, target.get_name())
-    return wrapper
+    async def acall(state: Any, config: RunnableConfig, **kwargs: Any) -> Any:
+        return await acall_within(around(wrapper[0], state), target.ainvoke, state, config, **kwargs)
+
+    wrapper.append(as_runnable(call, acall, target.get_name(), trace=trace))
+    return wrapper[0]

@@ -12,6 +12,7 @@ from langchain_core.runnables import Runnable
 from langgraph.cache.base import BaseCache
 
 from .._arguments import Scope, check_scope
+from .._wraps import looking_like
 from .evicting import EvictingCache
 from .memo import Memo, Step
 from .settings import field_names, ttl_seconds
@@ -78,11 +79,7 @@ def cached(
 
         shell = async_wrapper if is_async else wrapper
         shell.__name__ = _name_of(function)  # For a partial or an object, which have none to copy.
-        functools.update_wrapper(shell, function)
-        if inspect.isfunction(function):
-            # LangGraph looks through just one wrapper for the subgraphs that a node calls.
-            vars(shell)["__wrapped__"] = getattr(function, "__wrapped__", function)
-        return cast("F", shell)
+        return cast("F", looking_like(function, shell))
 
     return decorate
 

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
+from .._wraps import looking_like
 from .failure import Rule
 from .loop import RetryLoop
 
@@ -83,11 +84,9 @@ def _wrap(loop: RetryLoop, function: Callable[..., Any]) -> Callable[..., Any]:
             "Put it on the function that consumes the generator."
         )
 
-    @functools.wraps(function)
     async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
         return await loop.acall(name, lambda: function(*args, **kwargs))
 
-    @functools.wraps(function)
     def sync_wrapper(*args: Any, **kwargs: Any) -> Any:
         result = loop.call(name, lambda: function(*args, **kwargs))
         if not inspect.iscoroutine(result):
@@ -96,7 +95,9 @@ def _wrap(loop: RetryLoop, function: Callable[..., Any]) -> Callable[..., Any]:
         started = [result]
         return loop.acall(name, lambda: started.pop() if started else function(*args, **kwargs))
 
-    return async_wrapper if _is(inspect.iscoroutinefunction, function) else sync_wrapper
+    is_async = _is(inspect.iscoroutinefunction, function)
+    wrapper: Callable[..., Any] = looking_like(function, async_wrapper if is_async else sync_wrapper)
+    return wrapper
 
 
 def _is(kind: Callable[[Any], bool], function: Callable[..., Any]) -> bool:

@@ -31,12 +31,11 @@ class _ToolMeter(Meter):
         task, account = current("BoundedMiddleware")
         budget = resolved(source, lambda: state_for(task, request.state))
         super().__init__(task, account, budget, is_proof=False, holds_rounds=True)
-        account.seconds_left = self.seconds_left
         self.guard = ToolCallGuard(task, account, request.tool_call, self.refused_with)
 
     def before(self) -> None:
         """The batch has been admitted already. Only time can have run out since."""
-        if self.seconds_left() == 0:
+        if (left := self.seconds_left()) is not None and left <= 0:
             super().before()
 
     def answer(self, result: Any) -> Any:

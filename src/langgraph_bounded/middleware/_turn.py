@@ -55,7 +55,6 @@ class ModelTurn:
 
     def meter(self) -> Meter:
         self._meter = Meter(self._task, self._account, self._budget, skips=True)
-        self._account.seconds_left = self._meter.seconds_left
         return self._meter
 
     def wrap_up_meter(self) -> Meter:
