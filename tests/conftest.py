@@ -19,3 +19,20 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"skipped in CI: {report.longrepr}"
     return report
+
+
+@pytest.fixture
+def provider():
+    from .support.provider import Provider
+
+    with Provider() as server:
+        yield server
+
+
+@pytest.fixture
+def advance(monkeypatch):
+    """Moves the library's clock on by some seconds."""
+    from langgraph_bounded import _clock
+
+    monkeypatch.setattr(_clock, "offset", 0.0)
+    return _clock.advance

@@ -1,0 +1,85 @@
+import dataclasses
+import math
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+import pytest
+
+from langgraph_bounded import (
+    Budget,
+    bounded,
+    continue_node,
+    failure_handler,
+    metered,
+    set_price,
+    spend,
+    stop_node,
+)
+
+from ..support.loops import weather
+
+LIMITS = ["attempts", "deadline", "tokens", "cost", "tool_calls", "repeats", "reserve_steps"]
+
+
+def test_defaults_and_frozen():
+    assert dataclasses.asdict(Budget()) == dict.fromkeys(LIMITS) | {"attempts": 50, "reserve_steps": 1}
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        Budget().attempts = 1
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+@pytest.mark.parametrize(
+    ("value", "error"),
+    [(-1, ValueError), (math.nan, ValueError), (math.inf, ValueError), (True, TypeError), ("3", TypeError)],
+)
+def test_a_bad_limit_is_named(limit, value, error):
+    with pytest.raises(error, match=limit):
+        Budget(**{limit: value})
+
+
+@pytest.mark.parametrize(
+    ("limits", "words"),
+    [
+        ({"attempts": 0}, "at least 1"),
+        ({"attempts": 2.5}, "whole number"),
+        ({"deadline": datetime(2030, 1, 1)}, "timezone"),
+        ({"deadline": timedelta(seconds=-1)}, "0 or more"),
+    ],
+)
+def test_the_fix_is_named(limits, words):
+    with pytest.raises(ValueError, match=words):
+        Budget(**limits)
+
+
+def test_limits_as_people_write_them():
+    assert Budget(tokens=2e4, cost=Decimal("0.5")) == Budget(tokens=20_000, cost=0.5)
+    assert Budget(attempts=None, deadline=datetime(2030, 1, 1, tzinfo=UTC)).attempts is None
+
+
+def generator(state):
+    yield {}
+
+
+@pytest.mark.parametrize(
+    ("build", "words"),
+    [
+        (lambda: bounded(5), "Budget"),
+        (lambda: bounded(Budget), "Budget"),
+        (lambda: bounded(Budget(), when_spent="stop"), "'raise' or 'skip'"),
+        (lambda: bounded(Budget(), reserve_tokens=-1), "reserve_tokens"),
+        (lambda: metered(weather), "under @tool"),
+        (lambda: metered("llm"), "function or a Runnable"),
+        (lambda: metered(generator), "generator"),
+        (lambda: spend(tokens=-1), "tokens"),
+        (lambda: spend(cost=math.nan), "cost"),
+        (lambda: set_price("m", input=-1, output=1), "input"),
+        (lambda: set_price(" ", input=1, output=1), "name"),
+        (lambda: stop_node(message=" "), "empty"),
+        (lambda: stop_node(model="gpt-4o"), "chat model"),
+        (lambda: continue_node(goto=None, otherwise="stop"), "goto"),
+        (lambda: failure_handler(goto=print), "goto"),
+    ],
+)
+def test_bad_arguments_are_refused_at_construction(build, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        build()

@@ -1,0 +1,271 @@
+"""Labels, path maps, commands, and the wiring mistakes that are refused."""
+
+from enum import Enum
+from typing import Literal, TypedDict
+
+import pytest
+from langchain_core.runnables import RunnableConfig, RunnableLambda
+from langgraph.cache.memory import InMemoryCache
+from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.runtime import Runtime
+from langgraph.types import CachePolicy, Command, Send
+
+from langgraph_bounded import (
+    Budget,
+    UsageError,
+    bounded_command,
+    bounded_router,
+    metered,
+    report,
+    stop_node,
+    tool_node,
+)
+
+from ..support.loops import QUESTION, State, figures, is_valid, looping, runaway, tool_loop, verdict, weather
+from .shapes import Trail, chain, spin, step
+
+TWICE = Budget(attempts=2)
+MAP = {"retry": "work", "accept": END, "quit": "stop"}
+
+
+def judge(state) -> Literal["retry", "accept"]:
+    return "retry"
+
+
+def with_stop(mode):
+    return chain(mode, "work").add_node("stop", step("stop"))
+
+
+def edges(graph):
+    return {edge.target for edge in graph.get_graph().edges if edge.source == "work"}
+
+
+@pytest.mark.parametrize(("inner", "outer"), [(MAP, None), (None, MAP), (MAP, MAP)])
+def test_a_path_map_works_in_either_place_and_is_drawn(mode, inner, outer):
+    router = bounded_router(mode.node(judge), TWICE, done="accept", on_exhausted="quit", path_map=inner)
+    graph = with_stop(mode).add_conditional_edges("work", router, outer).compile()
+    assert mode.invoke(graph, {})["trail"] == ["work", "work", "stop"]
+    assert edges(graph) == {"work", "stop", END}
+
+
+class Verdict(Enum):
+    AGAIN = 1
+    GOOD = 2
+
+
+@pytest.mark.parametrize(("again", "good"), [(True, False), (Verdict.AGAIN, Verdict.GOOD)])
+def test_labels_need_not_be_text(mode, again, good):
+    def route(state):
+        return good if len(state["trail"]) == 2 else again
+
+    builder = spin(mode, Budget(), 0, route, done=good, path_map={again: "work", good: END})
+    assert figures(mode.invoke(builder.compile(), {}))[:3] == ("completed", None, 2)
+
+
+@pytest.mark.parametrize(
+    ("routing", "words"),
+    [
+        ({"done": "acept"}, "done names 'acept'.*'retry', 'accept'"),
+        ({"done": "accept", "failed": ["rejct"]}, "failed names 'rejct'"),
+        ({"done": "accept", "failed": "accept"}, "both done and failed"),
+        ({"path_map": {"accept": END}}, "'retry' is missing from path_map"),
+        ({"path_map": MAP, "on_exhausted": "qiut"}, "'qiut' is missing from path_map"),
+        ({"on_exhausted": {"tokens": "stop"}}, "default"),
+        ({"on_exhausted": {"token": "stop", "default": "stop"}}, "unknown reason 'token'"),
+        ({"on_exhausted": stop_node()}, "name of a node"),
+        ({"progress": "error"}, "function"),
+    ],
+)
+def test_labels_are_checked_at_construction(routing, words):
+    with pytest.raises((ValueError, TypeError), match=words):
+        bounded_router(judge, TWICE, **routing)
+
+
+def test_destinations_are_checked_at_compile(mode):
+    with pytest.raises(ValueError, match="stpo"):
+        tool_loop(mode, runaway(), TWICE, on_exhausted="stpo").add_edge(START, "llm").compile()
+
+
+@pytest.mark.parametrize(
+    ("label", "routing", "words"),
+    [
+        ("wrok", {}, "'wrok' names no node"),
+        (None, {}, "None names no node"),
+        (Send("wrok", {}), {}, "'wrok' names no node"),
+        ("work", {"on_exhausted": "stpo"}, "'stpo' names no node"),
+        ("again", {"path_map": {"work": "work"}}, "'again' is not among"),
+        ([], {}, "empty list"),
+    ],
+)
+def test_a_mistyped_label_is_loud_in_the_first_round(mode, label, routing, words):
+    visits = []
+    with pytest.raises(UsageError, match=words):
+        mode.invoke(spin(mode, Budget(), 0, lambda s: visits.append(1) or label, **routing).compile(), {})
+    assert visits == [1]
+
+
+def test_an_outer_map_without_on_exhausted_is_loud(mode):
+    router = bounded_router(judge, Budget(), done="accept", on_exhausted="stop")
+    builder = with_stop(mode).add_conditional_edges("work", router, {"retry": "work", "accept": END})
+    with pytest.raises(UsageError, match="'stop' is not among"):
+        mode.invoke(builder.compile(), {})
+
+
+def test_a_send_counts_as_its_node(mode):
+    def route(state):
+        return [Send("work", {}), Send("stop", {})]
+
+    builder = with_stop(mode).add_node("quit", step("quit"))
+    builder.add_conditional_edges("work", bounded_router(route, TWICE, done="stop", on_exhausted="quit"))
+    assert sorted(mode.invoke(builder.compile(), {})["trail"]) == ["quit", "stop", "stop", "work", "work"]
+
+
+def test_the_route_gets_what_langgraph_injects_and_its_own_schema(mode):
+    class Narrow(TypedDict):
+        trail: list[str]
+
+    seen = []
+
+    def route(state: Narrow, config: RunnableConfig, runtime: Runtime):
+        seen.append((list(state), config["configurable"]["user"], runtime.context))
+        return "work"
+
+    graph = spin(mode, TWICE, 0, mode.node(route)).compile()
+    result = mode.invoke(graph, {}, {"configurable": {"user": "u"}}, context="c")
+    assert (seen, report(result).attempts) == ([(["trail"], "u", "c")] * 2, 2)
+
+
+def test_a_runnable_can_be_the_route(mode):
+    builder = spin(
+        mode, TWICE, 0, RunnableLambda(judge), done="accept", path_map={"retry": "work", "accept": END}
+    )
+    graph = builder.compile()
+    assert (verdict(mode.invoke(graph, {})), edges(graph)) == (("limit_reached", "attempts"), {"work", END})
+
+
+def test_a_router_on_start_sees_the_fresh_run(mode):
+    builder = StateGraph(Trail).add_node("work", step("work", 5))
+    builder.add_conditional_edges(
+        START, bounded_router(lambda s: "work", Budget(deadline=0), on_exhausted=END)
+    )
+    result = mode.invoke(builder.compile(), {})
+    assert (result["trail"], verdict(result)) == ([], ("limit_reached", "deadline"))
+
+
+@pytest.mark.parametrize(("leads_back", "outcome"), [(True, "completed"), (False, "running")])
+def test_a_loop_left_by_another_way(mode, leads_back, outcome):
+    """A label that could never lead back is an exit that nobody named, and must not pass for success."""
+    builder = spin(mode, Budget(), 0, lambda state: "next").add_node("next", lambda state: None)
+    if leads_back:
+        builder.add_conditional_edges("next", lambda state: END, ["work", END])
+    assert report(mode.invoke(builder.compile(), {})).outcome == outcome
+
+
+def test_a_forgotten_mixin_is_named(mode):
+    builder = StateGraph(MessagesState).add_node("work", lambda state: None).add_edge(START, "work")
+    builder.add_conditional_edges("work", bounded_router(mode.node(lambda state: "work"), TWICE))
+    with pytest.raises(UsageError, match="BoundedState"):
+        mode.invoke(builder.compile(), QUESTION)
+    with pytest.raises(UsageError, match="BoundedState"):
+        report({"messages": []})
+
+
+@pytest.mark.parametrize("budget", [Budget(tokens=10**6), Budget(cost=1)])
+def test_an_unmetered_loop_is_refused_though_its_tool_node_is_metered(mode, budget):
+    model = runaway()
+    with pytest.raises(UsageError, match="@metered"):
+        mode.invoke(looping(mode, model, budget, meter=lambda node: node), QUESTION)
+    assert model.calls == 2
+
+
+def test_a_router_before_the_metered_node_is_not_refused(mode):
+    builder = (
+        StateGraph(Trail).add_node("gate", lambda state: None).add_node("work", metered(step("work", 100)))
+    )
+    builder.add_edge(START, "gate").add_edge("work", "gate")
+    builder.add_conditional_edges(
+        "gate", bounded_router(lambda s: "work", Budget(tokens=250), on_exhausted=END)
+    )
+    assert figures(mode.invoke(builder.compile(), {}))[1:4] == ("tokens", 3, 200)
+
+
+@pytest.mark.parametrize(
+    "routing", [{"on_exhausted": END}, {"on_exhausted": {"steps": END, "default": "stop"}}]
+)
+def test_ending_on_a_pending_tool_call_is_refused_at_the_first(mode, routing):
+    model = runaway()
+    with pytest.raises(UsageError, match="stop_node"):
+        mode.invoke(looping(mode, model, Budget(), **routing), QUESTION)
+    assert model.calls == 1
+
+
+def test_a_cached_source_is_refused_only_when_the_policy_is_in_force(mode):
+    builder = tool_loop(mode, runaway(), TWICE, llm={"cache_policy": CachePolicy()}).add_edge(START, "llm")
+    assert report(mode.invoke(builder.compile(), QUESTION)).attempts == 2
+    with pytest.raises(UsageError, match="@cached"):
+        mode.invoke(builder.compile(cache=InMemoryCache()), QUESTION)
+
+
+def command_loop(mode, budget, model, **routing):
+    def llm(state: State) -> Command[Literal["tools", "__end__"]]:
+        reply = model.invoke(state["messages"])
+        return Command(update={"messages": [reply]}, goto="tools" if reply.tool_calls else END)
+
+    builder = StateGraph(State).add_node("work", bounded_command(budget, **routing)(mode.node(llm)))
+    builder.add_node("tools", tool_node([weather])).add_node("stop", stop_node())
+    return builder.add_edge(START, "work").add_edge("tools", "work")
+
+
+@pytest.mark.parametrize(
+    "budget", [Budget(attempts=3), Budget(tokens=250), Budget(tool_calls=1), Budget(repeats=2), Budget()]
+)
+def test_a_command_does_what_a_router_does(mode, budget):
+    graph, config = (
+        command_loop(mode, budget, runaway(), on_exhausted="stop").compile(),
+        {"recursion_limit": 20},
+    )
+    result = mode.invoke(graph, QUESTION, config)
+    assert figures(result) == figures(mode.invoke(looping(mode, runaway(), budget), QUESTION, config))
+    assert is_valid(result["messages"])
+    assert edges(graph) == {"tools", "stop", END}
+
+
+def test_a_command_is_checked_as_a_router_is(mode):
+    with pytest.raises(ValueError, match="'finsh'"):
+        command_loop(mode, TWICE, runaway(), done="finsh")
+    with pytest.raises(ValueError, match="stpo"):
+        command_loop(mode, TWICE, runaway(), on_exhausted="stpo").compile()
+    with pytest.raises(UsageError, match="stop_node"):
+        mode.invoke(command_loop(mode, TWICE, runaway(), on_exhausted=END).compile(), QUESTION)
+
+
+def test_a_commands_progress_sees_its_update(mode):
+    node = mode.node(lambda state: Command(update={"trail": ["x"]}, goto="work"))
+    seen = []
+    bound = bounded_command(
+        Budget(repeats=2), on_exhausted=END, progress=lambda s: seen.append(len(s["trail"]))
+    )
+    result = mode.invoke(
+        StateGraph(Trail).add_node("work", bound(node)).add_edge(START, "work").compile(), {}
+    )
+    assert (seen, verdict(result)) == ([1, 2], ("limit_reached", "no_progress"))
+
+
+def test_a_static_edge_that_goto_does_not_cancel_is_loud(mode):
+    node = bounded_command(TWICE, on_exhausted=END)(mode.node(lambda state: Command(goto="next")))
+    builder = StateGraph(Trail).add_node("work", node).add_node("next", step("next")).add_edge(START, "work")
+    with pytest.raises(UsageError, match="static edge from 'work'"):
+        mode.invoke(builder.add_edge("work", "next").add_edge("next", "work").compile(), {})
+
+
+def test_handoffs_between_subgraphs_are_the_parents_loop(mode):
+    def agent(other):
+        node = mode.node(lambda state: step("", 10)(state) and Command(graph=Command.PARENT, goto=other))
+        bound = bounded_command(Budget(attempts=3), on_exhausted="stop")
+        return StateGraph(Trail).add_node("talk", bound(node)).add_edge(START, "talk").compile()
+
+    builder = (
+        StateGraph(Trail).add_node("a", agent("b")).add_node("b", agent("a")).add_node("stop", step("stop"))
+    )
+    result = mode.invoke(builder.add_edge(START, "a").compile(), {})
+    assert (figures(result), result["trail"]) == (("limit_reached", "attempts", 5, 50, 0), ["stop"])

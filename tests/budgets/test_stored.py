@@ -1,0 +1,79 @@
+"""What is in a checkpoint opens in another process, and in every later release."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from langgraph.checkpoint.memory import InMemorySaver
+
+from langgraph_bounded import Budget, report
+
+from ..support.loops import QUESTION, figures, looping, runaway, thread
+
+STORED = json.loads((Path(__file__).parent / "tally_v1.json").read_text())
+
+
+@pytest.mark.parametrize(("form", "kind"), [("graph", "sync"), ("graph", "async"), ("agent", "sync")])
+def test_a_killed_run_resumes_with_what_was_left(tmp_path, form, kind):
+    def work(dies_at):
+        command = [
+            sys.executable,
+            "-m",
+            "tests.budgets.worker",
+            str(tmp_path / "runs.db"),
+            form,
+            kind,
+            str(dies_at),
+        ]
+        return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+
+    assert work(dies_at=5).returncode == -signal.SIGKILL
+    assert json.loads(work(dies_at=0).stdout) == [2, "limit_reached", "tokens", 6, 600, 5]
+
+
+def test_a_stored_tally_of_version_1_is_reported_whole():
+    found = report({"bounded_tally": STORED["subgraph that was stopped"]})
+    assert (
+        str(found) == "failed: write_unknown (refund), after 5 attempts, about 1,300 tokens, $0.7500, 12.4 s"
+    )
+    assert (found.tool_calls, found.unpriced, found.nodes["llm"].tokens) == (4, ["local"], 300)
+    assert [(loop.attempts, loop.outcome) for loop in found.loops.values()] == [
+        (2, "failed"),
+        (1, "completed"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("budget", "expected"),
+    [
+        (Budget(attempts=5), ("attempts", 5, 500, 4)),
+        (Budget(tokens=450), ("tokens", 4, 400, 3)),
+        (Budget(repeats=4), ("no_progress", 5, 500, 4)),
+        (Budget(deadline=30), ("deadline", 4, 400, 3)),
+    ],
+)
+def test_a_run_stored_in_version_1_resumes(mode, budget, expected):
+    saver, config = InMemorySaver(), thread()
+    mode.invoke(
+        looping(mode, runaway(), Budget(), checkpointer=saver), QUESTION, config, interrupt_before=["tools"]
+    )
+    saved = saver.get_tuple(config)
+    saved.checkpoint["channel_values"]["bounded_tally"] = STORED["three rounds in"]
+    saver.put(saved.config, saved.checkpoint, saved.metadata, saved.checkpoint["channel_versions"])
+    assert (
+        figures(mode.invoke(looping(mode, runaway(), budget, checkpointer=saver), None, config))[1:]
+        == expected
+    )
+
+
+def test_an_unfinished_step_stored_in_version_1_resumes(mode):
+    saver, config = InMemorySaver(), thread()
+    graph = looping(mode, runaway(), Budget(attempts=1), checkpointer=saver)
+    mode.invoke(graph, QUESTION, config, interrupt_before=["llm"])
+    paused = graph.get_state(config)
+    note = json.loads(json.dumps(STORED["unfinished step"]).replace("TASK", paused.tasks[0].id))
+    saver.put_writes(paused.config, [("__no_writes__", note)], "kept")
+    assert report(mode.invoke(graph, None, config)).tokens == 140

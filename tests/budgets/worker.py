@@ -1,0 +1,46 @@
+"""A loop in a process of its own, which kills itself in a given model call."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+
+from langgraph_bounded import Budget
+from langgraph_bounded.testing import ScriptedModel, tool_call
+
+from ..support.loops import QUESTION, as_agent, as_graph, figures
+from ..support.modes import Mode
+
+CONFIG = {"configurable": {"thread_id": "one"}}
+BUDGET = Budget(tokens=650, repeats=9)
+
+
+def main(path, form, kind, dies_at):
+    def reply(messages):
+        if model.calls == int(dies_at):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return tool_call("weather", city="Oslo")
+
+    model, mode = ScriptedModel(reply), Mode(kind == "async")
+    build, given = {"graph": as_graph, "agent": as_agent}[form], QUESTION if int(dies_at) else None
+
+    async def arun():
+        async with AsyncSqliteSaver.from_conn_string(path) as saver:
+            return await build(mode, model, BUDGET, checkpointer=saver).ainvoke(
+                given, CONFIG, durability="sync"
+            )
+
+    if mode.is_async:
+        result = asyncio.run(arun())
+    else:
+        with SqliteSaver.from_conn_string(path) as saver:
+            result = build(mode, model, BUDGET, checkpointer=saver).invoke(given, CONFIG, durability="sync")
+    print(json.dumps([model.calls, *figures(result)]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
