@@ -88,8 +88,10 @@ def fill_sql(connection, table, mark, size):
 
 def sql_rows(store, ledger, connections, mark, tidy):
     write, bare = ours(ledger), two_commits(connections["bare"], mark)
-    write("sample")
-    bare("sample")
+    # Real calls, because a commit is slower until SQLite's log has reached its full size.
+    for _ in range(min(SIZES)):
+        write(str(uuid4()))
+        bare(str(uuid4()))
     for size in SIZES:
         for table, connection in connections.items():
             fill_sql(connection, table, mark, size)

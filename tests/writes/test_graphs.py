@@ -222,7 +222,7 @@ def test_a_timed_out_thread_goes_on_and_its_write_lands(setup, paid, guarded):
     async def time_out_then_run_again():
         while not started.is_set():  # On a busy machine, the time can run out before the write has begun.
             with pytest.raises(NodeTimeoutError):
-                await one_node(outer, Order, timeout=0.3).ainvoke({"order_id": "A1"})
+                await one_node(outer, Order, timeout=1).ainvoke({"order_id": "A1"})
         land.set()
         with pytest.raises(OutcomeUnknown) if setup.ledger and guarded == "the node" else nullcontext():
             await one_node(outer, Order).ainvoke({"order_id": "A1"})
