@@ -10,6 +10,7 @@ from ._budget.report import Report, report
 from ._budget.router import bounded_router
 from ._budget.state import BoundedDataclassState, BoundedPydanticState, BoundedState
 from ._cache import EvictingCache, cache_key, cache_policy, cached
+from ._diagnose import Problem, check_graph, explain
 from ._errors import (
     BoundedError,
     BudgetExceeded,
@@ -39,6 +40,7 @@ __all__ = [
     "LedgerError",
     "NotApplied",
     "OutcomeUnknown",
+    "Problem",
     "Report",
     "ResultUnavailable",
     "RunFailed",
@@ -51,8 +53,10 @@ __all__ = [
     "cache_key",
     "cache_policy",
     "cached",
+    "check_graph",
     "classify",
     "continue_node",
+    "explain",
     "failure_handler",
     "idempotent",
     "is_transient",

@@ -379,6 +379,11 @@ def nodes_of(builder: Any) -> dict[str, tuple[Any, object]]:
     }
 
 
+def callable_of(runnable: object) -> object:
+    """As `function_of`, but a method keeps its instance."""
+    return (runnable.func or runnable.afunc) if type(runnable) is RunnableCallable else runnable
+
+
 def is_prebuilt_agent(builder: Any) -> bool:
     """Whether `create_agent` made this builder."""
     model = function_of(getattr(builder.nodes.get("model"), "runnable", None))

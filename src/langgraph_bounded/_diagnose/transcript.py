@@ -1,0 +1,155 @@
+"""A run's messages, reduced to what is safe to show: who spoke, which tools were asked for, what was answered."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
+
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    HumanMessage,
+    ToolMessage,
+    convert_to_messages,
+    messages_from_dict,
+)
+from pydantic import BaseModel
+
+from .._log import printable
+
+_LONGEST_NAME = 80
+
+
+def shown(name: object) -> str:
+    """Names and ids come from a model, and may hold anything."""
+    text = str(name)
+    return printable(text if len(text) <= _LONGEST_NAME else f"{text[:_LONGEST_NAME]}...")
+
+
+def _message(given: Any, position: int) -> BaseMessage:
+    try:
+        if isinstance(given, Mapping) and given.keys() == {"type", "data"}:
+            return messages_from_dict([dict(given)])[0]
+        return convert_to_messages([given])[0]
+    except (ValueError, TypeError, KeyError, AttributeError, NotImplementedError):
+        pass  # Its text quotes the message, so it must not be the context of the error below.
+    raise TypeError(
+        f"Item {position} of the history, a {type(given).__name__}, is not a message that LangChain can read. "
+        "Pass a list of messages, a state, or a graph and its config."
+    )
+
+
+def keys_of(state: object) -> Mapping[str, Any] | None:
+    if isinstance(state, BaseModel):
+        return dict(state)
+    if is_dataclass(state):
+        return {each.name: getattr(state, each.name) for each in fields(state)}
+    return state if isinstance(state, Mapping) else None
+
+
+def _is_history(value: object) -> bool:
+    last = value[-1] if isinstance(value, list | tuple) and value else None
+    return isinstance(last, BaseMessage) or (
+        isinstance(last, Mapping) and "content" in last and ("role" in last or last.get("type") in _KINDS)
+    )
+
+
+_KINDS = ("human", "ai", "tool")
+
+
+def messages_in(state: object) -> list[BaseMessage]:
+    """The history of a list or a state: `messages`, or else the first key that holds messages."""
+    history: Any = state
+    if (keys := keys_of(state)) is not None:
+        history = keys.get("messages") or next(filter(_is_history, keys.values()), ())
+    if not isinstance(history, list | tuple):
+        history = [history]
+    return [m if isinstance(m, BaseMessage) else _message(m, at) for at, m in enumerate(history, 1)]
+
+
+@dataclass
+class Call:
+    name: str
+    id: str | None
+    is_parsed: bool
+    arguments: object = field(repr=False)
+    """Only ever compared."""
+    answers: list[ToolMessage] = field(default_factory=list, repr=False)
+
+    def __str__(self) -> str:
+        return f"{shown(self.name)} (id {shown(self.id)})"
+
+
+@dataclass
+class Entry:
+    """One message."""
+
+    message: BaseMessage = field(repr=False)
+    calls: list[Call]
+    """What a reply asks for."""
+    answered: Call | None
+    """What a result answers."""
+
+    @property
+    def is_reply(self) -> bool:
+        return isinstance(self.message, AIMessage) and "bounded" not in self.message.response_metadata
+
+    @property
+    def is_input(self) -> bool:
+        return isinstance(self.message, HumanMessage)
+
+    @property
+    def is_stray(self) -> bool:
+        return isinstance(self.message, ToolMessage) and self.answered is None
+
+    @property
+    def unanswered(self) -> list[Call]:
+        return [call for call in self.calls if not call.answers]
+
+    def __str__(self) -> str:
+        message = self.message
+        if self.calls:
+            return "model asks for " + "; ".join(f"{call}: {_fate(call)}" for call in self.calls)
+        if isinstance(message, ToolMessage):
+            result = "error result" if message.status == "error" else "result"
+            stray = f"id {shown(message.tool_call_id)}, which matches no call"
+            return f"{result} for {self.answered or stray}"
+        if isinstance(message, AIMessage):
+            return "model replies, with no tool call" if self.is_reply else "last message of a stopped run"
+        return f"{shown(message.type)} message"
+
+
+def _fate(call: Call) -> str:
+    times = len(call.answers)
+    fate = "not answered" if not times else "answered" if times == 1 else f"answered {times} times"
+    return fate if call.is_parsed else f"could not be parsed, {fate}"
+
+
+def transcript(messages: Sequence[BaseMessage]) -> list[Entry]:
+    """A result answers the latest call with its id, since some providers use an id again."""
+    latest: dict[str | None, Call] = {}
+    entries = []
+    for message in messages:
+        entry = Entry(message, [], None)
+        if isinstance(message, AIMessage):
+            entry.calls += [Call(c["name"], c["id"], True, c["args"]) for c in message.tool_calls]
+            entry.calls += [
+                Call(c["name"] or "?", c["id"], False, c["args"]) for c in message.invalid_tool_calls
+            ]
+            latest.update((call.id, call) for call in entry.calls)
+        elif isinstance(message, ToolMessage) and (call := latest.get(message.tool_call_id)):
+            call.answers.append(message)
+            entry.answered = call
+        entries.append(entry)
+    return entries
+
+
+def last_turn(entries: Sequence[Entry]) -> Sequence[Entry]:
+    """What follows the last input that the model replied to."""
+    has_reply = False
+    for at in range(len(entries) - 1, -1, -1):
+        if entries[at].is_input and has_reply:
+            return entries[at:]
+        has_reply = has_reply or entries[at].is_reply
+    return entries

@@ -1,0 +1,248 @@
+"""One graph's nodes and edges, with what each edge is held to."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from langgraph.constants import END, START
+from langgraph.graph import StateGraph
+from langgraph.pregel import Pregel
+
+from .._budget import marks
+from .._budget.budget import Budget
+from .._budget.routing import Routing
+from .._langgraph import is_prebuilt_agent, node_defaults, nodes_of
+from .code import Callees, callees_of, commands_of, labels_of
+from .cycles import Edge, Kind
+
+Builder = StateGraph[Any, Any, Any, Any]
+Ends = Mapping[Hashable, str]
+
+
+class Loop(NamedTuple):
+    """A bounded router or command."""
+
+    node: str
+    routing: Routing
+    onward: dict[Hashable, str]
+    """Where each label that goes round leads."""
+
+
+class BadLabel(NamedTuple):
+    nodes: tuple[str, ...]
+    label: Hashable
+    ends: Ends | None
+
+
+class Undeclared(NamedTuple):
+    nodes: tuple[str, ...]
+    what: Literal["router", "command", "subgraph", "handler"]
+
+
+def limits_spend(routing: Routing) -> bool:
+    """False for a budget function, which cannot be judged."""
+    budget = routing.budget
+    return isinstance(budget, Budget) and (budget.tokens is not None or budget.cost is not None)
+
+
+def _round_kind(routing: Routing) -> Kind:
+    has_deadline = isinstance(routing.budget, Budget) and routing.budget.deadline is not None
+    return Kind.HELD if has_deadline or limits_spend(routing) else Kind.ROUND
+
+
+def _exits(routing: Routing) -> tuple[Hashable, ...]:
+    return (*routing.done, *routing.failed, *routing.on_exhausted.values())
+
+
+def _handler_destinations(handler: object) -> tuple[str, ...]:
+    return marks.destinations_of(handler) or commands_of(handler).destinations
+
+
+class Wiring:
+    """Reads a graph and its subgraphs, and changes nothing in them.
+
+    Args:
+        read: The graphs read so far. A subgraph may be used twice, and a node may name its own graph.
+    """
+
+    def __init__(self, graph: Builder | Pregel[Any, Any, Any, Any], read: dict[int, Wiring]) -> None:
+        builder = _builder_of(graph)
+        read[id(builder)] = self
+        self._read = read
+        self.channels: Mapping[str, object] = builder.channels
+        self.is_agent = is_prebuilt_agent(builder)
+        self.order: dict[str, int] = {START: 0}
+        self.edges: list[Edge] = []
+        self.loops: list[Loop] = []
+        self.bad_labels: list[BadLabel] = []
+        self.undeclared: list[Undeclared] = []
+        self.subgraphs: defaultdict[str, list[Wiring]] = defaultdict(list)
+        self.cached: set[str] = set()
+        # The nodes that are metered, or run something that is.
+        self.metered: set[str] = set()
+        # The nodes that need the tally in the state, and those that need it unless their caller is metered.
+        self.counting: set[str] = set()
+        self.measuring: set[str] = set()
+        # One for each node that sends a command to the parent graph: its budget, if it has one.
+        self.handoffs: list[Routing | None] = []
+        if isinstance(builder, StateGraph):
+            self._read_builder(builder, caches=isinstance(graph, StateGraph) or graph.cache is not None)
+        else:
+            for name, node in builder.nodes.items():
+                self.order[name] = len(self.order)
+                self._read_code(name, node.bound)
+
+    @property
+    def meters(self) -> bool:
+        return bool(self.metered) or marks.AGENT_KEY in self.channels
+
+    def _read_builder(self, builder: Builder, *, caches: bool) -> None:
+        default_handler, default_policy = node_defaults(builder)
+        nodes = nodes_of(builder)
+        self.order.update((name, position) for position, name in enumerate(nodes, 1))
+        static = [Edge(source, target, Kind.STATIC) for source, target in sorted(builder.edges)]
+        for sources, target in sorted(builder.waiting_edges):
+            joins = frozenset(sources)
+            static += [Edge(source, target, Kind.STATIC, joins) for source in sources]
+        with_edges = {edge.source for edge in static} | {name for name, b in builder.branches.items() if b}
+        for source in sorted(with_edges - self.order.keys()):
+            self.bad_labels.append(BadLabel((), source, None))
+        self._add(edge for edge in static if edge.source in self.order)
+
+        handled: dict[int, tuple[object, dict[str, Sequence[str]]]] = {}
+        for name, (spec, own_handler) in nodes.items():
+            if caches and (spec.cache_policy or default_policy):
+                self.cached.add(name)
+            # A stop node does not fail, so a default handler that leads to it makes no cycle.
+            handler = None if marks.is_stop_node(spec.runnable) else own_handler or default_handler
+            given = tuple(spec.ends or ())
+            if handler:
+                handled.setdefault(id(handler), (handler, {}))[1][name] = given
+            self._read_node(name, spec.runnable, given, handler, has_edges=name in with_edges)
+        for handler, given_by_node in handled.values():
+            self._read_handler(handler, given_by_node)
+        for source, branches in builder.branches.items():
+            for branch in branches.values() if source in self.order else ():
+                self._read_router(source, branch.path, branch.ends)
+
+    def _add(self, edges: Iterable[Edge]) -> None:
+        for edge in edges:
+            if edge.target in self.order and edge.target != START:
+                self.edges.append(edge)
+            elif edge.target != END:
+                self.bad_labels.append(BadLabel((edge.source,), edge.target, None))
+
+    def _read_code(self, name: str, runnable: object) -> Callees:
+        if marks.routing_of(runnable) or marks.destinations_of(runnable) or marks.is_stop_node(runnable):
+            self.counting.add(name)
+        elif marks.needs_tally(runnable):
+            self.measuring.add(name)
+        callees = callees_of(runnable)
+        inner = [self._read.get(id(_builder_of(g))) or Wiring(g, self._read) for g in callees.graphs]
+        inner = [wiring for wiring in inner if wiring is not self]
+        self.subgraphs[name] += inner
+        if callees.meters or any(wiring.meters for wiring in inner):
+            self.metered.add(name)
+        return callees
+
+    def _read_node(
+        self, name: str, node: object, given: Sequence[str], handler: object, *, has_edges: bool
+    ) -> None:
+        """`given` is what `add_node` was told, or found, of the node's destinations."""
+        to_parent = self._read_code(name, node).to_parent
+        if self.is_agent:
+            return
+        routing, commands = marks.routing_of(node), commands_of(node)
+        own = marks.destinations_of(node) or commands.destinations
+        # A handler's destinations are declared on its node, to have them drawn.
+        drawn = _handler_destinations(handler) if handler else ()
+        declared = list(dict.fromkeys((*own, *(end for end in given if end not in drawn))))
+        if to_parent:
+            self.handoffs.append(routing)
+            declared = [end for end in declared if end in self.order or end == END]
+            if not declared:
+                return
+        handoffs = [handoff for inner in self.subgraphs[name] for handoff in inner.handoffs]
+        holders = [routing] if routing else list(dict.fromkeys(filter(None, handoffs))) * all(handoffs)
+        for holder in holders:
+            self.counting.add(name)
+            others = {label for other in holders if other is not holder for label in _exits(other)}
+            self._read_loop(name, holder, [end for end in declared if end not in others], None)
+        if not holders:
+            self._add(
+                Edge(name, end, Kind.HELD if marks.asks_a_person(node) else Kind.CHOSEN) for end in declared
+            )
+        only_updates = commands.built and not commands.with_goto and has_edges
+        if not (declared or given):
+            if handoffs:
+                self.undeclared.append(Undeclared((name,), "subgraph"))
+            elif routing or commands.with_goto or (commands.hinted and not only_updates):
+                self.undeclared.append(Undeclared((name,), "command"))
+
+    def _read_handler(self, handler: object, given_by_node: Mapping[str, Sequence[str]]) -> None:
+        names, destinations, commands = (
+            tuple(given_by_node),
+            _handler_destinations(handler),
+            commands_of(handler),
+        )
+        if marks.needs_tally(handler):
+            self.counting.update(names)
+        if callees_of(handler).to_parent:
+            self.handoffs.append(None)
+            return
+        kind = Kind.FAILURE if marks.stops_the_run(handler) else Kind.HANDLER
+        for end in destinations:
+            if end in self.order:
+                self._add(Edge(name, end, kind) for name in names)
+            elif end != END:
+                self.bad_labels.append(BadLabel(names, end, None))
+        if not destinations and (commands.with_goto or (commands.hinted and not commands.built)):
+            self._add(Edge(name, end, kind) for name in names for end in given_by_node[name])
+            if silent := tuple(name for name in names if not given_by_node[name]):
+                self.undeclared.append(Undeclared(silent, "handler"))
+
+    def _read_router(self, name: str, router: object, outer: Ends | None) -> None:
+        """`outer` is the map that LangGraph applies to what the router returns."""
+        self._read_code(name, router)
+        routing = marks.routing_of(router)
+        labels = (routing and routing.labels) or labels_of(router)
+        if not (labels or outer):
+            self.undeclared.append(Undeclared((name,), "router"))
+        if routing:
+            self._read_loop(name, routing, labels or list(outer or ()), outer)
+            return
+        for label in dict.fromkeys((*labels, *(outer or ()))):
+            if (target := self._destination(name, label, outer)) is not None:
+                self._add([Edge(name, target, Kind.CHOSEN)])
+
+    def _read_loop(self, name: str, routing: Routing, labels: Sequence[Hashable], outer: Ends | None) -> None:
+        loop = Loop(name, routing, {})
+        self.loops.append(loop)
+        own, exhausted = routing.path_map, routing.on_exhausted.values()
+        # END is an exit unless said otherwise, and a Send is known by its node: neither need be in the map.
+        unmapped = (END, *(outer or {}).values())
+        exits = [label for label in (*routing.done, *routing.failed) if label not in unmapped]
+        for label in dict.fromkeys((*labels, *exits, *exhausted)):
+            returned = label
+            if own and label in own and not (outer and outer.get(label) == own[label]):
+                returned = own[label]
+            if (target := self._destination(name, returned, outer)) is None:
+                continue
+            kind = Kind.EXHAUSTED if label in exhausted else Kind.EXIT
+            if label not in exhausted and not routing.is_exit(label):
+                kind, loop.onward[label] = _round_kind(routing), target
+            self._add([Edge(name, target, kind)])
+
+    def _destination(self, name: str, label: Any, ends: Ends | None) -> str | None:
+        target: str | None = ends.get(label) if ends else label
+        if target == END or target in self.order:
+            return target
+        self.bad_labels.append(BadLabel((name,), label, ends or None))
+        return None
+
+
+def _builder_of(graph: Any) -> Any:
+    """A graph of the functional API has no builder, and stands for itself."""
+    return getattr(graph, "builder", graph)
