@@ -220,6 +220,7 @@ class Worker:
 METERED = {
     "metered": metered(idle),
     "bounded": langgraph_bounded.bounded(TOKENS)(idle),
+    "a runnable": metered(RunnableLambda(idle)),
     "under a retry": metered(RunnableLambda(idle)).with_retry(),
     "a partial": functools.partial(metered(lambda state, more: {}), more=1),
     "a helper": lambda state: helper(),
