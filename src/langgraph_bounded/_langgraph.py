@@ -30,7 +30,7 @@ def _unsupported(cause: object) -> UsageError:
 
 
 try:
-    from langgraph._internal._constants import ERROR, NO_WRITES, RESUME, TASKS
+    from langgraph._internal._constants import ERROR, NO_WRITES, NULL_TASK_ID, RESUME, TASKS
     from langgraph._internal._runnable import RunnableCallable
     from langgraph._internal._typing import MISSING
     from langgraph.channels import BaseChannel, LastValueAfterFinish
@@ -334,9 +334,10 @@ class Invocation:
 
     @_internals
     def kept(self) -> list[Any]:
-        loop = self._loop
-        pending = list(loop.checkpoint_pending_writes)
-        return [value for owner, key, value in pending if key == NO_WRITES and owner not in loop.tasks]
+        """Not what the null task owns: that is a caller's `Command(update=...)`, which can name any key."""
+        others = {*self._loop.tasks, NULL_TASK_ID}
+        pending = list(self._loop.checkpoint_pending_writes)
+        return [value for owner, key, value in pending if key == NO_WRITES and owner not in others]
 
 
 def _branch_of(writer: Any) -> Any:

@@ -128,7 +128,11 @@ def _field(holder: Any, name: str) -> Any:
 
 def _from_question(source: Any) -> Report | None:
     """An agent asks before its step is saved, and a subgraph before its parent's, so the question is newer."""
-    for interrupt in _field(source, "__interrupt__") or _field(source, "interrupts") or ():
+    interrupts = _field(source, "__interrupt__") or _field(source, "interrupts") or ()
+    if isinstance(interrupts, Mapping):
+        # A thread from LangGraph's server lists them by task.
+        interrupts = [interrupt for of_task in interrupts.values() for interrupt in of_task]
+    for interrupt in interrupts:
         asked = _field(interrupt, "value")
         if isinstance(asked, dict) and asked.keys() == {field.name for field in fields(Report)}:
             loops = {name: LoopReport(**loop) for name, loop in asked["loops"].items()}
