@@ -53,9 +53,8 @@ builder.add_node("start", lb.start_node())  # bounded
 builder.add_node("llm", llm, retry_policy=lb.retry_policy())  # bounded
 builder.add_node("tools", lb.tool_node([refund]))  # bounded
 builder.add_node("stop", lb.stop_node())  # bounded
-builder.add_conditional_edges(
-    "llm", lb.bounded_router(tools_condition, budget, on_exhausted="stop")
-)  # bounded
+router = lb.bounded_router(tools_condition, budget, on_exhausted="stop")  # bounded
+builder.add_conditional_edges("llm", router)
 builder.add_edge(START, "start").add_edge("start", "llm").add_edge("tools", "llm")
 graph = builder.compile()
 

@@ -1,0 +1,69 @@
+site_name: langgraph-bounded
+site_description: Budgets, at-most-once writes, retries and caching for LangGraph loops.
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, navigation.footer, search.highlight]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      primary: teal
+      accent: teal
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      primary: teal
+      accent: teal
+
+nav:
+  - Start: index.md
+  - I got GraphRecursionError: recursion-error.md
+  - Guides:
+      - Budgets: budgets.md
+      - Prebuilt agents: agents.md
+      - Writes: writes.md
+      - Ledgers: ledgers.md
+      - Retries: retries.md
+      - Caching: caching.md
+      - Diagnosis: diagnosis.md
+      - Testing: testing.md
+      - Deployment: deployment.md
+  - Reference:
+      - Python: reference.md
+      - Command: cli.md
+      - Log records: logging.md
+      - Guarantees: guarantees.md
+  - About:
+      - Comparison: comparison.md
+      - Benchmarks: benchmarks.md
+      - Architecture: architecture.md
+
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+
+markdown_extensions:
+  - admonition
+  - tables
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_section_style: list
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
