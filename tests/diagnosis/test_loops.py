@@ -1,5 +1,6 @@
 """`unbounded-loop` and `bypassed-router`."""
 
+from contextlib import suppress
 from typing import Literal
 
 import pytest
@@ -127,6 +128,36 @@ def test_a_near_miss_is_clean_and_ends(case, mode):
     assert both(SOUND[case]()) == []
     result = mode.invoke(SOUND[case]().compile(), {"messages": []}, LIMIT)
     assert report(result).reason != "steps"
+
+
+def forked(edges, budget=BUDGET, **nodes):
+    return build(f"a {edges}", nodes=nodes, a=bounded("f", END, budget=budget, on_exhausted=END))
+
+
+def test_branches_that_come_back_out_of_step(mode):
+    builder = forked("f>x>a f>y>z>a")
+    assert both(builder) == [("unbounded-loop", "a", "f", "x", "y", "z")]
+    assert "defer=True" in check_graph(builder)[0].message
+    visits = []
+    with suppress(GraphRecursionError):
+        mode.invoke(forked("f>x>a f>y>z>a", a=visits.append).compile(), {"messages": []}, LIMIT)
+    assert len(visits) > 5 * BUDGET.attempts
+    assert both(forked("f>x>a f>y>z>a", Budget(deadline=5))) == []
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: forked("f>x>a f>y>a"),
+        lambda: forked("f>x>m f>y>m n>a").add_conditional_edges("m", route("n", "a")),
+        lambda: forked("f>x f>y>z").add_edge(["x", "z"], "a"),
+        lambda: forked("f>x>m>a f>y>z>m", m={"defer": True}),
+        lambda: forked("f>x>a f>y>z"),
+    ],
+)
+def test_branches_that_come_back_together(make, mode):
+    assert both(make()) == []
+    assert report(mode.invoke(make().compile(), {"messages": []}, LIMIT)).attempts == 3
 
 
 def interlocked(budget):

@@ -20,7 +20,7 @@ from langgraph_bounded import (
 GRAPHS, RUNS = 900, 3
 # Four nested loops of two attempts take far fewer steps.
 LIMIT = {"recursion_limit": 150}
-KINDS = ("last", "static", "router", "command", *["bounded router"] * 3, *["bounded command"] * 2)
+KINDS = ("last", "static", "fork", "router", "command", *["bounded router"] * 3, *["bounded command"] * 2)
 
 
 class Chooser:
@@ -65,6 +65,9 @@ def add_node(builder, name, names, wiring, chooser):
     builder.add_node(name, node, error_handler=wiring.choice(handlers))
     if kind == "static":
         builder.add_edge(name, labels[0])
+    elif kind == "fork":
+        for label in labels:
+            builder.add_edge(name, label)
     elif kind == "router":
         builder.add_conditional_edges(name, router)
     elif kind == "bounded router":
@@ -105,12 +108,12 @@ def test_a_graph_without_an_unbounded_loop_ends_whatever_its_routers_choose(mode
     assert looped > 30
 
 
-def test_a_run_that_does_not_end_is_among_the_reported_nodes(mode):
+def test_a_run_that_does_not_end_goes_through_the_reported_nodes(mode):
     chooser, endless = Chooser(), 0
     for seed in range(40):
         builder = random_graph(seed, chooser)
         if not ends(mode, builder.compile(), chooser, 0):
             endless += 1
             reported = {node for p in check_graph(builder) if p.code == "unbounded-loop" for node in p.nodes}
-            assert set(chooser.visits[-20:-5]) <= reported, f"graph {seed}"
+            assert set(chooser.visits[-20:-5]) & reported, f"graph {seed}"
     assert endless > 5

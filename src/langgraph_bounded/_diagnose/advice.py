@@ -60,6 +60,12 @@ def unbounded_loop(cycle: Sequence[Edge], tangled: int) -> str:
     way = " -> ".join(_shortened([*(edge.source for edge in cycle), cycle[0].source]))
     start = f"The cycle {way} can go round for ever"
     more = f" It is one of several cycles among {tangled} nodes." if tangled > len(cycle) else ""
+    if crowded := next((edge for edge in cycle if edge.kind is Kind.CROWDED), None):
+        return (
+            f"{start}: parallel branches reach {crowded.source!r} in different steps, and the exit of one restarts "
+            "the count of attempts for the other. Join them with add_edge([a, b], ...), or add the node where they "
+            f"meet with defer=True.{more}"
+        )
     if handled := next((e for e in cycle if e.kind in (Kind.HANDLER, Kind.FAILURE)), None):
         return (
             f"{start}: when {handled.source!r} fails, its error handler goes to {handled.target!r} and skips its "

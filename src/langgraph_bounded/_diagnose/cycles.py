@@ -14,6 +14,8 @@ class Kind(Enum):
     """By a router or a command with no budget."""
     ROUND = auto()
     """Held to a count of attempts, which each exit from the same node restarts."""
+    CROWDED = auto()
+    """A round whose count is restarted by a parallel branch."""
     HELD = auto()
     """Held to something that nothing restarts: a total of the run, or a person's answer."""
     EXIT = auto()

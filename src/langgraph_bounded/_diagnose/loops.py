@@ -9,6 +9,7 @@ from langgraph.constants import START
 
 from .._reach import reachable
 from .cycles import EXITS, Edge, Kind, by_source, components, endless, tangles, way_back
+from .forks import with_crowded_rounds
 from .wiring import Loop, Wiring
 
 # No node's name has a colon.
@@ -68,7 +69,8 @@ class Loops:
         """Each tangle of cycles that no budget holds: its nodes, and one of its cycles."""
         bypasses = set(self.bypasses)
         edges = [edge for edge in self._wiring.edges if edge not in bypasses]
-        running = endless([edge for edge in edges if edge.kind not in (Kind.FAILURE, Kind.HELD)])
+        repeatable = [edge for edge in edges if edge.kind not in (Kind.FAILURE, Kind.HELD)]
+        running = endless(with_crowded_rounds(repeatable, self._wiring.deferred))
         # Once a failure_handler has stopped the run, every bounded router takes on_exhausted.
         after_stop = by_source(edge for edge in edges if edge.kind not in _BOUNDED_CHOICES)
         reached = reachable(
@@ -92,7 +94,8 @@ def _bypasses(node: str, leaving: dict[str, list[Edge]]) -> list[Edge]:
 def _telling_cycle(tangle: list[Edge], first: str) -> list[Edge]:
     """A cycle that shows the cause: one that passes no round if there is one, else one through an exit."""
     edges = [edge._replace(joins=frozenset()) for edge in tangle]
-    if unheld := endless([edge for edge in edges if edge.kind is not Kind.ROUND]):
+    counted = [edge for edge in edges if edge.kind is not Kind.ROUND]
+    if unheld := endless([edge for edge in counted if edge.kind is not Kind.CROWDED]) or endless(counted):
         leaving = by_source(unheld)
         start = first if first in leaving else unheld[0].source
         return way_back(start, leaving[start], leaving)

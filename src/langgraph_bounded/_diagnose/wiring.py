@@ -80,6 +80,7 @@ class Wiring:
         self.undeclared: list[Undeclared] = []
         self.subgraphs: defaultdict[str, list[Wiring]] = defaultdict(list)
         self.cached: set[str] = set()
+        self.deferred: set[str] = set()
         # The nodes that are metered, or run something that is.
         self.metered: set[str] = set()
         # The nodes that need the tally in the state, and those that need it unless their caller is metered.
@@ -115,6 +116,8 @@ class Wiring:
         for name, (spec, own_handler) in nodes.items():
             if caches and (spec.cache_policy or default_policy):
                 self.cached.add(name)
+            if spec.defer:
+                self.deferred.add(name)
             # A stop node does not fail, so a default handler that leads to it makes no cycle.
             handler = None if marks.is_stop_node(spec.runnable) else own_handler or default_handler
             given = tuple(spec.ends or ())
