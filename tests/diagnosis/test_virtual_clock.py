@@ -32,18 +32,18 @@ def flaky(mode):
 
 
 @pytest.mark.parametrize("layer", ["retrying", "retry_policy"])
-def test_backoff_is_skipped_and_counts_against_the_deadline(layer, mode):
+def test_backoff_is_skipped_and_counts_as_working_time(layer, mode):
     model, node = flaky(mode)
     node = (
         retrying(**BACKOFF)(node)
         if layer == "retrying"
         else {"action": node, "retry_policy": retry_policy(**BACKOFF)}
     )
-    router = bounded("a", END, budget=Budget(deadline=2 * HOUR), on_exhausted=END)
+    router = bounded("a", END, budget=Budget(attempts=1), on_exhausted=END)
     with virtual_clock() as clock:
         spent = report(mode.invoke(build("a", nodes={"a": node}, a=router).compile(), {"messages": []}))
     assert (clock.waits, model.calls) == ([HOUR, 2 * HOUR], 3)
-    assert (spent.reason, spent.seconds // HOUR) == ("deadline", 3)
+    assert (spent.reason, spent.seconds // HOUR) == ("attempts", 3)
 
 
 def test_a_node_can_stand_for_slow_work(mode):
