@@ -33,7 +33,7 @@ try:
     from langgraph._internal._constants import ERROR, NO_WRITES, NULL_TASK_ID, RESUME, TASKS
     from langgraph._internal._runnable import RunnableCallable
     from langgraph._internal._typing import MISSING
-    from langgraph.channels import BaseChannel, LastValueAfterFinish
+    from langgraph.channels import BaseChannel, LastValueAfterFinish, NamedBarrierValueAfterFinish
     from langgraph.constants import START
     from langgraph.pregel import Pregel
     from langgraph.pregel._algo import apply_writes
@@ -78,6 +78,12 @@ def function_of(runnable: object) -> object:
         return runnable
     function = runnable.func or runnable.afunc
     return getattr(function, "__func__", function)
+
+
+@_internals
+def inner_nodes(runnable: object) -> list[object]:
+    """A subgraph's nodes. Anything else has none."""
+    return [node.bound for node in runnable.nodes.values()] if isinstance(runnable, Pregel) else []
 
 
 @_internals
@@ -296,7 +302,8 @@ class Invocation:
                     maybe.update(triggered[channel])
                 for entry in getattr(writer, "writes", ()):
                     if isinstance(entry, ChannelWriteEntry):
-                        always.update(triggered[entry.channel])
+                        # A join waits for its other nodes too.
+                        (maybe if entry.channel.startswith("join:") else always).update(triggered[entry.channel])
             complete = all(branch.ends for branch in map(_branch_of, node.writers) if branch)
             links[name] = Links(always, maybe, complete)
         return links
@@ -306,7 +313,8 @@ class Invocation:
         """For a channel's `finish`, which also fires before a `Send` or a deferred node."""
         channels = self._loop.channels
         return channels[TASKS].is_available() or any(
-            isinstance(channel, LastValueAfterFinish) and channel.checkpoint() is not MISSING
+            (isinstance(channel, LastValueAfterFinish) and channel.checkpoint() is not MISSING)
+            or (isinstance(channel, NamedBarrierValueAfterFinish) and channel.seen == channel.names)
             for channel in channels.values()
         )
 

@@ -82,7 +82,7 @@ SCENARIOS = {
     "a stop on an unparsed call": Scenario([HALF_PARSED], Budget(attempts=1), (LIMIT, "attempts", 1, 100, 0)),
     "bad arguments": Scenario([tool_call("weather")], Budget(repeats=2), (LIMIT, "no_progress", 3, 300, 2)),
     "a sub-agent": Scenario(
-        [tool_call("research", topic="x"), "Done."], Budget(), ("completed", None, 2, 405, 1)
+        [tool_call("research", topic="x"), "Done."], Budget(), ("completed", None, 2, 405, 2)
     ),
     "a refund asked twice": Scenario(
         [refunding("7"), refunding("7"), "Done."], Budget(), ("completed", None, 3, 300, 2), paid=1

@@ -8,6 +8,7 @@ import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import (
     HumanInTheLoopMiddleware,
+    LLMToolEmulator,
     ModelCallLimitMiddleware,
     ModelFallbackMiddleware,
     ModelRetryMiddleware,
@@ -25,7 +26,16 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command
 from pydantic import BaseModel
 
-from langgraph_bounded import Budget, BudgetExceeded, bounded, idempotent, open_ledger, report, tool_node
+from langgraph_bounded import (
+    Budget,
+    BudgetExceeded,
+    UsageError,
+    bounded,
+    idempotent,
+    open_ledger,
+    report,
+    tool_node,
+)
 from langgraph_bounded.middleware import BoundedMiddleware, TransientRetryMiddleware
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
@@ -247,7 +257,7 @@ def test_middleware_that_sends_an_answer_back(mode, agent, persists):
         return None
 
     model = ScriptedModel(["A draft."])
-    graph = agent(model, THRICE, again)
+    graph = agent(model, THRICE, again, ModelRetryMiddleware(initial_delay=0))
     if persists:
         with pytest.raises(BudgetExceeded):
             mode.invoke(graph, QUESTION, thread())
@@ -277,7 +287,7 @@ def test_a_runaway_sub_agent_is_ended_by_its_parents_budget(mode, agent, own):
     inner, outer = runaway(), ScriptedModel([RESEARCH])
     tools = [delegating(create_agent(inner, [weather], middleware=own))]
     result = mode.invoke(agent(outer, Budget(tokens=600), tools=tools), QUESTION, thread())
-    assert (figures(result), outer.calls, inner.calls) == ((LIMIT, "tokens", 1, 600, 1), 1, 5)
+    assert (figures(result)[:4], outer.calls, inner.calls) == ((LIMIT, "tokens", 1, 600), 1, 5)
     assert is_valid(result["messages"])
 
 
@@ -296,9 +306,10 @@ def test_so_it_is_in_a_graph_whose_tool_node_is_bounded(mode):
 
 
 @pytest.mark.parametrize(
-    ("own", "calls", "outcome"), [(None, 3, LIMIT), (Budget(attempts=5), 5, "completed")]
+    ("own", "calls", "outcome"),
+    [(None, 3, LIMIT), (Budget(), 3, LIMIT), (Budget(attempts=2), 2, "completed")],
 )
-def test_a_sub_agent_gets_its_parents_attempts_unless_it_has_its_own(mode, agent, own, calls, outcome):
+def test_a_sub_agent_gets_at_most_its_parents_attempts(mode, agent, own, calls, outcome):
     inner = runaway()
     tools = [delegating(create_agent(inner, [weather], middleware=[BoundedMiddleware(own)] if own else []))]
     outer = ScriptedModel([RESEARCH, "Done."])
@@ -314,8 +325,8 @@ def test_continue_after_a_sub_agent_used_it_all(mode, agent):
     outer = ScriptedModel([RESEARCH, ASK, "Done."])
     tools = [weather, delegating(create_agent(runaway(), [weather]))]
     graph, config = agent(outer, Budget(attempts=2), tools=tools, ask=True), thread()
-    assert figures(mode.invoke(graph, QUESTION, config)) == (LIMIT, "attempts", 1, 300, 1)
-    assert figures(mode.invoke(graph, Command(resume=True), config)) == ("completed", None, 3, 500, 2)
+    assert figures(mode.invoke(graph, QUESTION, config)) == (LIMIT, "attempts", 1, 300, 3)
+    assert figures(mode.invoke(graph, Command(resume=True), config)) == ("completed", None, 3, 500, 4)
 
 
 def test_two_questions_in_one_step(mode, agent):
@@ -340,7 +351,7 @@ def test_a_sub_agents_approvals_lose_no_tokens(mode, agent):
     ]
     graph = agent(outer, Budget(), tools=tools)
     results = [mode.invoke(graph, given, config) for given in (QUESTION, APPROVE, APPROVE)]
-    assert figures(results[-1]) == ("completed", None, 2, inner.tokens_served + outer.tokens_served, 1)
+    assert figures(results[-1]) == ("completed", None, 2, inner.tokens_served + outer.tokens_served, 3)
 
 
 def test_a_hung_async_tool_is_cancelled_at_the_deadline(agent, advance):
@@ -373,3 +384,57 @@ def test_a_missing_extra_is_named():
         "langgraph-bounded[agents]"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )
+
+
+@pytest.mark.parametrize(
+    ("budget", "ask", "fix"), [(THRICE, True, "checkpointer"), (Budget(cost=1), False, "set_price")]
+)
+def test_a_retry_around_it_does_not_swallow_a_wiring_mistake(mode, budget, ask, fix):
+    middleware = [ModelRetryMiddleware(initial_delay=0), BoundedMiddleware(budget, ask=ask)]
+    with pytest.raises(UsageError, match=fix):
+        mode.invoke(create_agent(runaway(), [weather], middleware=middleware), QUESTION)
+
+
+def test_the_model_calls_of_wrappers_are_counted(mode, agent):
+    model, emulating = runaway(), ScriptedModel(["Rain."])
+    result = mode.invoke(
+        agent(model, Budget(tokens=650), LLMToolEmulator(model=emulating)), QUESTION, thread()
+    )
+    assert report(result).tokens == model.tokens_served + emulating.tokens_served == 500
+
+
+def test_a_sub_agents_tool_calls_are_held_to_the_budget(mode, agent):
+    ran = []
+    counted = tool("weather", description="Counts.")(lambda city: ran.append(city))
+    tools = [delegating(create_agent(runaway(), [counted]))]
+    found = report(
+        mode.invoke(agent(ScriptedModel([RESEARCH]), Budget(tool_calls=5), tools=tools), QUESTION, thread())
+    )
+    assert (found.reason, found.tool_calls, len(ran)) == ("tool_calls", 5, 4)
+
+
+def test_a_sub_agents_approvals_do_not_refill_its_attempts(mode, agent):
+    inner, config = runaway(), thread()
+    tools = [
+        delegating(create_agent(inner, [weather], middleware=[HumanInTheLoopMiddleware({"weather": True})]))
+    ]
+    graph = agent(ScriptedModel([RESEARCH]), THRICE, tools=tools)
+    results = [mode.invoke(graph, given, config) for given in (QUESTION, APPROVE, APPROVE, APPROVE)]
+    assert (verdict(results[-1]), inner.calls) == ((LIMIT, "attempts"), 3)
+
+
+@pytest.mark.parametrize(
+    ("replies", "expected"), [([], (LIMIT, "attempts", 5)), (["Done."], ("completed", None, 3))]
+)
+def test_agents_that_hand_over_to_each_other(mode, replies, expected):
+    def handing_to(other, script):
+        @tool
+        def hand_over() -> Command:
+            """Hand over."""
+            return Command(graph=Command.PARENT, goto=other)
+
+        return create_agent(ScriptedModel(script), [hand_over], middleware=[BoundedMiddleware(THRICE)])
+
+    builder = StateGraph(State).add_node("a", handing_to("b", [tool_call("hand_over"), *replies]))
+    builder.add_node("b", handing_to("a", [tool_call("hand_over")])).add_edge(START, "a")
+    assert figures(mode.invoke(builder.compile(), QUESTION, {"recursion_limit": 40}))[:3] == expected

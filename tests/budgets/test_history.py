@@ -1,5 +1,6 @@
 """`stop_node`, `start_node` and `failure_handler` leave a history that a provider accepts."""
 
+import operator
 from typing import Annotated
 
 import pytest
@@ -150,3 +151,36 @@ def test_a_handler_that_leads_back_into_the_loop_ends_at_its_router(mode):
 def test_a_handler_does_not_hide_a_wiring_mistake(mode, error, goto):
     with pytest.raises(UsageError, match="stpo"):
         mode.invoke(failing_tools(mode, error, goto), QUESTION)
+
+
+def test_a_handler_that_leads_back_to_the_failing_node_is_loud(mode):
+    with pytest.raises(UsageError, match="retry_policy"):
+        mode.invoke(failing_tools(mode, KeyError(), "tools"), QUESTION)
+
+
+def test_a_second_history_beside_messages(mode):
+    class Two(State):
+        research: Annotated[list, add_messages]
+
+    builder = StateGraph(Two).add_node("llm", mode.node(lambda state: {"research": [asking("a", "b")]}))
+    builder.add_node("stop", stop_node()).add_edge(START, "llm")
+    builder.add_conditional_edges(
+        "llm", bounded_router(lambda s: "llm", Budget(tool_calls=1), on_exhausted="stop")
+    )
+    result = mode.invoke(builder.compile(), QUESTION)
+    assert (outline(result["research"]), len(result["messages"])) == (
+        ["ai", "a: Not run", "b: Not run", "ai"],
+        1,
+    )
+
+
+@pytest.mark.parametrize("kind", [list, Annotated[list, operator.add]])
+def test_a_history_with_another_reducer_or_none(mode, kind):
+    class Plain(BoundedState):
+        messages: kind
+
+    builder = StateGraph(Plain).add_sequence([("start", start_node()), ("stop", stop_node())])
+    result = mode.invoke(
+        builder.add_edge(START, "start").compile(), {"messages": [asking("a"), HumanMessage(HUMAN)]}
+    )
+    assert outline(result["messages"]) == ["ai", "a: Result unknown", "human", "ai"]

@@ -175,7 +175,9 @@ def test_a_handler_records_the_refusal(mode, model):
 
 def test_skip_stops_the_run_whatever_the_route_says(mode, model):
     builder = alone(bounded(Budget(tokens=300), when_spent="skip")(mode.node(greedy(model))))
-    builder.add_conditional_edges("node", bounded_router(lambda state: END, Budget(), on_exhausted="stop"))
+    builder.add_conditional_edges(
+        "node", bounded_router(lambda state: state["trail"][0], Budget(), on_exhausted="stop")
+    )
     result = mode.invoke(builder.add_node("stop", step("stop")).compile(), {})
     assert (result["trail"], figures(result)) == (["stop"], ("limit_reached", "tokens", 1, 300, 0))
 

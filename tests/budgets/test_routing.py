@@ -6,6 +6,7 @@ from typing import Literal, TypedDict
 import pytest
 from langchain_core.runnables import RunnableConfig, RunnableLambda
 from langgraph.cache.memory import InMemoryCache
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.runtime import Runtime
 from langgraph.types import CachePolicy, Command, Send
@@ -21,7 +22,18 @@ from langgraph_bounded import (
     tool_node,
 )
 
-from ..support.loops import QUESTION, State, figures, is_valid, looping, runaway, tool_loop, verdict, weather
+from ..support.loops import (
+    QUESTION,
+    State,
+    figures,
+    is_valid,
+    looping,
+    runaway,
+    thread,
+    tool_loop,
+    verdict,
+    weather,
+)
 from .shapes import Trail, chain, spin, step
 
 TWICE = Budget(attempts=2)
@@ -269,3 +281,62 @@ def test_handoffs_between_subgraphs_are_the_parents_loop(mode):
     )
     result = mode.invoke(builder.add_edge(START, "a").compile(), {})
     assert (figures(result), result["trail"]) == (("limit_reached", "attempts", 5, 50, 0), ["stop"])
+
+
+def test_a_handoff_to_a_parent_without_the_mixin_is_loud(mode):
+    node = bounded_command(TWICE)(mode.node(lambda state: Command(graph=Command.PARENT, goto="a")))
+    inner = StateGraph(State).add_node("talk", node).add_edge(START, "talk").compile()
+    with pytest.raises(UsageError, match="BoundedState"):
+        mode.invoke(StateGraph(MessagesState).add_node("a", inner).add_edge(START, "a").compile(), QUESTION)
+
+
+def test_commands_that_declare_nothing_complete(mode):
+    builder = StateGraph(Trail).add_edge(START, "a")
+    for name, goto in (("a", "b"), ("b", END)):
+        builder.add_node(name, bounded_command(TWICE)(mode.node(lambda state, goto=goto: Command(goto=goto))))
+    assert verdict(mode.invoke(builder.compile(), {})) == ("completed", None)
+
+
+@pytest.mark.parametrize(
+    ("label", "expected"), [("no", ("failed", "no")), ("again", ("limit_reached", "attempts"))]
+)
+def test_one_workers_verdict_outlasts_the_others_rounds(mode, label, expected):
+    def work(job):
+        if job["left"] is None:
+            return Command(goto="no" if label == "no" else Send("work", job))
+        return Command(goto=Send("work", {"left": job["left"] - 1}) if job["left"] else END)
+
+    def budget(state):
+        return Budget(attempts=1 if state["left"] is None else 9)
+
+    builder = StateGraph(Trail).add_node("no", step("no"))
+    builder.add_node("work", bounded_command(budget, failed="no", on_exhausted=END)(mode.node(work)))
+    builder.add_conditional_edges(START, lambda state: [Send("work", {"left": left}) for left in (None, 2)])
+    assert verdict(mode.invoke(builder.compile(), {})) == expected
+
+
+def test_a_route_that_raised_does_not_resume_into_success(mode):
+    graph, config = spin(mode, TWICE, 0, lambda state: state["missing"]).compile(InMemorySaver()), thread()
+    with pytest.raises(KeyError):
+        mode.invoke(graph, {}, config)
+    assert report(mode.invoke(graph, None, config)).detail == "KeyError in the router after work"
+
+
+def test_content_returned_as_a_label_is_not_shown(mode):
+    with pytest.raises(UsageError, match="names no node") as caught:
+        mode.invoke(spin(mode, TWICE, 0, lambda state: "card 4111 1111").compile(), {})
+    assert "4111" not in str(caught.value)
+
+
+@pytest.mark.parametrize("sources", [["next"], "next"])
+def test_a_loop_is_open_while_a_deferred_node_waits(mode, sources):
+    builder = spin(mode, Budget(), 0, lambda state: "next").add_node("next", step("next"))
+    builder.add_node("join", step("join"), defer=True).add_edge(sources, "join").add_edge("join", "work")
+    graph, config = builder.compile(InMemorySaver(), interrupt_before=["join"]), thread()
+    assert verdict(mode.invoke(graph, {}, config)) == verdict(graph.get_state(config)) == ("running", None)
+
+
+def test_a_join_that_waits_for_the_router_is_no_way_past_it(mode):
+    builder = spin(mode, TWICE, 0, lambda state: "b").add_node("a", step("a")).add_node("b", step("b"))
+    graph = builder.add_edge("work", "a").add_edge(["a", "b"], "work").compile()
+    assert verdict(mode.invoke(graph, {})) == ("limit_reached", "attempts")

@@ -167,3 +167,24 @@ def test_a_stop_mark_reaches_the_parents_router(mode):
     builder.add_conditional_edges("sub", bounded_router(lambda s: END, Budget(), on_exhausted="stop"))
     result = mode.invoke(builder.compile(), {})
     assert (result["trail"][-1], verdict(result)) == ("stop", ("limit_reached", "tokens"))
+
+
+@pytest.mark.parametrize("concurrency", [1, 3, 10])
+@pytest.mark.parametrize(
+    ("tokens", "expected"), [(1000, ("limit_reached", 1000)), (2400, ("completed", 2400))]
+)
+def test_parallel_subgraphs_use_a_shared_budget_exactly(mode, concurrency, tokens, expected):
+    inner = spin(mode, Budget(tokens=tokens), 100, lambda state: END if len(state["trail"]) == 3 else "work")
+    builder = StateGraph(Trail).add_node("sub", inner.compile())
+    builder.add_conditional_edges(START, lambda state: [Send("sub", {}) for _ in range(8)])
+    found = report(mode.invoke(builder.compile(), {}, {"max_concurrency": concurrency}))
+    assert (found.outcome, found.tokens) == expected
+
+
+def test_a_metered_node_that_a_subgraph_passes_by_is_not_taken_for_none(mode):
+    inner = StateGraph(Trail).add_node("work", metered(step("work")))
+    builder = around(mode, inner.add_conditional_edges(START, lambda state: END, ["work", END]).compile())
+    builder.add_conditional_edges(
+        "sub", bounded_router(lambda s: "sub", Budget(attempts=3, tokens=999), on_exhausted=END)
+    )
+    assert verdict(mode.invoke(builder.compile(), {})) == ("limit_reached", "attempts")

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from langgraph.constants import END
 from langgraph.types import Command, Send
 
+from .._errors import UsageError
 from .._langgraph import updates_of
 from . import prices
 from .budget import BudgetSource, resolved
@@ -19,7 +20,8 @@ from .marks import marked
 from .meter import Meter
 from .metering import NodeDecorator
 from .reading import state_for
-from .routing import Labels, OnExhausted, Progress, Routing
+from .report import MIXINS
+from .routing import Labels, OnExhausted, Progress, Routing, label_of
 from .steering import Steering
 from .wrapping import declare_return, hints_of, wrapped
 
@@ -46,13 +48,19 @@ class _CommandMeter(Meter):
         update = [write for command in commands for write in updates_of(command)]
 
         task, account = self._task, self.account
-        if any(command.graph == Command.PARENT for command in routed):
+        if is_handoff := any(command.graph == Command.PARENT for command in routed):
             # The loop is the parent's: this graph begins anew each time that it is handed the work.
             if not (account.run.parent and account.run.parent_task):
-                return result
+                if all(self._routing.is_exit(label_of(choice)) for choice in choices):
+                    return result
+                raise UsageError(
+                    f"@bounded_command at {task.name!r} goes round in the parent graph, which does not share its "
+                    f"run. Add the subgraph as a node, and let the parent's state inherit from {MIXINS}."
+                )
             task, account = account.run.parent_task, account.run.parent
         budget = resolved(self._routing.budget, lambda: state_for(task, self._state, update))
-        allowed = Steering(self._routing, task, account).allowed(choices, budget, self._state, update)
+        steering = Steering(self._routing, task, account, is_handoff=is_handoff)
+        allowed = steering.allowed(choices, budget, self._state, update)
         if allowed == choices:
             return result
         carrier = (routed or commands)[-1]

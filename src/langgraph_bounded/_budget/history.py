@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from langchain_core.messages import AIMessage, BaseMessage, RemoveMessage, ToolMessage
+from langgraph.channels import LastValue
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
+from langgraph.types import Overwrite
 
 from .._langgraph import Task, Write
 
@@ -93,19 +96,37 @@ def update_between(old: Sequence[Any], new: list[Any]) -> list[Any]:
     return new[len(old) :] if all(a is b for a, b in zip(old, new, strict=False)) else rewrite(new)
 
 
+def update_for(task: Task, key: str, old: Sequence[Any], new: list[Any]) -> Any:
+    """As `update_between`, for whichever reducer the key has."""
+    channel, update = task.channels.get(key), update_between(old, new)
+    if isinstance(channel, LastValue):
+        return new
+    if getattr(channel, "operator", None) is operator.add and isinstance(update[0], RemoveMessage):
+        return Overwrite(new)
+    return update
+
+
+def _holds_messages(value: Any) -> bool:
+    return isinstance(value[-1] if isinstance(value, list) and value else value, BaseMessage)
+
+
+def _history_key(task: Task, more: Sequence[Write]) -> str:
+    written = [key for key, value in (*task.writes, *more) if key == "messages" or _holds_messages(value)]
+    if "messages" in written:
+        return "messages"
+    channels = {key: task.channels[key] for key in task.state_keys()}
+    values = {key: channel.get() for key, channel in channels.items() if channel.is_available()}
+    histories = [key for key, value in values.items() if isinstance(value, list) and _holds_messages(value)]
+    waiting = [key for key in histories if getattr(values[key][-1], "tool_calls", None)]
+    written = [key for key in written if isinstance(values.get(key, []), list)]
+    candidates = written or waiting or (["messages"] if "messages" in channels else histories)
+    return candidates[0] if candidates and "messages" not in candidates else "messages"
+
+
 def messages_of(task: Task, state: Any = None, more: Sequence[Write] = ()) -> tuple[str, Sequence[Any]]:
-    """The state's history with its key: `messages`, or else the first key that holds messages."""
-    if "messages" in task.channels:
-        seen = state.get("messages") if isinstance(state, dict) else getattr(state, "messages", None)
-        if seen is None:
-            seen = task.read(["messages"], more).get("messages")
-        return "messages", seen if isinstance(seen, list | tuple) else ()
-    lists = [key for key in task.state_keys() if _may_hold_messages(task, key, more)]
-    return next(iter(task.read(lists, more).items()), ("messages", ()))
-
-
-def _may_hold_messages(task: Task, key: str, more: Sequence[Write]) -> bool:
-    channel = task.channels[key]
-    values = [value for written, value in (*task.writes, *more) if written == key]
-    values += [channel.get()] if channel.is_available() else []
-    return any(isinstance(value, list) and value and isinstance(value[-1], BaseMessage) for value in values)
+    """The loop's history with its key: the one that this task wrote, or one that waits for a tool, or `messages`."""
+    key = _history_key(task, more)
+    seen = state.get(key) if isinstance(state, dict) else getattr(state, key, None)
+    if seen is None:
+        seen = task.read([key], more).get(key)
+    return key, seen if isinstance(seen, list | tuple) else ()

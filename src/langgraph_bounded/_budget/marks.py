@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .._langgraph import function_of
+from .._langgraph import function_of, inner_nodes
 
 if TYPE_CHECKING:
     from .routing import Routing
@@ -38,6 +38,11 @@ def needs_tally(runnable: object) -> bool:
 def is_metered(runnable: object) -> bool:
     """Not true of `tool_node`, whose being there must not hide a model node that was forgotten."""
     return bool(_mark(runnable, "metered"))
+
+
+def has_metered_node(runnable: object) -> bool:
+    """Looks into subgraphs too."""
+    return is_metered(runnable) or any(map(has_metered_node, inner_nodes(runnable)))
 
 
 def routing_of(runnable: object) -> Routing | None:

@@ -65,7 +65,6 @@ class Meter(ModelListener):
         enforces: False if the budget is only there for `remaining` and `@retrying` to read.
         skips: Whether a refusal ends the call with no update, and does not raise.
         is_proof: Whether this meter shows that the loop's model calls are metered.
-        holds_rounds: Whether a graph called inside is held to the budget's attempts.
     """
 
     def __init__(
@@ -79,15 +78,13 @@ class Meter(ModelListener):
         enforces: bool = True,
         skips: bool = False,
         is_proof: bool = True,
-        holds_rounds: bool = False,
     ) -> None:
         self.task, self.account, self.budget, self.skips = task, account, budget, skips
-        self._node, self._reserve, self._is_proof, self._holds_rounds = node, reserve, is_proof, holds_rounds
+        self._node, self._reserve, self._is_proof = node, reserve, is_proof
         self._enforces = enforces and budget is not None
         self.refusal: BudgetExceeded | None = None
         self._outer = current_meter.get()
         self._calls: dict[UUID, tuple[Meter, ModelCall]] = self._outer._calls if self._outer else {}
-        self._rounds: dict[str, set[int]] = {}
         self._reserved = 0
         self._manager: BaseCallbackManager | None = None
 
@@ -150,7 +147,7 @@ class Meter(ModelListener):
         except TimeoutError:
             if not timeout.expired():
                 raise
-        raise self._refuse("deadline")
+        raise self.refuse("deadline")
 
     def awaited(self, result: Awaitable[Any]) -> Awaitable[Any]:
         seconds = self.seconds_left() if self._enforces else None
@@ -179,9 +176,9 @@ class Meter(ModelListener):
         self._require_prices()
         used, reserved = standing(self.account, current_meter.get() or self)
         if reason := limits.spent_reason(self.budget, used, _clock.now(), max(tokens, 1) + reserved):
-            raise self._refuse(reason)
+            raise self.refuse(reason)
 
-    def _refuse(self, reason: str) -> BudgetExceeded:
+    def refuse(self, reason: str) -> BudgetExceeded:
         # The mark stays even if the node swallows the exception, so that its reply cannot pass for an answer.
         if self.refusal is None:
             mark_stopped(self.task, self.account, "limit_reached", reason)
@@ -205,15 +202,9 @@ class Meter(ModelListener):
                     account.add(spent | more)
                 meter._release(tokens)
 
-    def _hold_rounds(self, metadata: Mapping[str, Any]) -> None:
-        """A sub-agent with no budget of its own gets as many rounds as its caller."""
-        assert self.budget and self.task
-        namespace = metadata.get("langgraph_checkpoint_ns")
-        if self.budget.attempts and namespace and not namespace.endswith(self.task.id):
-            steps = self._rounds.setdefault(namespace.rpartition(":")[0], set())
-            steps.add(metadata["langgraph_step"])
-            if len(steps) > self.budget.attempts:
-                raise self._refuse("attempts")
+    def admit_model_call(self, metadata: Mapping[str, Any]) -> None:
+        if self._enforces:
+            self._check()
 
     def _start(self, serialized: Any, prompt: Sequence[Any], run_id: UUID, metadata: Any) -> None:
         # Each meter around the call is told of it. The first to hear acts for all.
@@ -221,10 +212,7 @@ class Meter(ModelListener):
             return
         innermost = current_meter.get() or self
         for meter in innermost.chain():
-            if meter._enforces:
-                meter._check()
-        if innermost._holds_rounds:
-            innermost._hold_rounds(metadata or {})
+            meter.admit_model_call(metadata or {})
         innermost.follow(serialized, prompt, run_id, metadata)
 
     def follow(self, serialized: Any, prompt: Sequence[Any], run_id: UUID, metadata: Any) -> None:

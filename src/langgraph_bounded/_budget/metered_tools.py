@@ -9,7 +9,8 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.prebuilt import ToolNode
 
 from . import history
-from .meter import Meter, current_meter, task_and_account
+from .meter import current_meter, task_and_account
+from .sub_agents import ToolMeter
 from .tool_calls import ToolCallGuard
 from .wrapping import acall_within, call_within
 
@@ -30,7 +31,7 @@ def _execute(request: Any, execute: Any) -> Any:
     return execute(request)
 
 
-class _ToolsMeter(Meter):
+class _ToolsMeter(ToolMeter):
     """One run of the node."""
 
     def __init__(self, node: ToolNode, state: Any, key: str) -> None:

@@ -19,7 +19,7 @@ from .marks import marked
 from .meter import Meter
 from .run import Account
 from .steering import unknown_label
-from .stops import mark_stopped
+from .stops import failure, mark_stopped
 from .wrapping import declare_return
 
 if TYPE_CHECKING:
@@ -44,14 +44,16 @@ class _Stopping:
 
     def __init__(self, notice: Notice | None) -> None:
         task, account = current("stop_node")
+        self._task = task
         self._key, self._messages = history.messages_of(task)
         self.closing = Closing(account, self._messages, notice)
         self.meter = Meter(task, account, is_proof=False)
 
     def update(self) -> dict[str, Any]:
-        update = {self._key: history.update_between(self._messages, self.closing.history())}
-        assert self.meter.task
-        self.meter.account.save(self.meter.task)
+        update = {
+            self._key: history.update_for(self._task, self._key, self._messages, self.closing.history())
+        }
+        self.meter.account.save(self._task)
         return update
 
 
@@ -140,12 +142,18 @@ def failure_handler(*, goto: str) -> Callable[..., Command[Any]]:
             raise cause
         task, account = current("failure_handler")
         command = _go(account, goto)
+        if error.node in account.run.tally.get("handled", ()):
+            raise UsageError(
+                f"The node {error.node!r} failed again after its failure_handler, which has made a loop that no "
+                f"router sees. Give the node a retry_policy, and let goto={goto!r} lead away from it."
+            ) from cause
+        account.add({"handled": [error.node]})
         if isinstance(cause, BudgetExceeded):
             mark_stopped(
                 task, account, cause.report.outcome, cause.report.reason or "error", cause.report.detail
             )
         else:
-            mark_stopped(task, account, "failed", "error", f"{type(cause).__name__} in {error.node}")
+            mark_stopped(task, account, **failure(cause, error.node))
         account.save(task)
         return command
 
@@ -161,9 +169,11 @@ def start_node() -> Callable[..., dict[str, Any] | None]:
 
     def start(state: Any) -> dict[str, Any] | None:
         task = current_task()
-        key, messages = history.messages_of(task) if task else ("messages", state["messages"])
+        if task is None:
+            raise UsageError("start_node works only inside a running graph. Add it after START.")
+        key, messages = history.messages_of(task)
         mended = history.repaired(messages)
-        return {key: history.update_between(messages, mended)} if mended else None
+        return {key: history.update_for(task, key, messages, mended)} if mended else None
 
     return start
 

@@ -13,12 +13,13 @@ from .. import _clock
 from .._errors import UsageError
 from .._langgraph import Task
 from .._run import note_stop
-from . import limits, marks, prices, progress
+from . import forecast, limits, marks, prices, progress
 from .budget import Budget
+from .forecast import Amount
 from .history import Batch, batches_backwards
 from .run import Account
 from .stops import log_stop
-from .tally import LoopRecord, Outcome, Stop
+from .tally import SEVERITY, LoopRecord, Outcome, Stop
 from .wiring import loop_body
 
 _SHORTEST_ROUND = 2
@@ -37,6 +38,7 @@ class Round:
     Args:
         is_new: False when the last round is only being judged again, as after `update_state`.
         is_agent: An agent's attempts never restart, and a reply that it answered itself is no batch.
+        is_attempt: False for a round that the report does not count, as it is counted elsewhere.
     """
 
     def __init__(
@@ -48,16 +50,16 @@ class Round:
         *,
         is_new: bool = True,
         is_agent: bool = False,
+        is_attempt: bool = True,
     ) -> None:
         self._task, self._account, self._budget, self._messages = task, account, budget, messages
         run = self._run = account.run
         self._is_new, self._is_agent = is_new and run.invocation is not None, is_agent
         before = self._before = run.tally.get("loops", {}).get(account.node) or {}
         self._whole = self._is_new and before.get("open", False) and "grant" not in account.entry
-        self._totals = run.totals()
         step = run.step_count + self._is_new
         self._steps = step - before.get("step", 0)
-        self._record: LoopRecord = before | {"rounds": int(self._is_new), "step": step}
+        self._record: LoopRecord = before | {"rounds": int(self._is_new and is_attempt), "step": step}
         self._record["count"] = (
             before.get("count", 0) if not self._is_new else before["count"] + 1 if self._whole else 1
         )
@@ -65,23 +67,20 @@ class Round:
             self._record["length"] = max(self._steps, before.get("length", 0))
         elif self._is_new and "recent" in before:
             del self._record["recent"], self._record["streaks"]
-        if self._is_new or not before:
-            self._measure()
         self.batch: Batch | None = next(batches_backwards(messages, across_turns=False), None)
         self.pending = bool(self.batch and self.batch.open)
         if budget.cost is not None:
             prices.require_prices(run.unpriced())
 
     def _measure(self) -> None:
-        """What the round that has just ended spent."""
-        totals, run = self._totals, self._run
-        tokens, cost = totals.tokens, totals.cost
-        if self._holds_spend and self._account.entry.get("nodes"):
-            more_tokens, more_cost = run.expected_from_siblings(self._account)
-            tokens, cost = tokens + more_tokens, cost + more_cost
-        start = self._before.get("mark") or run.spent_elsewhere(totals)
-        self._record["mark"] = [tokens, cost, totals.metered]
-        self._record["last"] = [max(0, tokens - start[0]), max(0.0, cost - start[1])]
+        """What this graph has spent once the step ends, and how much of that in the round that has just ended."""
+        parts = list(self._run.parts())
+        self._coming = forecast.rest_of_step(self._account) if self._holds_spend else Amount()
+        if self._is_new or not self._before:
+            mark = forecast.total(parts) + self._coming
+            last = mark.beyond(Amount(*self._before.get("mark", [])[:2]))
+            self._record["mark"] = [mark.tokens, mark.cost, sum(part.get("metered", 0) for part in parts)]
+            self._record["last"] = [last.tokens, last.cost]
 
     @property
     def _holds_spend(self) -> bool:
@@ -89,8 +88,10 @@ class Round:
 
     def leave(self, outcome: Outcome, reason: str | None = None) -> None:
         """Take an exit, whatever is left of the budget."""
-        self._count_batch(starts=False)
-        self._write(outcome, reason)
+        with self._run.lock:
+            self._measure()
+            self._count_batch(starts=False)
+            self._write(outcome, reason)
 
     def stop(self, stop: Stop, *, logs: bool = True) -> Stop:
         self.leave(stop["outcome"], stop["reason"])
@@ -116,26 +117,33 @@ class Round:
         """
         if self._budget.repeats and self._is_new:
             self._watch(watch)
-        if self._holds_spend and self._whole and self._totals.metered == self._before["mark"][2]:
-            self._require_metering(destinations)
         spare = None
         if invocation := self._run.invocation:
             length = self._record.get("length") or max(self._steps, shortest)
             spare = invocation.remaining_steps - length - max(0, exit_steps - self._budget.reserve_steps)
-        reason = self._reason(spare)
-        if reason in ("tokens", "cost") and self._is_new and not self._whole:
-            self._leave_out_earlier_work(destinations)
+        # Parallel loops are let go round one by one, so that each sees the rounds admitted before it.
+        with self._run.lock:
+            self._measure()
+            if self._holds_spend and self._whole and self._record["mark"][2] == self._before["mark"][2]:
+                self._require_metering(destinations)
             reason = self._reason(spare)
-        return self._go_on(reason, destinations)
+            if reason in ("tokens", "cost") and self._is_new and not self._whole:
+                self._leave_out_earlier_work(destinations)
+                reason = self._reason(spare)
+            return self._go_on(reason, destinations)
 
     def run_last_batch(self) -> Stop | None:
         """Run tool calls after which the loop ends. They need no further round, only room for themselves."""
-        return self._go_on(limits.batch_reason(self._budget, self._account.used(), self._uncounted()), ())
+        with self._run.lock:
+            self._measure()
+            return self._go_on(limits.batch_reason(self._budget, self._account.used(), self._uncounted()), ())
 
     def let_through(self, destinations: Sequence[str]) -> None:
         """Go round whatever the budget says: a person has just granted it again."""
         self._record["count"] = 0
-        self._go_on(None, destinations)
+        with self._run.lock:
+            self._measure()
+            self._go_on(None, destinations)
 
     def _go_on(self, reason: str | None, destinations: Sequence[str]) -> Stop | None:
         if reason:
@@ -148,18 +156,19 @@ class Round:
     def _reason(self, spare_steps: int | None) -> str | None:
         used, record = self._account.used(), self._record
         calls = self._uncounted()
-        unseen_tokens = max(0, int(record["mark"][0]) - self._totals.tokens)
-        unseen_cost = max(0.0, record["mark"][1] - self._totals.cost)
-        forecast = limits.Forecast(
+        needed = last = Amount(*record["last"])
+        if self._holds_spend:
+            needed = last + self._coming + forecast.other_subgraphs(self._run, last)
+        next_round = limits.Forecast(
             rounds=record["count"],
-            tokens=unseen_tokens + record["last"][0],
-            cost=unseen_cost + record["last"][1],
+            tokens=needed.tokens,
+            cost=needed.cost,
             # A router after the tools sees a batch only once it has run, so it needs room for one more like it.
             tool_calls=calls if self.pending else 2 * calls,
             stuck=progress.is_stuck(record, self._budget.repeats),
             spare_steps=spare_steps,
         )
-        return limits.round_reason(self._budget, used, _clock.now(), forecast)
+        return limits.round_reason(self._budget, used, _clock.now(), next_round)
 
     def _uncounted(self) -> int:
         batch = self.batch
@@ -168,9 +177,8 @@ class Round:
         return self._run.uncounted_calls(self._account, batch.key, batch.size)
 
     def _count_batch(self, *, starts: bool) -> None:
-        with self._run.lock:
-            if (starts or not self.pending) and self.batch and (calls := self._uncounted()):
-                self._account.count_batch(self.batch.key, self.batch.size, calls)
+        if (starts or not self.pending) and self.batch and (calls := self._uncounted()):
+            self._account.count_batch(self.batch.key, self.batch.size, calls)
 
     def _watch(self, watch: Callable[[], Any] | None) -> None:
         if watch:
@@ -193,28 +201,26 @@ class Round:
         invocation, node = self._run.invocation, self._account.node
         assert invocation
         body = loop_body(invocation, node, destinations) or {node, *destinations}
-        if not any(marks.is_metered(invocation.node(name)) for name in body):
+        if not any(marks.has_metered_node(invocation.node(name)) for name in body):
             raise UsageError(unmetered(node))
 
     def _leave_out_earlier_work(self, destinations: Sequence[str]) -> None:
         """A loop's first round is measured from before the loop began. Keep what its own nodes spent."""
-        invocation = self._run.invocation
-        assert invocation
-        if not (body := loop_body(invocation, self._account.node, destinations)):
-            return
-        nodes = self._run.whole().get("nodes", {})
-        spent = [node for name, node in nodes.items() if name in body or name.partition("/")[0] in body]
-        rounds = self._before.get("rounds", 0) + 1
-        tokens = max(sum(node["tokens"] for node in spent) / rounds, self._account.entry.get("tokens", 0))
-        cost = max(sum(node["cost"] for node in spent) / rounds, self._account.entry.get("cost", 0.0))
-        unseen = [self._record["mark"][0] - self._totals.tokens, self._record["mark"][1] - self._totals.cost]
-        last = self._record["last"]
-        self._record["last"] = [min(last[0], tokens + unseen[0]), min(last[1], cost + unseen[1])]
+        own = forecast.round_of_own_nodes(self._account, destinations, self._before.get("rounds", 0) + 1)
+        if own:
+            last = Amount(*self._record["last"]).at_most(own + self._coming)
+            self._record["last"] = [last.tokens, last.cost]
 
     def _write(self, outcome: Outcome, reason: str | None) -> None:
-        record = self._record
-        record["outcome"], record["reason"] = outcome, reason
+        record, before = self._record, self._before
         record["open"] = self._is_agent or outcome == "running"
+        if self._run.parent:
+            admitted = Amount(*record["mark"][:2]) + Amount(*record["last"] if outcome == "running" else ())
+            self._run.admitted = admitted.tokens, admitted.cost
+        # One of several parallel tasks was stopped, or failed, while the others went on.
+        if self._whole and SEVERITY[before["outcome"]] > max(SEVERITY[outcome], SEVERITY["running"]):
+            outcome, reason = before["outcome"], before["reason"]
+        record["outcome"], record["reason"] = outcome, reason
         if self._is_agent:
             # Middleware around this one may call the model again in the same step.
             self._account.entry.pop("loops", None)

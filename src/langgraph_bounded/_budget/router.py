@@ -8,14 +8,18 @@ from typing import Any, Literal, ParamSpec, overload
 
 from langchain_core.runnables import Runnable
 from langgraph.constants import END
+from langgraph.errors import GraphBubbleUp
 from langgraph.types import Send
 
+from .._errors import BudgetExceeded
 from . import marks
 from .budget import BudgetSource, resolved
 from .channel import current
 from .reading import state_for
 from .routing import Labels, OnExhausted, Progress, Routing
 from .steering import Steering
+from .stops import failure
+from .tally import Tally
 from .wrapping import declare_return, hints_of, wrapped
 
 P = ParamSpec("P")
@@ -34,12 +38,16 @@ class _Visit:
         pass
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> Literal[False]:
-        # Also when it raises: the node's own writes are stored then, and will not be made again.
-        self._account.save(self._task)
+        # When a router raises, LangGraph keeps its node's writes, and a resume ends the run with no route taken.
+        lost: Tally | None = None
+        if isinstance(error, Exception) and not isinstance(error, BudgetExceeded | GraphBubbleUp):
+            lost = {"stop": failure(error, f"the router after {self._task.name}")}
+        self._account.save(self._task, lost)
         return False
 
-    def before(self) -> None:
-        pass
+    def before(self) -> bool:
+        """A stopped run does not ask the route, which may need an update that was skipped."""
+        return self._account.stop is not None
 
     def awaited(self, result: Awaitable[Any]) -> Awaitable[Any]:
         return result
@@ -53,7 +61,8 @@ class _Visit:
         several = isinstance(result, list | tuple)
         budget = resolved(routing.budget, lambda: state_for(task, self._state))
         steering = Steering(routing, task, self._account, routing.ends(outer))
-        choices = steering.allowed(result if several else [result], budget, self._state)
+        chosen = result if several else [] if self._account.stop else [result]
+        choices = steering.allowed(chosen, budget, self._state)
         if own := routing.path_map:
             # The same map may have been given to add_conditional_edges as well.
             choices = [

@@ -33,12 +33,13 @@ class Totals(NamedTuple):
 class Account:
     """What one task has added to the run, over all of its attempts."""
 
-    __slots__ = ("budget", "entry", "held", "node", "run", "subgraphs", "task_id")
+    __slots__ = ("_batch_calls", "budget", "entry", "held", "node", "run", "subgraphs", "task_id")
 
     def __init__(self, run: Run, task_id: str, node: str) -> None:
         self.run, self.task_id, self.node = run, task_id, node
         self.entry: Tally = {}
         self.subgraphs: dict[str, Run] = {}
+        self._batch_calls = 0
         # Anything that the task needs again when it is resumed after an interrupt.
         self.held: Any = None
         # The last that a meter held the task to, for retries that are wrapped around that meter.
@@ -49,13 +50,25 @@ class Account:
             self.entry = tallies.combined(self.entry, entry)
 
     def count_batch(self, key: str, size: int, calls: int) -> None:
-        """Set, not added to: a task that is tried again replaces the reply of its last attempt."""
-        self.entry |= {"batch": [key, size], "tool_calls": calls}
+        """A task that is tried again replaces the batch of its last attempt."""
+        self.add({"batch": [key, size], "tool_calls": calls - self._batch_calls})
+        self._batch_calls = calls
 
     def grant(self) -> None:
         """Give every budget again, from what has been spent so far."""
         self.entry.pop("stop", None)
         self.add({"grant": list(self.run.totals()[:4])})
+
+    def parts(self) -> Iterator[Tally]:
+        yield self.entry
+        for subgraph in self.subgraphs.values():
+            yield from subgraph.parts()
+
+    def spend(self) -> Tally:
+        """What stays true if the task runs again. A subgraph that has not finished has a checkpoint of its own."""
+        return tallies.spend_of(self.entry) | {
+            "tool_calls": self.entry.get("tool_calls", 0) - self._batch_calls
+        }
 
     def whole(self) -> Tally:
         entry = self.entry
@@ -98,18 +111,18 @@ class Account:
     def report(self) -> Report:
         return report_of(self.run.dated(self.run.whole()))
 
-    def note(self) -> dict[str, Any] | None:
+    def note(self, more: Tally | None = None) -> dict[str, Any] | None:
         """The account as it is stored with the task's writes, if there is anything and anywhere to store."""
         invocation = self.run.invocation
-        if not (invocation and invocation.checkpointed and (self.entry or self.subgraphs)):
+        if not (invocation and invocation.checkpointed and (self.entry or self.subgraphs or more)):
             return None
         with self.run.lock:
-            entry = self.whole() | {"seconds": round(self.run.seconds(), 4)}
+            entry = self.whole() | (more or {}) | {"seconds": round(self.run.seconds(), 4)}
         return {"version": VERSION, "task": self.task_id, "entry": entry}
 
-    def save(self, task: Task) -> None:
-        """Make the account outlive a crash. Only once the task can no longer fail."""
-        if note := self.note():
+    def save(self, task: Task, more: Tally | None = None) -> None:
+        """Make the account outlive a crash, with `more` for whoever resumes. Only once the task will not run again."""
+        if note := self.note(more):
             task.attach(note)
 
 
@@ -124,6 +137,8 @@ class Run:
         self.accounts: dict[str, Account] = {}
         self.lock = threading.RLock()
         self.reserved = 0
+        # In a subgraph: the tokens and cost that it will have spent after the round that it was last let into.
+        self.admitted: tuple[float, float] | None = None
         self.exited = False
         self._resumed = False
         self._exits = 0
@@ -180,9 +195,7 @@ class Run:
         """The tally and every entry that is not yet in it, subgraphs included. Hold the lock."""
         yield self.tally
         for account in self.accounts.values():
-            yield account.entry
-            for subgraph in account.subgraphs.values():
-                yield from subgraph.parts()
+            yield from account.parts()
 
     def totals(self) -> Totals:
         tokens, cost, tool_calls, metered = 0, 0.0, 0, 0
@@ -197,24 +210,6 @@ class Run:
     def unpriced(self) -> list[str]:
         with self.lock:
             return [model for part in self.root.parts() for model in part.get("unpriced", ())]
-
-    def spent_elsewhere(self, totals: Totals) -> tuple[int, float]:
-        """The part of the totals' tokens and cost that is not this graph's."""
-        if not self.parent:
-            return 0, 0.0
-        own = self.whole()
-        return totals.tokens - own.get("tokens", 0), totals.cost - own.get("cost", 0.0)
-
-    def expected_from_siblings(self, account: Account) -> tuple[int, float]:
-        """What the node's other tasks in this step have yet to spend, if each spends what this one did."""
-        tokens, cost = 0, 0.0
-        for task in self.invocation.step.tasks if self.invocation else ():
-            sibling = self.accounts.get(task.id)
-            spent = sibling.entry if sibling else {}
-            if task.name == account.node and "loops" not in spent and not task.writes:
-                tokens += max(0, account.entry["tokens"] - spent.get("tokens", 0))
-                cost += max(0.0, account.entry["cost"] - spent.get("cost", 0.0))
-        return tokens, cost
 
     def uncounted_calls(self, account: Account, key: str, size: int) -> int:
         """How many calls of a batch no other router has counted. Negative if an edit made it smaller."""
@@ -303,10 +298,8 @@ class Run:
         with self.lock:
             seconds: Tally = {"seconds": round(self.seconds(), 4)}
             accounts = {
-                # A subgraph that has not finished is in a checkpoint of its own.
                 task_id: [
-                    (account.whole() if step.completed(task_id) else tallies.spend_of(account.entry))
-                    | seconds,
+                    (account.whole() if step.completed(task_id) else account.spend()) | seconds,
                     account.held,
                 ]
                 for task_id, account in self.accounts.items()

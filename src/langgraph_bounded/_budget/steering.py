@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -47,11 +48,19 @@ class Steering:
 
     Args:
         ends: Where each label leads, or `None` if labels are names of nodes.
+        is_handoff: The choice comes from inside a subgraph, so the wiring does not show where it leads.
     """
 
     def __init__(
-        self, routing: Routing, task: Task, account: Account, ends: Mapping[Hashable, str] | None = None
+        self,
+        routing: Routing,
+        task: Task,
+        account: Account,
+        ends: Mapping[Hashable, str] | None = None,
+        *,
+        is_handoff: bool = False,
     ) -> None:
+        self._is_handoff = is_handoff
         self._routing, self._task, self._account, self._ends = routing, task, account, ends
         invocation = self._invocation = account.run.invocation
         if invocation and invocation.is_cached(task.id):
@@ -65,8 +74,9 @@ class Steering:
             name == END or not self._invocation or name in self._invocation.node_names
         ):
             return name
-        # Anything but text may be the user's data, returned by mistake.
-        shown = label if isinstance(label, str | int | None) else type(label)
+        # What does not look like a name may be content, returned by mistake.
+        is_name = isinstance(label, str) and re.fullmatch(r"[\w.-]{0,64}", label)
+        shown = label if is_name or isinstance(label, bool | None) else type(label)
         raise UsageError(unknown_label(self._task.name, shown, ends))
 
     def allowed(
@@ -74,7 +84,7 @@ class Steering:
     ) -> list[Any]:
         """The choices if they are exits or the budget allows a round, and otherwise `on_exhausted`."""
         routing, task, account = self._routing, self._task, self._account
-        if not choices:
+        if not choices and not account.stop:
             raise UsageError(
                 f"The route after {task.name!r} is an empty list, which would end the run without a word. "
                 "Return one of its exits when there is nothing to send."
@@ -105,7 +115,10 @@ class Steering:
                     "providers reject such a history. Add a stop_node(), and name it in on_exhausted."
                 )
             progress = routing.progress
-            stop = this.go_round(onward, progress and (lambda: progress(state_for(task, state, update))))
+            stop = this.go_round(
+                () if self._is_handoff else onward,
+                progress and (lambda: progress(state_for(task, state, update))),
+            )
         if stop is None:
             return list(choices)
         if (label := routing.exhausted_label(stop["reason"])) is None:

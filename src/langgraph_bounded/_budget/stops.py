@@ -38,6 +38,11 @@ def _size(value: object) -> int | None:
     return len(value) if isinstance(value, Sized) and getattr(value, "ndim", None) != 0 else None
 
 
+def failure(error: BaseException, place: str) -> Stop:
+    """Only the error's type: its text may hold content."""
+    return {"outcome": "failed", "reason": "error", "detail": f"{type(error).__name__} in {place}"}
+
+
 def mark_stopped(
     task: Task | None, account: Account, outcome: Outcome, reason: str, detail: str | None = None
 ) -> None:

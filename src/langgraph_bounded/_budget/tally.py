@@ -43,7 +43,7 @@ class LoopRecord(TypedDict, total=False):
     # The most steps that a round has taken, and the nodes where the next one begins.
     length: int
     next: list[str]
-    # The run's tokens, cost and metered calls then, and the tokens and cost of the round that had ended.
+    # This graph's tokens, cost and metered calls then, and the tokens and cost of the round that had ended.
     mark: list[float]
     last: list[float]
     # For `repeats`: the batch last watched, the latest digests, and the streak for each length of cycle.
@@ -82,6 +82,8 @@ class Tally(TypedDict, total=False):
     # The last batch of tool calls that was counted: its key and size.
     batch: list[Any]
     stop: Stop
+    # The nodes whose failure was recorded.
+    handled: list[str]
     # The run's tokens, cost, tool calls and seconds when a person last granted the budget again.
     grant: list[float]
 
@@ -92,6 +94,7 @@ _SUMS: tuple[Literal["tokens", "cost", "tool_calls", "metered"], ...] = (
     "tool_calls",
     "metered",
 )
+_SETS: tuple[Literal["unpriced", "handled"], ...] = ("unpriced", "handled")
 _SPEND = ("tokens", "cost", "metered", "estimated", "unpriced", "nodes")
 _SHARED = ("batch", "stop", "grant")
 
@@ -149,8 +152,9 @@ def _added(tally: Tally, entry: Tally) -> Tally:
             )
     if "estimated" in entry:
         result["estimated"] = True
-    if "unpriced" in entry:
-        result["unpriced"] = sorted({*tally.get("unpriced", ()), *entry["unpriced"]})
+    for names in _SETS:
+        if names in entry:
+            result[names] = sorted({*tally.get(names, ()), *entry[names]})
     if "seconds" in entry:
         result["seconds"] = max(tally.get("seconds", 0.0), entry["seconds"])
     if "batch" in entry:
@@ -185,6 +189,7 @@ def combined(first: Tally, second: Tally) -> Tally:
 
 def _granted(tally: Tally, grant: list[float]) -> None:
     tally["grant"] = grant
+    tally.pop("handled", None)
     if (stop := tally.get("stop")) and stop["outcome"] == "limit_reached":
         del tally["stop"]
     loops = tally["loops"] = dict(tally.get("loops", ()))

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from .._langgraph import Invocation
 from .._reach import reachable
+from . import marks
 from .tally import Tally
 
 
@@ -17,8 +18,9 @@ def loop_body(invocation: Invocation, source: str, destinations: Iterable[str]) 
         links.keys() & destinations,
         lambda name: () if name == source else links[name].always | links[name].maybe,
     )
-    if not all(links[name].complete for name in ahead - {source}):
-        return None
+    for name in ahead - {source}:
+        if not links[name].complete or (not links[name].maybe and marks.routing_of(invocation.node(name))):
+            return None
     before = defaultdict(list)
     for name in ahead - {source}:
         for successor in links[name].always | links[name].maybe:

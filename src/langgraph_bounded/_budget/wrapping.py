@@ -19,22 +19,22 @@ class Around(Protocol):
 
     def __enter__(self) -> None: ...
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool: ...
-    def before(self) -> None: ...
+    def before(self) -> bool | None:
+        """Return `True` to go straight to `after`."""
+
     def awaited(self, result: Awaitable[Any]) -> Awaitable[Any]: ...
     def after(self, result: Any) -> Any: ...
 
 
 def call_within(around: Around, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with around:
-        around.before()
-        return around.after(function(*args, **kwargs))
+        return around.after(None if around.before() else function(*args, **kwargs))
     return None
 
 
 async def acall_within(around: Around, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with around:
-        around.before()
-        return around.after(await around.awaited(function(*args, **kwargs)))
+        return around.after(None if around.before() else await around.awaited(function(*args, **kwargs)))
     return None
 
 

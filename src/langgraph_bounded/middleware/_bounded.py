@@ -7,41 +7,20 @@ from langchain.agents.middleware import AgentMiddleware, AgentState, ModelReques
 from langchain.agents.middleware.types import OmitFromInput, PrivateStateAttr, ToolCallRequest
 
 from .._budget import prices
-from .._budget.budget import BudgetSource, checked_source, resolved
-from .._budget.channel import TallyChannel, current
+from .._budget.budget import BudgetSource, checked_source
+from .._budget.channel import TallyChannel
 from .._budget.closing import Notice, checked_notice, without_tools
-from .._budget.meter import Meter
-from .._budget.reading import state_for
 from .._budget.routing import Progress, checked_progress
-from .._budget.tool_calls import ToolCallGuard
 from .._budget.wrapping import acall_within, call_within
 from ._hooks import AgentChannel
+from ._loud import StaysLoud
+from ._tool_call import ToolCall
 from ._turn import ModelTurn, Settings
 
 
 class _State(AgentState[Any]):
     bounded_tally: NotRequired[Annotated[dict[str, Any], TallyChannel, OmitFromInput]]
     bounded_agent: NotRequired[Annotated[None, AgentChannel, PrivateStateAttr]]
-
-
-class _ToolMeter(Meter):
-    """One tool call, and the sub-agents in it."""
-
-    def __init__(self, source: BudgetSource, request: ToolCallRequest) -> None:
-        task, account = current("BoundedMiddleware")
-        budget = resolved(source, lambda: state_for(task, request.state))
-        super().__init__(task, account, budget, is_proof=False, holds_rounds=True)
-        self.guard = ToolCallGuard(task, account, request.tool_call, self.refused_with)
-
-    def before(self) -> None:
-        """The batch has been admitted already. Only time can have run out since."""
-        if (left := self.seconds_left()) is not None and left <= 0:
-            super().before()
-
-    def answer(self, result: Any) -> Any:
-        if "stop" in self.account.entry and self.task:
-            self.account.save(self.task)
-        return result or self.guard.answer
 
 
 class BoundedMiddleware(AgentMiddleware[_State, Any, Any]):
@@ -80,9 +59,10 @@ class BoundedMiddleware(AgentMiddleware[_State, Any, Any]):
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> Any:
-        turn = ModelTurn(self._settings, request)
-        while turn.needs_reply():
-            turn.reply = call_within(turn.meter(), handler, turn.request)
+        with StaysLoud():
+            turn = ModelTurn(self._settings, request)
+            while turn.needs_reply():
+                turn.reply = call_within(turn.meter(), handler, turn.request)
         if self._settings.wrap_up and (closing := turn.closing):
             with turn.wrap_up_meter(), closing:
                 closing.answer = without_tools(request.model).invoke(closing.prompt(request.system_message))
@@ -93,9 +73,10 @@ class BoundedMiddleware(AgentMiddleware[_State, Any, Any]):
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> Any:
-        turn = ModelTurn(self._settings, request)
-        while turn.needs_reply():
-            turn.reply = await acall_within(turn.meter(), handler, turn.request)
+        with StaysLoud():
+            turn = ModelTurn(self._settings, request)
+            while turn.needs_reply():
+                turn.reply = await acall_within(turn.meter(), handler, turn.request)
         if self._settings.wrap_up and (closing := turn.closing):
             with turn.wrap_up_meter(), closing:
                 closing.answer = await without_tools(request.model).ainvoke(
@@ -104,11 +85,11 @@ class BoundedMiddleware(AgentMiddleware[_State, Any, Any]):
         return turn.result()
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
-        meter = _ToolMeter(self._settings.budget, request)
-        return meter.answer(call_within(meter.guard, call_within, meter, handler, request))
+        call = ToolCall(self._settings.budget, request)
+        return call.answer(call_within(call.guard, call_within, call, handler, request))
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
     ) -> Any:
-        meter = _ToolMeter(self._settings.budget, request)
-        return meter.answer(await acall_within(meter.guard, acall_within, meter, handler, request))
+        call = ToolCall(self._settings.budget, request)
+        return call.answer(await acall_within(call.guard, acall_within, call, handler, request))

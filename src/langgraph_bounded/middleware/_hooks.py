@@ -1,4 +1,4 @@
-"""The nodes that other middleware add to an agent: how many steps they take, and what they spend."""
+"""What other middleware add to an agent's run: the steps of their hooks, and their own model calls."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ from langgraph.channels import LastValue
 
 from .. import _langgraph
 from .._budget.channel import account_of
+from .._budget.marks import AGENT_KEY
 from .._budget.meter import Meter, ModelListener, current_meter
 from .._langgraph import Invocation
-
-_HOOKS = (".before_agent", ".before_model", ".after_model", ".after_agent")
 
 
 def count_hooks(invocation: Invocation, *hooks: str) -> int:
@@ -20,15 +19,17 @@ def count_hooks(invocation: Invocation, *hooks: str) -> int:
 
 
 class _HookListener(ModelListener):
-    """Meters the model calls of hooks, such as a summary. No wrapper runs around those."""
+    """Meters the model calls that other middleware make outside ours: a summary, or a choice of tools."""
 
     def __init__(self) -> None:
         self._meters: dict[UUID, Meter] = {}
 
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **kwargs: Any) -> None:
         task, around = _langgraph.current_task(), current_meter.get()
-        account = account_of(task) if task and task.name.endswith(_HOOKS) else None
-        if account and not (around and around.account is account):
+        channel = task.channels.get(AGENT_KEY) if task else None
+        if not (task and isinstance(channel, AgentChannel) and channel.listener is self):
+            return
+        if (account := account_of(task)) and not (around and around.account is account):
             meter = self._meters[run_id] = Meter(task, account)
             meter.follow(serialized, messages[0], run_id, kwargs.get("metadata"))
 
@@ -48,8 +49,11 @@ class _HookListener(ModelListener):
 class AgentChannel(LastValue[Any]):
     """Never holds a value. It is opened before the agent's first step, which no hook is without adding one."""
 
+    listener: _HookListener | None = None
+
     def from_checkpoint(self, checkpoint: Any) -> Self:
-        invocation = _langgraph.opening_invocation()
-        if invocation and count_hooks(invocation, *_HOOKS):
-            invocation.listen(_HookListener())
-        return super().from_checkpoint(checkpoint)
+        channel = super().from_checkpoint(checkpoint)
+        if invocation := _langgraph.opening_invocation():
+            channel.listener = _HookListener()
+            invocation.listen(channel.listener)
+        return channel

@@ -18,8 +18,8 @@ from .._budget.reading import state_for
 from .._budget.rounds import Round
 from .._budget.routing import Progress
 from .._budget.tally import KEY, Stop
-from .._errors import BudgetExceeded
 from ._hooks import count_hooks
+from ._loud import AgentBudgetExceeded
 
 _TOOLS = ("tools",)
 
@@ -86,7 +86,7 @@ class ModelTurn:
         """A run that failed gets one more reply, as in a graph. One that is out of budget does not."""
         if self._loop and self._loop["outcome"] in ("limit_reached", "failed"):
             # Other middleware has sent a stopped agent back to the model.
-            raise BudgetExceeded(self._account.report())
+            raise AgentBudgetExceeded(self._account.report())
         if (stop := self._account.stop) and stop["outcome"] == "limit_reached":
             return self._round().stop(stop)
         if self._loop and (self._loop["outcome"] == "completed" or not self._loop["next"]):
