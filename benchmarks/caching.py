@@ -109,9 +109,7 @@ def megabytes_held(cache, marks):
 
 def print_memory(keys):
     marks = [keys // 100, keys // 10, keys]
-    print(
-        "| MB held after distinct keys |", " | ".join(f"{mark:,}" for mark in marks), "|\n|---|--:|--:|--:|"
-    )
+    print("| MB held after distinct keys |", " | ".join(f"{mark:,}" for mark in marks), "|\n|---|--:|--:|--:|")
     for label, cache in {
         "InMemoryCache()": InMemoryCache(),
         "EvictingCache(1024)": EvictingCache(1024),

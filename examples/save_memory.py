@@ -45,9 +45,7 @@ class Memories:
             raise TimeoutError("no reply from the memory service")
 
     def has(self, user: str, topic: str) -> bool:
-        return bool(
-            self.db.execute("SELECT 1 FROM memories WHERE user = ? AND topic = ?", (user, topic)).fetchall()
-        )
+        return bool(self.db.execute("SELECT 1 FROM memories WHERE user = ? AND topic = ?", (user, topic)).fetchall())
 
     def count(self) -> int:
         return self.db.execute("SELECT count(*) FROM memories").fetchone()[0]

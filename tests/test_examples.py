@@ -18,9 +18,7 @@ def outcomes(name, **variables):
         [sys.executable, EXAMPLES / f"{name}.py"], env=clean | variables, capture_output=True, text=True
     )
     assert ran.returncode == 0, ran.stderr
-    return ran.stdout, re.findall(
-        r"(?:completed|limit_reached: \w+|failed: \w+)(?=.*, after \d+ attempt)", ran.stdout
-    )
+    return ran.stdout, re.findall(r"(?:completed|limit_reached: \w+|failed: \w+)(?=.*, after \d+ attempt)", ran.stdout)
 
 
 EXPECTED = {

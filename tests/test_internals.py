@@ -11,9 +11,7 @@ from langgraph_bounded import Budget, UsageError
 
 from .support.loops import QUESTION, as_agent, as_graph, runaway
 
-VERSIONS = (
-    f"langgraph-bounded {version('langgraph-bounded')} cannot work with langgraph {version('langgraph')},"
-)
+VERSIONS = f"langgraph-bounded {version('langgraph-bounded')} cannot work with langgraph {version('langgraph')},"
 
 
 def test_a_name_that_is_gone_fails_the_import():
@@ -27,9 +25,7 @@ def writes_are_applied_elsewhere(monkeypatch):
     monkeypatch.setattr(
         _loop,
         "apply_writes",
-        type(function)(
-            function.__code__.replace(co_name="apply"), vars(_algo), argdefs=function.__defaults__
-        ),
+        type(function)(function.__code__.replace(co_name="apply"), vars(_algo), argdefs=function.__defaults__),
     )
 
 

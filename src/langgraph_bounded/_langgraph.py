@@ -149,9 +149,7 @@ def current_task() -> Task | None:
     config = var_child_runnable_config.get()
     if not config:
         return None
-    in_graph = "__pregel_read" in config.get("configurable", ()) or "langgraph_step" in config.get(
-        "metadata", ()
-    )
+    in_graph = "__pregel_read" in config.get("configurable", ()) or "langgraph_step" in config.get("metadata", ())
     return Task(config) if in_graph else None
 
 
@@ -163,10 +161,7 @@ def has_resumed_interrupt() -> bool:
         return False
     # The flag is set in the first step of any resume, and on a retry. A counter is made at its first use.
     counters = (scratchpad.subgraph_counter, scratchpad.call_counter)
-    return bool(
-        scratchpad.resume
-        or (hooks.get("__pregel_resuming") and any(counter._counter for counter in counters))
-    )
+    return bool(scratchpad.resume or (hooks.get("__pregel_resuming") and any(counter._counter for counter in counters)))
 
 
 class Step(NamedTuple):
@@ -364,10 +359,7 @@ def opening_invocation() -> Invocation | None:
 
 def check_is_edit(task: Task) -> None:
     """A task outside any invocation must come from `update_state`, or its rounds would go uncounted."""
-    if (
-        "__pregel_scratchpad" in task.config["configurable"]
-        and "__pregel_call" in task.config["configurable"]
-    ):
+    if "__pregel_scratchpad" in task.config["configurable"] and "__pregel_call" in task.config["configurable"]:
         raise _unsupported("a node is running, but its graph's loop was not found")
 
 

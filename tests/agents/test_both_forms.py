@@ -66,24 +66,18 @@ def refunding(order, amount=5):
 LIMIT = "limit_reached"
 SCENARIOS = {
     "an answer": Scenario([ASK, "Rain."], Budget(), ("completed", None, 2, 200, 1)),
-    "an answer on the last attempt": Scenario(
-        [ASK, "Rain."], Budget(attempts=2), ("completed", None, 2, 200, 1)
-    ),
+    "an answer on the last attempt": Scenario([ASK, "Rain."], Budget(attempts=2), ("completed", None, 2, 200, 1)),
     "attempts": Scenario([ASK], Budget(attempts=3), (LIMIT, "attempts", 3, 300, 2)),
     "tokens": Scenario([ASK], Budget(tokens=250), (LIMIT, "tokens", 2, 200, 1)),
     "cost": Scenario([ASK], Budget(cost=0.3), (LIMIT, "cost", 3, 300, 2)),
     "tool calls": Scenario([PAIR], Budget(tool_calls=5), (LIMIT, "tool_calls", 3, 300, 4)),
     "no progress": Scenario([ASK], Budget(repeats=2), (LIMIT, "no_progress", 3, 300, 2)),
     "steps": Scenario([ASK], Budget(), (LIMIT, "steps", 5, 500, 4), recursion_limit=12),
-    "a wrap-up": Scenario(
-        [ASK, "Rain?"], Budget(attempts=1), (LIMIT, "attempts", 1, 200, 0), {"wrap_up": True}
-    ),
+    "a wrap-up": Scenario([ASK, "Rain?"], Budget(attempts=1), (LIMIT, "attempts", 1, 200, 0), {"wrap_up": True}),
     "an unparsed call": Scenario([HALF_PARSED, ASK], Budget(attempts=2), (LIMIT, "attempts", 2, 200, 1)),
     "a stop on an unparsed call": Scenario([HALF_PARSED], Budget(attempts=1), (LIMIT, "attempts", 1, 100, 0)),
     "bad arguments": Scenario([tool_call("weather")], Budget(repeats=2), (LIMIT, "no_progress", 3, 300, 2)),
-    "a sub-agent": Scenario(
-        [tool_call("research", topic="x"), "Done."], Budget(), ("completed", None, 2, 405, 2)
-    ),
+    "a sub-agent": Scenario([tool_call("research", topic="x"), "Done."], Budget(), ("completed", None, 2, 405, 2)),
     "a refund asked twice": Scenario(
         [refunding("7"), refunding("7"), "Done."], Budget(), ("completed", None, 3, 300, 2), paid=1
     ),
@@ -181,9 +175,7 @@ def test_continue_grants_exactly_one_more(mode, form, budget, calls, refusal, ad
 
 @both_forms
 def test_a_granted_run_can_complete(mode, form):
-    graph = form(
-        mode, ScriptedModel([ASK, "Rain."]), Budget(attempts=1), checkpointer=InMemorySaver(), ask=True
-    )
+    graph = form(mode, ScriptedModel([ASK, "Rain."]), Budget(attempts=1), checkpointer=InMemorySaver(), ask=True)
     config = thread()
     mode.invoke(graph, QUESTION, config)
     assert figures(mode.invoke(graph, Command(resume=True), config)) == ("completed", None, 2, 200, 1)
@@ -236,11 +228,7 @@ STOPS = {
 @pytest.mark.parametrize("client", ["openai", "anthropic"])
 @pytest.mark.parametrize("stop", STOPS)
 def test_a_real_client_takes_the_next_turn_after(mode, form, client, stop, provider, advance):
-    call = (
-        ("refund", '{"order": "lost", "amount": 1}')
-        if stop == "write_unknown"
-        else ("weather", '{"city": "Oslo"}')
-    )
+    call = ("refund", '{"order": "lost", "amount": 1}') if stop == "write_unknown" else ("weather", '{"city": "Oslo"}')
 
     def reply(request):
         advance(600 * (stop == "deadline"))

@@ -68,9 +68,7 @@ def test_it_adds_no_step_and_no_checkpoint(mode, options):
 
 
 def test_streaming(mode, agent):
-    chunks = mode.stream(
-        agent(runaway(), THRICE), QUESTION, thread(), stream_mode=["updates", "messages", "values"]
-    )
+    chunks = mode.stream(agent(runaway(), THRICE), QUESTION, thread(), stream_mode=["updates", "messages", "values"])
     updates = [update for kind, chunk in chunks if kind == "updates" for update in chunk.values()]
     assert [type(update) for update in updates] == [dict] * 5
     assert "bounded" in [chunk for kind, chunk in chunks if kind == "messages"][-1][0].response_metadata
@@ -148,9 +146,7 @@ def test_model_retries_and_fallbacks(mode, agent, other):
 
 def test_a_refusal_that_a_retry_turns_into_a_reply_is_still_a_stop(mode, agent, advance):
     model = ScriptedModel(lambda messages: advance(100) or ConnectionError())
-    result = mode.invoke(
-        agent(model, Budget(deadline=60), ModelRetryMiddleware(initial_delay=0)), QUESTION, thread()
-    )
+    result = mode.invoke(agent(model, Budget(deadline=60), ModelRetryMiddleware(initial_delay=0)), QUESTION, thread())
     assert (verdict(result), model.calls) == ((LIMIT, "deadline"), 1)
     assert [message.type for message in result["messages"]] == ["human", "ai"]
 
@@ -162,9 +158,7 @@ def test_transient_retries_stop_at_a_lasting_error_and_before_the_deadline(mode,
     ):
         model = ScriptedModel([error])
         with pytest.raises(type(error)):
-            mode.invoke(
-                agent(model, Budget(deadline=60), TransientRetryMiddleware(**retry)), QUESTION, thread()
-            )
+            mode.invoke(agent(model, Budget(deadline=60), TransientRetryMiddleware(**retry)), QUESTION, thread())
         assert model.calls == 1
 
 
@@ -178,16 +172,12 @@ def test_a_flaky_tool_is_retried(mode, agent):
             raise errors.pop()
         return "rain"
 
-    graph = agent(
-        ScriptedModel([ASK, "Rain."]), THRICE, TransientRetryMiddleware(initial_interval=0), tools=[weather]
-    )
+    graph = agent(ScriptedModel([ASK, "Rain."]), THRICE, TransientRetryMiddleware(initial_interval=0), tools=[weather])
     result = mode.invoke(graph, QUESTION, thread())
     assert (result["messages"][2].text, figures(result)) == ("rain", ("completed", None, 2, 200, 1))
 
 
-@pytest.mark.parametrize(
-    "retry", [TransientRetryMiddleware(initial_interval=0), ToolRetryMiddleware(initial_delay=0)]
-)
+@pytest.mark.parametrize("retry", [TransientRetryMiddleware(initial_interval=0), ToolRetryMiddleware(initial_delay=0)])
 def test_a_refund_whose_reply_is_lost_is_paid_once(mode, agent, retry):
     paid = []
 
@@ -333,9 +323,7 @@ def test_two_questions_in_one_step(mode, agent):
     budgets = iter([Budget(tokens=0)])
     model, config = runaway(), thread()
     graph = agent(model, lambda state: next(budgets, Budget(attempts=1)), ask=True)
-    results = [
-        mode.invoke(graph, given, config) for given in (QUESTION, Command(resume=True), Command(resume=False))
-    ]
+    results = [mode.invoke(graph, given, config) for given in (QUESTION, Command(resume=True), Command(resume=False))]
     assert [figures(result)[1:4] for result in results] == [
         ("tokens", 0, 0),
         ("attempts", 1, 100),
@@ -346,9 +334,7 @@ def test_two_questions_in_one_step(mode, agent):
 
 def test_a_sub_agents_approvals_lose_no_tokens(mode, agent):
     inner, outer, config = ScriptedModel([ASK, ASK, "Found."]), ScriptedModel([RESEARCH, "Done."]), thread()
-    tools = [
-        delegating(create_agent(inner, [weather], middleware=[HumanInTheLoopMiddleware({"weather": True})]))
-    ]
+    tools = [delegating(create_agent(inner, [weather], middleware=[HumanInTheLoopMiddleware({"weather": True})]))]
     graph = agent(outer, Budget(), tools=tools)
     results = [mode.invoke(graph, given, config) for given in (QUESTION, APPROVE, APPROVE)]
     assert figures(results[-1]) == ("completed", None, 2, inner.tokens_served + outer.tokens_served, 3)
@@ -397,9 +383,7 @@ def test_a_retry_around_it_does_not_swallow_a_wiring_mistake(mode, budget, ask, 
 
 def test_the_model_calls_of_wrappers_are_counted(mode, agent):
     model, emulating = runaway(), ScriptedModel(["Rain."])
-    result = mode.invoke(
-        agent(model, Budget(tokens=650), LLMToolEmulator(model=emulating)), QUESTION, thread()
-    )
+    result = mode.invoke(agent(model, Budget(tokens=650), LLMToolEmulator(model=emulating)), QUESTION, thread())
     assert report(result).tokens == model.tokens_served + emulating.tokens_served == 500
 
 
@@ -407,25 +391,19 @@ def test_a_sub_agents_tool_calls_are_held_to_the_budget(mode, agent):
     ran = []
     counted = tool("weather", description="Counts.")(lambda city: ran.append(city))
     tools = [delegating(create_agent(runaway(), [counted]))]
-    found = report(
-        mode.invoke(agent(ScriptedModel([RESEARCH]), Budget(tool_calls=5), tools=tools), QUESTION, thread())
-    )
+    found = report(mode.invoke(agent(ScriptedModel([RESEARCH]), Budget(tool_calls=5), tools=tools), QUESTION, thread()))
     assert (found.reason, found.tool_calls, len(ran)) == ("tool_calls", 5, 4)
 
 
 def test_a_sub_agents_approvals_do_not_refill_its_attempts(mode, agent):
     inner, config = runaway(), thread()
-    tools = [
-        delegating(create_agent(inner, [weather], middleware=[HumanInTheLoopMiddleware({"weather": True})]))
-    ]
+    tools = [delegating(create_agent(inner, [weather], middleware=[HumanInTheLoopMiddleware({"weather": True})]))]
     graph = agent(ScriptedModel([RESEARCH]), THRICE, tools=tools)
     results = [mode.invoke(graph, given, config) for given in (QUESTION, APPROVE, APPROVE, APPROVE)]
     assert (verdict(results[-1]), inner.calls) == ((LIMIT, "attempts"), 3)
 
 
-@pytest.mark.parametrize(
-    ("replies", "expected"), [([], (LIMIT, "attempts", 5)), (["Done."], ("completed", None, 3))]
-)
+@pytest.mark.parametrize(("replies", "expected"), [([], (LIMIT, "attempts", 5)), (["Done."], ("completed", None, 3))])
 def test_agents_that_hand_over_to_each_other(mode, replies, expected):
     def handing_to(other, script):
         @tool

@@ -70,9 +70,7 @@ def test_a_notice_of_ones_own(mode, message):
 def test_a_last_answer_is_metered_and_never_leaves_a_call_open(mode, reply, text, tokens):
     prompts = []
     writer = ScriptedModel(lambda messages: prompts.append(messages) or reply)
-    result = mode.invoke(
-        looping(mode, runaway(), ONCE, stop=stop_node(model=writer, message="Sorry.")), QUESTION
-    )
+    result = mode.invoke(looping(mode, runaway(), ONCE, stop=stop_node(model=writer, message="Sorry.")), QUESTION)
     last = result["messages"][-1]
     assert (last.text, last.response_metadata["bounded"]["reason"]) == (text, "attempts")
     assert (report(result).tokens, len(prompts)) == (tokens, 1)
@@ -86,9 +84,7 @@ def test_a_history_under_another_key(mode):
 
     builder = StateGraph(Chat).add_node("llm", mode.node(lambda state: {"chat": [asking("a", "b")]}))
     builder.add_node("stop", stop_node()).add_edge(START, "llm")
-    builder.add_conditional_edges(
-        "llm", bounded_router(lambda s: "llm", Budget(tool_calls=1), on_exhausted="stop")
-    )
+    builder.add_conditional_edges("llm", bounded_router(lambda s: "llm", Budget(tool_calls=1), on_exhausted="stop"))
     result = mode.invoke(builder.compile(), {})
     assert (outline(result["chat"]), report(result).reason) == (
         ["ai", "a: Not run", "b: Not run", "ai"],
@@ -127,9 +123,7 @@ def failing_tools(mode, error, goto="stop"):
         """Fails."""
         raise error
 
-    builder = (
-        StateGraph(State).add_node("llm", metered(model_node(mode, runaway()))).add_node("stop", stop_node())
-    )
+    builder = StateGraph(State).add_node("llm", metered(model_node(mode, runaway()))).add_node("stop", stop_node())
     builder.add_node("tools", ToolNode([weather]), error_handler=failure_handler(goto=goto))
     builder.add_conditional_edges("llm", bounded_router(lambda state: "tools", Budget(), on_exhausted="stop"))
     return builder.add_edge(START, "llm").add_edge("tools", "llm").compile()
@@ -164,9 +158,7 @@ def test_a_second_history_beside_messages(mode):
 
     builder = StateGraph(Two).add_node("llm", mode.node(lambda state: {"research": [asking("a", "b")]}))
     builder.add_node("stop", stop_node()).add_edge(START, "llm")
-    builder.add_conditional_edges(
-        "llm", bounded_router(lambda s: "llm", Budget(tool_calls=1), on_exhausted="stop")
-    )
+    builder.add_conditional_edges("llm", bounded_router(lambda s: "llm", Budget(tool_calls=1), on_exhausted="stop"))
     result = mode.invoke(builder.compile(), QUESTION)
     assert (outline(result["research"]), len(result["messages"])) == (
         ["ai", "a: Not run", "b: Not run", "ai"],
@@ -180,7 +172,5 @@ def test_a_history_with_another_reducer_or_none(mode, kind):
         messages: kind
 
     builder = StateGraph(Plain).add_sequence([("start", start_node()), ("stop", stop_node())])
-    result = mode.invoke(
-        builder.add_edge(START, "start").compile(), {"messages": [asking("a"), HumanMessage(HUMAN)]}
-    )
+    result = mode.invoke(builder.add_edge(START, "start").compile(), {"messages": [asking("a"), HumanMessage(HUMAN)]})
     assert outline(result["messages"]) == ["ai", "a: Result unknown", "human", "ai"]

@@ -55,24 +55,18 @@ def test_a_round_starts_only_if_one_more_would_fit(mode, tokens, rounds):
 def test_cost_is_not_tripped_by_rounding(mode):
     builder = StateGraph(Trail).add_node("work", metered(mode.node(lambda state: spend(cost=0.1))))
     builder.add_edge(START, "work")
-    builder.add_conditional_edges(
-        "work", bounded_router(lambda s: "work", Budget(cost=0.3), on_exhausted=END)
-    )
+    builder.add_conditional_edges("work", bounded_router(lambda s: "work", Budget(cost=0.3), on_exhausted=END))
     found = report(mode.invoke(builder.compile(), {}))
     assert (found.reason, found.attempts, found.cost) == ("cost", 3, pytest.approx(0.3))
 
 
 def test_work_before_the_loop_is_not_taken_for_a_round(mode):
     builder = chain(mode, ("plan", 500), ("draft", 100), "check")
-    builder.add_conditional_edges(
-        "check", bounded_router(lambda s: "draft", Budget(tokens=800), on_exhausted=END)
-    )
+    builder.add_conditional_edges("check", bounded_router(lambda s: "draft", Budget(tokens=800), on_exhausted=END))
     assert figures(mode.invoke(builder.compile(), {}))[:4] == ("limit_reached", "tokens", 3, 800)
 
 
-@pytest.mark.parametrize(
-    "deadline", [25, timedelta(seconds=25), lambda: datetime.now(UTC) + timedelta(seconds=25)]
-)
+@pytest.mark.parametrize("deadline", [25, timedelta(seconds=25), lambda: datetime.now(UTC) + timedelta(seconds=25)])
 def test_deadline(mode, advance, deadline):
     budget = Budget(deadline=deadline() if callable(deadline) else deadline)
     found = report(mode.invoke(spin(mode, budget, route=lambda state: advance(10) or "work").compile(), {}))
@@ -102,18 +96,14 @@ def test_a_batch_that_does_not_fit_is_not_started(mode, limit, ran, routers):
 def test_a_router_after_the_tools_counts_them_too(mode):
     builder = StateGraph(State).add_node("llm", model_node(mode, ScriptedModel(two_calls)))
     builder.add_node("tools", ToolNode([weather])).add_edge(START, "llm").add_edge("llm", "tools")
-    builder.add_conditional_edges(
-        "tools", bounded_router(lambda s: "llm", Budget(tool_calls=5), on_exhausted=END)
-    )
+    builder.add_conditional_edges("tools", bounded_router(lambda s: "llm", Budget(tool_calls=5), on_exhausted=END))
     assert figures(mode.invoke(builder.compile(), QUESTION)) == ("limit_reached", "tool_calls", 2, 0, 4)
 
 
 # A limit of n lets n - 1 nodes run.
 @pytest.mark.parametrize("limit", range(3, 12))
 def test_steps_use_all_that_the_recursion_limit_allows(mode, limit):
-    result = mode.invoke(
-        looping(mode, runaway(), Budget(attempts=None)), QUESTION, {"recursion_limit": limit}
-    )
+    result = mode.invoke(looping(mode, runaway(), Budget(attempts=None)), QUESTION, {"recursion_limit": limit})
     assert figures(result)[:3] == ("limit_reached", "steps", (limit - 1) // 2)
 
 
@@ -141,9 +131,7 @@ def test_a_budget_can_come_from_the_state(mode):
 
 def test_an_inner_loop_restarts_and_the_worst_latest_verdict_counts(mode):
     builder = chain(mode, "inner").add_node("outer", step("outer"))
-    builder.add_conditional_edges(
-        "inner", bounded_router(lambda s: "inner", Budget(attempts=2), on_exhausted="outer")
-    )
+    builder.add_conditional_edges("inner", bounded_router(lambda s: "inner", Budget(attempts=2), on_exhausted="outer"))
     again = bounded_router(lambda s: END if s["trail"].count("outer") == 3 else "inner", Budget())
     result = mode.invoke(builder.add_conditional_edges("outer", again).compile(), {})
     assert result["trail"] == ["inner", "inner", "outer"] * 3
@@ -174,9 +162,7 @@ def test_one_worker_that_leaves_does_not_restart_the_count(mode):
 
 def test_without_on_exhausted_it_raises_with_the_report(mode):
     graph, config = spin(mode, Budget(attempts=2), 100, on_exhausted=None).compile(InMemorySaver()), thread()
-    with pytest.raises(
-        BudgetExceeded, match="limit_reached: attempts, after 2 attempts, 200 tokens"
-    ) as caught:
+    with pytest.raises(BudgetExceeded, match="limit_reached: attempts, after 2 attempts, 200 tokens") as caught:
         mode.invoke(graph, {}, config)
     assert pickle.loads(pickle.dumps(caught.value)).report == caught.value.report
     assert figures(graph.get_state(config)) == ("limit_reached", "attempts", 2, 200, 0)
@@ -192,9 +178,7 @@ def test_on_exhausted_by_reason(mode, budget, last):
 def test_raise_for_outcome(mode):
     def ending(label):
         routing = {"done": "ok", "failed": "no", "path_map": {"ok": END, "no": END, "work": "work"}}
-        return report(
-            mode.invoke(spin(mode, Budget(attempts=1), 0, lambda s: label, **routing).compile(), {})
-        )
+        return report(mode.invoke(spin(mode, Budget(attempts=1), 0, lambda s: label, **routing).compile(), {}))
 
     assert ending("ok").raise_for_outcome() is None
     with pytest.raises(RunFailed, match="failed: no"):

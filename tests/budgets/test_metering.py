@@ -52,11 +52,7 @@ def model():
 
 
 def test_every_way_to_call_a_model_is_counted_once(mode, model):
-    plain = (
-        StateGraph(MessagesState)
-        .add_node("a", metered(lambda s: model.invoke("a") and None))
-        .add_edge(START, "a")
-    )
+    plain = StateGraph(MessagesState).add_node("a", metered(lambda s: model.invoke("a") and None)).add_edge(START, "a")
 
     @metered
     @mode.node
@@ -144,9 +140,7 @@ def test_outside_a_graph(mode, model):
 
 
 def test_a_metered_node_needs_the_mixin(mode):
-    builder = (
-        StateGraph(MessagesState).add_node("a", metered(mode.node(lambda state: None))).add_edge(START, "a")
-    )
+    builder = StateGraph(MessagesState).add_node("a", metered(mode.node(lambda state: None))).add_edge(START, "a")
     with pytest.raises(UsageError, match="BoundedState"):
         mode.invoke(builder.compile(), QUESTION)
 
@@ -167,9 +161,7 @@ def test_bounded_refuses_another_call(mode, model):
 
 
 def test_a_handler_records_the_refusal(mode, model):
-    result = run(
-        mode, bounded(Budget(tokens=300))(mode.node(greedy(model))), error_handler=failure_handler(goto=END)
-    )
+    result = run(mode, bounded(Budget(tokens=300))(mode.node(greedy(model))), error_handler=failure_handler(goto=END))
     assert figures(result) == ("limit_reached", "tokens", 0, 300, 0)
 
 
@@ -236,17 +228,13 @@ def test_under_langgraphs_node_timeout(model):
         await model.ainvoke("x")
 
     builder = alone(metered(node), timeout=30)
-    builder.add_conditional_edges(
-        "node", bounded_router(lambda s: "node", Budget(tokens=200), on_exhausted=END)
-    )
+    builder.add_conditional_edges("node", bounded_router(lambda s: "node", Budget(tokens=200), on_exhausted=END))
     assert figures(asyncio.run(builder.compile().ainvoke({})))[1:4] == ("tokens", 2, 200)
 
 
 def fanned_out(worker, count):
     builder = StateGraph(Trail).add_node("worker", worker)
-    return builder.add_conditional_edges(
-        START, lambda state: [Send("worker", n) for n in range(count)]
-    ).compile()
+    return builder.add_conditional_edges(START, lambda state: [Send("worker", n) for n in range(count)]).compile()
 
 
 @pytest.fixture
@@ -331,9 +319,7 @@ def test_retrying_sees_a_deadline_that_is_not_around_it(mode, held_by):
 
 def test_a_node_after_the_loop_is_not_under_its_deadline(mode):
     builder = chain(mode, "work").add_node("after", lambda state: {"trail": [remaining()]})
-    router = bounded_router(
-        lambda s: "work", Budget(deadline=0), on_exhausted="after", path_map=["work", "after"]
-    )
+    router = bounded_router(lambda s: "work", Budget(deadline=0), on_exhausted="after", path_map=["work", "after"])
     assert mode.invoke(builder.add_conditional_edges("work", router).compile(), {})["trail"][-1] == (
         None,
         None,

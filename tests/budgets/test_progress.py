@@ -32,9 +32,7 @@ def ending(mode, graph, config=None):
 @pytest.mark.parametrize("length", range(1, 7))
 def test_cycles_of_up_to_five_rounds(mode, form, length):
     model = cycling(*(tool_call("weather", city=f"city {n}") for n in range(length)))
-    assert ending(mode, form(mode, model, BUDGET)) == (
-        ("no_progress", 3 * length) if length <= 5 else ("attempts", 24)
-    )
+    assert ending(mode, form(mode, model, BUDGET)) == (("no_progress", 3 * length) if length <= 5 else ("attempts", 24))
 
 
 @both_forms

@@ -22,8 +22,7 @@ class Shape:
         self.mode, self.model = mode, ScriptedModel(["Fine."])
         self.before = [rng.randint(0, 3) for _ in range(rng.randint(0, 2))]
         self.body = [
-            (rng.choice(["plain", "retried", "subgraph", "fan"]), rng.randint(0, 2))
-            for _ in range(rng.randint(0, 3))
+            (rng.choice(["plain", "retried", "subgraph", "fan"]), rng.randint(0, 2)) for _ in range(rng.randint(0, 3))
         ]
         self.last_calls, self.exits = rng.randint(1, 2), rng.randint(1, 3)
         self.is_command, self.succeeds_at = rng.random() < 0.3, rng.choice([None, None, rng.randint(1, 6)])
@@ -56,8 +55,7 @@ class Shape:
         stages = [("plain", calls) for calls in self.before] + self.body
         names = [f"n{index}" for index in range(len(stages))] + ["last"]
         ways_in = [
-            [Send(name, {})] * 3 if kind == "fan" else name
-            for name, (kind, _) in zip(names, stages, strict=False)
+            [Send(name, {})] * 3 if kind == "fan" else name for name, (kind, _) in zip(names, stages, strict=False)
         ]
         self.entry, entry_name = [*ways_in, "last"][len(self.before)], names[len(self.before)]
         for source, name, way in zip([START, *names], names, [*ways_in, "last"], strict=False):

@@ -22,9 +22,7 @@ def test_invoke(mode, provider):
     assert (found.tokens, found.estimated, found.cost) == (100, False, pytest.approx(GPT_4O_CALL))
 
 
-@pytest.mark.parametrize(
-    ("asked", "sent"), [(True, None), (True, "running"), (False, "running"), (False, None)]
-)
+@pytest.mark.parametrize(("asked", "sent"), [(True, None), (True, "running"), (False, "running"), (False, None)])
 def test_streaming(mode, provider, asked, sent):
     provider.stream_usage = sent
     graph = graph_of(metered(model_node(mode, provider.openai(stream_usage=asked))))
@@ -84,9 +82,7 @@ def test_a_price_of_ones_own(mode):
 
 def test_a_model_without_a_price(mode):
     model = runaway(model_name="no-such-model")
-    assert report(mode.invoke(looping(mode, model, Budget(attempts=1)), QUESTION)).unpriced == [
-        "no-such-model"
-    ]
+    assert report(mode.invoke(looping(mode, model, Budget(attempts=1)), QUESTION)).unpriced == ["no-such-model"]
     for graph in (
         looping(mode, model, Budget(cost=1)),
         graph_of(bounded(Budget(cost=1))(model_node(mode, model))),

@@ -148,18 +148,14 @@ def test_the_route_gets_what_langgraph_injects_and_its_own_schema(mode):
 
 
 def test_a_runnable_can_be_the_route(mode):
-    builder = spin(
-        mode, TWICE, 0, RunnableLambda(judge), done="accept", path_map={"retry": "work", "accept": END}
-    )
+    builder = spin(mode, TWICE, 0, RunnableLambda(judge), done="accept", path_map={"retry": "work", "accept": END})
     graph = builder.compile()
     assert (verdict(mode.invoke(graph, {})), edges(graph)) == (("limit_reached", "attempts"), {"work", END})
 
 
 def test_a_router_on_start_sees_the_fresh_run(mode):
     builder = StateGraph(Trail).add_node("work", step("work", 5))
-    builder.add_conditional_edges(
-        START, bounded_router(lambda s: "work", Budget(deadline=0), on_exhausted=END)
-    )
+    builder.add_conditional_edges(START, bounded_router(lambda s: "work", Budget(deadline=0), on_exhausted=END))
     result = mode.invoke(builder.compile(), {})
     assert (result["trail"], verdict(result)) == ([], ("limit_reached", "deadline"))
 
@@ -191,19 +187,13 @@ def test_an_unmetered_loop_is_refused_though_its_tool_node_is_metered(mode, budg
 
 
 def test_a_router_before_the_metered_node_is_not_refused(mode):
-    builder = (
-        StateGraph(Trail).add_node("gate", lambda state: None).add_node("work", metered(step("work", 100)))
-    )
+    builder = StateGraph(Trail).add_node("gate", lambda state: None).add_node("work", metered(step("work", 100)))
     builder.add_edge(START, "gate").add_edge("work", "gate")
-    builder.add_conditional_edges(
-        "gate", bounded_router(lambda s: "work", Budget(tokens=250), on_exhausted=END)
-    )
+    builder.add_conditional_edges("gate", bounded_router(lambda s: "work", Budget(tokens=250), on_exhausted=END))
     assert figures(mode.invoke(builder.compile(), {}))[1:4] == ("tokens", 3, 200)
 
 
-@pytest.mark.parametrize(
-    "routing", [{"on_exhausted": END}, {"on_exhausted": {"steps": END, "default": "stop"}}]
-)
+@pytest.mark.parametrize("routing", [{"on_exhausted": END}, {"on_exhausted": {"steps": END, "default": "stop"}}])
 def test_ending_on_a_pending_tool_call_is_refused_at_the_first(mode, routing):
     model = runaway()
     with pytest.raises(UsageError, match="stop_node"):
@@ -254,12 +244,8 @@ def test_a_command_is_checked_as_a_router_is(mode):
 def test_a_commands_progress_sees_its_update(mode):
     node = mode.node(lambda state: Command(update={"trail": ["x"]}, goto="work"))
     seen = []
-    bound = bounded_command(
-        Budget(repeats=2), on_exhausted=END, progress=lambda s: seen.append(len(s["trail"]))
-    )
-    result = mode.invoke(
-        StateGraph(Trail).add_node("work", bound(node)).add_edge(START, "work").compile(), {}
-    )
+    bound = bounded_command(Budget(repeats=2), on_exhausted=END, progress=lambda s: seen.append(len(s["trail"])))
+    result = mode.invoke(StateGraph(Trail).add_node("work", bound(node)).add_edge(START, "work").compile(), {})
     assert (seen, verdict(result)) == ([1, 2], ("limit_reached", "no_progress"))
 
 
@@ -276,9 +262,7 @@ def test_handoffs_between_subgraphs_are_the_parents_loop(mode):
         bound = bounded_command(Budget(attempts=3), on_exhausted="stop")
         return StateGraph(Trail).add_node("talk", bound(node)).add_edge(START, "talk").compile()
 
-    builder = (
-        StateGraph(Trail).add_node("a", agent("b")).add_node("b", agent("a")).add_node("stop", step("stop"))
-    )
+    builder = StateGraph(Trail).add_node("a", agent("b")).add_node("b", agent("a")).add_node("stop", step("stop"))
     result = mode.invoke(builder.add_edge(START, "a").compile(), {})
     assert (figures(result), result["trail"]) == (("limit_reached", "attempts", 5, 50, 0), ["stop"])
 
@@ -297,9 +281,7 @@ def test_commands_that_declare_nothing_complete(mode):
     assert verdict(mode.invoke(builder.compile(), {})) == ("completed", None)
 
 
-@pytest.mark.parametrize(
-    ("label", "expected"), [("no", ("failed", "no")), ("again", ("limit_reached", "attempts"))]
-)
+@pytest.mark.parametrize(("label", "expected"), [("no", ("failed", "no")), ("again", ("limit_reached", "attempts"))])
 def test_one_workers_verdict_outlasts_the_others_rounds(mode, label, expected):
     def work(job):
         if job["left"] is None:

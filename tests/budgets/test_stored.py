@@ -36,9 +36,7 @@ def test_a_killed_run_resumes_with_what_was_left(tmp_path, form, kind):
 
 def test_a_stored_tally_of_version_1_is_reported_whole():
     found = report({"bounded_tally": STORED["subgraph that was stopped"]})
-    assert (
-        str(found) == "failed: write_unknown (refund), after 5 attempts, about 1,300 tokens, $0.7500, 12.4 s"
-    )
+    assert str(found) == "failed: write_unknown (refund), after 5 attempts, about 1,300 tokens, $0.7500, 12.4 s"
     assert (found.tool_calls, found.unpriced, found.nodes["llm"].tokens) == (4, ["local"], 300)
     assert [(loop.attempts, loop.outcome) for loop in found.loops.values()] == [
         (2, "failed"),
@@ -57,16 +55,11 @@ def test_a_stored_tally_of_version_1_is_reported_whole():
 )
 def test_a_run_stored_in_version_1_resumes(mode, budget, expected):
     saver, config = InMemorySaver(), thread()
-    mode.invoke(
-        looping(mode, runaway(), Budget(), checkpointer=saver), QUESTION, config, interrupt_before=["tools"]
-    )
+    mode.invoke(looping(mode, runaway(), Budget(), checkpointer=saver), QUESTION, config, interrupt_before=["tools"])
     saved = saver.get_tuple(config)
     saved.checkpoint["channel_values"]["bounded_tally"] = STORED["three rounds in"]
     saver.put(saved.config, saved.checkpoint, saved.metadata, saved.checkpoint["channel_versions"])
-    assert (
-        figures(mode.invoke(looping(mode, runaway(), budget, checkpointer=saver), None, config))[1:]
-        == expected
-    )
+    assert figures(mode.invoke(looping(mode, runaway(), budget, checkpointer=saver), None, config))[1:] == expected
 
 
 def test_an_unfinished_step_stored_in_version_1_resumes(mode):

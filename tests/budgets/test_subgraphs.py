@@ -86,9 +86,7 @@ def test_subgraphs_reached_by_send_share_the_run_without_the_keys(mode):
 
 def test_a_loop_around_a_subgraph(mode):
     builder = around(mode, spin(mode, Budget(attempts=2), 10).compile())
-    builder.add_conditional_edges(
-        "sub", bounded_router(lambda s: "sub", Budget(tokens=170), on_exhausted=END)
-    )
+    builder.add_conditional_edges("sub", bounded_router(lambda s: "sub", Budget(tokens=170), on_exhausted=END))
     found = report(mode.invoke(builder.compile(), {}))
     assert (found.tokens, found.loops["sub"].attempts, found.loops["sub/work"].attempts) == (160, 3, 6)
 
@@ -170,9 +168,7 @@ def test_a_stop_mark_reaches_the_parents_router(mode):
 
 
 @pytest.mark.parametrize("concurrency", [1, 3, 10])
-@pytest.mark.parametrize(
-    ("tokens", "expected"), [(1000, ("limit_reached", 1000)), (2400, ("completed", 2400))]
-)
+@pytest.mark.parametrize(("tokens", "expected"), [(1000, ("limit_reached", 1000)), (2400, ("completed", 2400))])
 def test_parallel_subgraphs_use_a_shared_budget_exactly(mode, concurrency, tokens, expected):
     inner = spin(mode, Budget(tokens=tokens), 100, lambda state: END if len(state["trail"]) == 3 else "work")
     builder = StateGraph(Trail).add_node("sub", inner.compile())

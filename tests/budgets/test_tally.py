@@ -74,9 +74,7 @@ def test_new_input_after_an_abandoned_run(mode):
 
 
 def test_a_turn_that_meets_no_router_does_not_report_the_last_one(mode):
-    builder = (
-        StateGraph(Trail).add_node("work", metered(step("work", 5))).add_node("chat", lambda state: None)
-    )
+    builder = StateGraph(Trail).add_node("work", metered(step("work", 5))).add_node("chat", lambda state: None)
     builder.add_conditional_edges(START, lambda state: "chat" if state["trail"] else "work")
     builder.add_conditional_edges("work", bounded_router(lambda s: "work", THRICE, on_exhausted=END))
     graph, config = builder.compile(InMemorySaver()), thread()
@@ -118,9 +116,7 @@ def test_an_edit_is_not_a_round_and_does_not_stop_on_steps(mode):
 def test_an_edit_can_end_the_loop(mode):
     graph, config = approving(mode, runaway()), thread()
     reply = mode.invoke(graph, QUESTION, config)["messages"][-1]
-    graph.update_state(
-        config, {"messages": [reply.model_copy(update={"tool_calls": [], "content": "Rain."})]}
-    )
+    graph.update_state(config, {"messages": [reply.model_copy(update={"tool_calls": [], "content": "Rain."})]})
     assert figures(graph.get_state(config))[:4] == ("completed", None, 1, 100)
 
 
@@ -162,9 +158,7 @@ def test_failed_attempts_keep_their_tokens_and_are_one_round(mode):
             raise ConnectionError
         return {"messages": [reply]}
 
-    graph = looping(
-        mode, model, THRICE, meter=lambda _: metered(mode.node(flaky)), llm={"retry_policy": AT_ONCE}
-    )
+    graph = looping(mode, model, THRICE, meter=lambda _: metered(mode.node(flaky)), llm={"retry_policy": AT_ONCE})
     assert figures(mode.invoke(graph, QUESTION))[2:4] == (3, model.tokens_served) == (3, 900)
 
 
@@ -237,9 +231,7 @@ def test_the_stream_of_updates_is_that_of_the_plain_graph(mode, saver):
 
     model = runaway()
     model.script = [*model.script, "Rain."]
-    assert shape(bounded_router(tools_condition, THRICE), metered) == shape(
-        tools_condition, lambda node: node
-    )
+    assert shape(bounded_router(tools_condition, THRICE), metered) == shape(tools_condition, lambda node: node)
 
 
 class Model(BoundedPydanticState):

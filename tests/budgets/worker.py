@@ -30,9 +30,7 @@ def main(path, form, kind, dies_at):
 
     async def arun():
         async with AsyncSqliteSaver.from_conn_string(path) as saver:
-            return await build(mode, model, BUDGET, checkpointer=saver).ainvoke(
-                given, CONFIG, durability="sync"
-            )
+            return await build(mode, model, BUDGET, checkpointer=saver).ainvoke(given, CONFIG, durability="sync")
 
     if mode.is_async:
         result = asyncio.run(arun())

@@ -146,9 +146,7 @@ def test_a_state_that_is_sent_on_is_this_calls_own(mode, cache):
 def test_an_update_that_equals_the_old_value_is_still_replayed(mode):
     calls = []
     graph = one_node(cached("question")(mode.node(lambda state: calls.append(1) or {"approved": False})))
-    assert [mode.invoke(graph, {"question": 1, "approved": old})["approved"] for old in (False, True)] == [
-        False
-    ] * 2
+    assert [mode.invoke(graph, {"question": 1, "approved": old})["approved"] for old in (False, True)] == [False] * 2
     assert len(calls) == 1
 
 
@@ -313,9 +311,7 @@ def test_langgraph_still_reads_and_injects_everything(mode):
     ) -> Command[Literal["next"]]:
         """Look it up."""
         writer("working")
-        return Command(
-            update={"answer": (config["configurable"]["thread_id"], runtime.store is store)}, goto="next"
-        )
+        return Command(update={"answer": (config["configurable"]["thread_id"], runtime.store is store)}, goto="next")
 
     assert (look_up.__doc__, inspect.iscoroutinefunction(look_up)) == ("Look it up.", mode.is_async)
     assert typing.get_type_hints(look_up)["state"] is Question

@@ -12,9 +12,7 @@ from .graphs import Chat, one_node, thread
 def history(tag):
     usage = {"input_tokens": 1, "output_tokens": 1, "total_tokens": 2}
     calls = [{"name": "search", "args": {"n": n}, "id": f"{tag}-call-{n}"} for n in (1, 2)]
-    request = AIMessage(
-        "", tool_calls=calls, id=f"{tag}-2", usage_metadata=usage, response_metadata={"by": tag}
-    )
+    request = AIMessage("", tool_calls=calls, id=f"{tag}-2", usage_metadata=usage, response_metadata={"by": tag})
     return [HumanMessage("Hi", id=f"{tag}-1"), request]
 
 
@@ -95,9 +93,7 @@ def test_tool_results_for_another_number_of_calls_are_a_miss(mode, cache):
 
 def test_a_worker_that_is_sent_a_tool_call_answers_that_call(mode):
     calls = []
-    worker = cached("name", "args")(
-        mode.node(lambda call: calls.append(1) or ToolMessage("", tool_call_id=call["id"]))
-    )
+    worker = cached("name", "args")(mode.node(lambda call: calls.append(1) or ToolMessage("", tool_call_id=call["id"])))
     answers = [mode.call(worker, history(tag)[-1].tool_calls[0]).tool_call_id for tag in ("ann", "bob")]
     assert (answers, len(calls)) == (["ann-call-1", "bob-call-1"], 1)
 

@@ -81,9 +81,7 @@ def test_a_failure_reaches_only_its_own_caller(mode):
 
 def test_waiters_compute_their_own_if_the_result_cannot_be_stored(mode):
     calls = []
-    results = at_once(
-        mode, one_node(slow_node(mode.is_async, calls, result=lambda: {"answer": threading.Lock()}))
-    )
+    results = at_once(mode, one_node(slow_node(mode.is_async, calls, result=lambda: {"answer": threading.Lock()})))
     assert len({id(result["answer"]) for result in results}) == len(calls) == CALLERS
 
 

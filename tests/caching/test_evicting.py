@@ -92,9 +92,7 @@ def test_many_threads_at_once():
         sys.setswitchinterval(interval)
 
 
-@pytest.mark.parametrize(
-    ("size", "error"), [(0, ValueError), (None, TypeError), (1.5, TypeError), (True, TypeError)]
-)
+@pytest.mark.parametrize(("size", "error"), [(0, ValueError), (None, TypeError), (1.5, TypeError), (True, TypeError)])
 def test_bad_sizes(size, error):
     with pytest.raises(error, match="maxsize"):
         EvictingCache(maxsize=size)

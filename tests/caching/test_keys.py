@@ -35,9 +35,7 @@ def test_distinct_values_have_distinct_keys():
 def test_keys_match_across_processes_with_other_hash_seeds():
     command = [sys.executable, "-c", "from tests.caching.values import print_keys; print_keys()"]
     children = [
-        subprocess.Popen(
-            command, cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": number}, stdout=subprocess.PIPE
-        )
+        subprocess.Popen(command, cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": number}, stdout=subprocess.PIPE)
         for number in ("1", "2")
     ]
     assert [json.loads(child.communicate()[0]) for child in children] == [keys(), keys()]
@@ -89,9 +87,7 @@ def neighbours(recipe):
         yield from ((other, children) for other in SHAPES)
         yield from [(shape, children[::-1]), (shape, children[1:]), (shape, (recipe,))]
         for index, child in enumerate(children):
-            yield from (
-                (shape, (*children[:index], new, *children[index + 1 :])) for new in neighbours(child)
-            )
+            yield from ((shape, (*children[:index], new, *children[index + 1 :])) for new in neighbours(child))
 
 
 @seed(5)
@@ -106,12 +102,8 @@ def test_keys_are_equal_exactly_if_the_values_are(recipe):
 
 
 def exchange(ids, answered, **fields):
-    calls = [
-        {"name": "weather", "args": {"city": city}, "id": id_} for city, id_ in zip("ab", ids, strict=True)
-    ]
-    blocks = [
-        {"type": "tool_use", "id": call["id"], "name": "weather", "input": call["args"]} for call in calls
-    ]
+    calls = [{"name": "weather", "args": {"city": city}, "id": id_} for city, id_ in zip("ab", ids, strict=True)]
+    blocks = [{"type": "tool_use", "id": call["id"], "name": "weather", "input": call["args"]} for call in calls]
     raw = [{"id": id_, "type": "function", "function": {"name": "weather"}} for id_ in ids]
     return [
         HumanMessage("Weather?", id=ids[0]),

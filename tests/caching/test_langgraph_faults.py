@@ -54,9 +54,7 @@ def test_counters_and_dict_order_make_the_default_key_miss(mode, policy, expecte
     assert len(calls) == expected
 
 
-@pytest.mark.parametrize(
-    ("scoped", "expected"), [(False, ["ann", "ann", "ann"]), (True, ["ann", "bob", "ann"])]
-)
+@pytest.mark.parametrize(("scoped", "expected"), [(False, ["ann", "ann", "ann"]), (True, ["ann", "bob", "ann"])])
 def test_one_user_gets_anothers_result_but_not_with_a_scope(mode, scoped, expected):
     calls = []
 

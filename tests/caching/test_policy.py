@@ -64,9 +64,7 @@ def test_it_keys_a_task(fields, expected):
 
 
 @pytest.mark.parametrize("make", [cache_policy, cached])
-@pytest.mark.parametrize(
-    "ttl", [0, -1, float("nan"), float("inf"), 10**400, timedelta(0), "60", True], ids=type
-)
+@pytest.mark.parametrize("ttl", [0, -1, float("nan"), float("inf"), 10**400, timedelta(0), "60", True], ids=type)
 def test_bad_ttl(make, ttl):
     with pytest.raises(TypeError if isinstance(ttl, str | bool) else ValueError, match="ttl"):
         make("question", ttl=ttl)

@@ -108,9 +108,7 @@ class Update(BaseModel):
 
 
 def test_a_model_as_update_does_not_write_its_unset_fields(mode, cache, events):
-    graph = one_node(
-        cached("question", cache=cache, name="n")(mode.node(lambda s: Update(answer="b"))), Update
-    )
+    graph = one_node(cached("question", cache=cache, name="n")(mode.node(lambda s: Update(answer="b"))), Update)
     assert [mode.invoke(graph, {"question": "a"}) for _ in range(2)] == [{"question": "a", "answer": "b"}] * 2
     assert len(events("cache_hit")) == 1
 

@@ -83,9 +83,7 @@ def test_a_native_hit_does_not_replay_the_tokens(mode):
 
 def after_wasting(node):
     waste = metered(lambda state: spend(tokens=state["wasted"]))
-    return (
-        StateGraph(State).add_sequence([("waste", waste), ("node", node)]).add_edge(START, "waste").compile()
-    )
+    return StateGraph(State).add_sequence([("waste", waste), ("node", node)]).add_edge(START, "waste").compile()
 
 
 @either_order
@@ -118,9 +116,7 @@ def test_the_fallback_of_a_node_that_swallowed_a_refusal_is_not_cached(mode, cac
 def test_the_notice_of_a_stopped_inner_graph_is_not_cached(mode):
     model = ScriptedModel(["Again"])
     inner = endless_loop(asking(model), Budget(attempts=2))
-    function = cached("question")(
-        mode.node(lambda question: inner.invoke({"question": question})["messages"][-1])
-    )
+    function = cached("question")(mode.node(lambda question: inner.invoke({"question": question})["messages"][-1]))
     mode.call(function, "a"), mode.call(function, "a")
     assert model.calls == 4
 

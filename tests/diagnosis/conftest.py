@@ -29,9 +29,7 @@ def command(tmp_path):
     """Runs the installed command in a process of its own."""
 
     def run(*arguments, program=(COMMAND,)):
-        ran = subprocess.run(
-            [*program, *arguments], cwd=tmp_path, capture_output=True, text=True, check=False
-        )
+        ran = subprocess.run([*program, *arguments], cwd=tmp_path, capture_output=True, text=True, check=False)
         return Ran(ran.returncode, ran.stdout, ran.stderr)
 
     return run

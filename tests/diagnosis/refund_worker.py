@@ -29,9 +29,7 @@ class State(MessagesState, BoundedState):
 
 def main(fate, api):
     @tool
-    @idempotent(
-        "refund", ledger=open_ledger("sqlite:///writes.db"), key="order_id", scope="global", lease=0.5
-    )
+    @idempotent("refund", ledger=open_ledger("sqlite:///writes.db"), key="order_id", scope="global", lease=0.5)
     def refund(order_id: str) -> str:
         """Refund an order."""
         with open("paid", "a") as paid:

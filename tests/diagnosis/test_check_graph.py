@@ -59,9 +59,7 @@ def test_a_problem_is_plain_data():
     assert str(problem) == f"unbounded-loop: {problem.message}"
 
 
-@pytest.mark.parametrize(
-    ("given", "words"), [(None, "not NoneType"), ("a.py", "not str"), (build, "call it")]
-)
+@pytest.mark.parametrize(("given", "words"), [(None, "not NoneType"), ("a.py", "not str"), (build, "call it")])
 def test_anything_else_is_refused(given, words):
     with pytest.raises(TypeError, match=words):
         check_graph(given)

@@ -106,9 +106,7 @@ def test_json_has_each_field_and_nothing_that_the_module_printed(cli):
 
 
 def test_ignore(cli):
-    assert (
-        cli("check", "my_agent:graph", "--ignore", "unmetered", "--ignore", "unbounded-loop:spin").code == 0
-    )
+    assert cli("check", "my_agent:graph", "--ignore", "unmetered", "--ignore", "unbounded-loop:spin").code == 0
     assert cli("check", "my_agent:graph", "--ignore", "unmetered, unbounded-loop").code == 0
     assert cli("check", "my_agent:graph", "--ignore", "unbounded-loop:other").code == 1
     assert "The codes are" in cli("check", "my_agent:graph", "--ignore", "loop").refusal()
@@ -118,18 +116,14 @@ def test_ignore(cli):
 def test_a_project_elsewhere_with_packages_and_an_environment(cli, arguments):
     write("my app/libs/shared_graphs.py", GRAPHS)
     write("my app/src/my_app/__init__.py", "from .graph import graph")
-    write(
-        "my app/src/my_app/parts.py", "import os; KEY = os.environ['MY_KEY']; from shared_graphs import graph"
-    )
+    write("my app/src/my_app/parts.py", "import os; KEY = os.environ['MY_KEY']; from shared_graphs import graph")
     write(
         "my app/src/my_app/graph.py",
         "from .parts import graph; from my_app.parts import KEY; assert KEY == 'a b'",
     )
     write("my app/.env", '# Keys\nexport MY_KEY="a b"\n')
     graphs = {"file": "./src/my_app/graph.py:graph", "module": "my_app:graph", "web": "./web/agent.ts:graph"}
-    write(
-        "my app/langgraph.json", {"dependencies": [".", "./libs", "httpx"], "graphs": graphs, "env": ".env"}
-    )
+    write("my app/langgraph.json", {"dependencies": [".", "./libs", "httpx"], "graphs": graphs, "env": ".env"})
     ran = cli("check", "--json", *arguments)
     assert loops(ran) == ["file", "module"]
     assert "web is not checked" in ran.err

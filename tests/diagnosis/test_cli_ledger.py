@@ -102,9 +102,7 @@ def test_keys_stay_text(cli, shop):
         assert all(line.isprintable() for line in ran.out.split("\n"))
 
 
-@pytest.mark.parametrize(
-    "url", ["sqlite:///wirtes.db", "sqlite:///no/writes.db", "writes.db", "memory://", "x://"]
-)
+@pytest.mark.parametrize("url", ["sqlite:///wirtes.db", "sqlite:///no/writes.db", "writes.db", "memory://", "x://"])
 def test_a_mistyped_ledger_is_an_error_and_creates_nothing(cli, url):
     assert "error" in cli("ledger", "unknown", url).refusal()
     assert list(Path().iterdir()) == []

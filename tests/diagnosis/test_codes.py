@@ -179,9 +179,7 @@ def test_cached_router(mode):
 UNMETERED = {
     "nothing": lambda: build("a b>a", a=bounded("b", END, budget=TOKENS)),
     "a cost limit": lambda: build("a", a=bounded("a", END, budget=Budget(cost=1))),
-    "only before the loop": lambda: build(
-        "s>a", nodes={"s": metered(idle)}, a=bounded("a", END, budget=TOKENS)
-    ),
+    "only before the loop": lambda: build("s>a", nodes={"s": metered(idle)}, a=bounded("a", END, budget=TOKENS)),
     "only in the outer loop": lambda: build(
         "a b", nodes={"b": metered(idle)}, a=bounded("a", "b", done="b", budget=TOKENS), b=bounded("a", END)
     ),

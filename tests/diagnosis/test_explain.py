@@ -88,9 +88,7 @@ def answer_one_of_two(state):
 
 TWO_CALLS = AIMessage("", tool_calls=ASK.tool_calls + tool_call("fetch").tool_calls)
 ONE_ID = AIMessage(SECRET, tool_calls=[{"name": "search", "args": {"query": SECRET}, "id": "call_0"}])
-UNPARSED = AIMessage(
-    "", invalid_tool_calls=[{"name": "search", "args": SECRET, "id": "bad", "error": SECRET}]
-)
+UNPARSED = AIMessage("", invalid_tool_calls=[{"name": "search", "args": SECRET, "id": "bad", "error": SECRET}])
 
 RUNS = {
     "the model keeps asking": (lambda: tool_loop([ASK]), ASKED_AGAIN, "requests were the same"),
@@ -145,9 +143,7 @@ def test_the_three_causes_are_told_apart(case, limit, mode):
 
 def test_it_lists_steps_tools_and_ids(mode):
     graph = went_round(mode, tool_loop([ASK]), limit=3)
-    first, last = (
-        m.tool_calls[0]["id"] for m in graph.get_state(THREAD).values["messages"] if m.type == "ai"
-    )
+    first, last = (m.tool_calls[0]["id"] for m in graph.get_state(THREAD).values["messages"] if m.type == "ai")
     assert explain(graph, THREAD).partition("\n\n")[0].splitlines() == [
         "Steps:",
         "  step 0: input",
@@ -332,9 +328,7 @@ def test_the_result_of_version_two():
 
 
 def test_names_and_ids_stay_text():
-    text = explain(
-        [AIMessage("", tool_calls=[{"name": "a\x1b[2J\nb", "args": {}, "id": "\r\u202e" + "x" * 999}])]
-    )
+    text = explain([AIMessage("", tool_calls=[{"name": "a\x1b[2J\nb", "args": {}, "id": "\r\u202e" + "x" * 999}])])
     assert r"a\x1b[2J\nb (id \r\u202exxx" in text
     assert all(line.isprintable() and len(line) < 600 for line in text.split("\n"))
 

@@ -74,9 +74,7 @@ def stops_and_retries(mode):
     }
     graph = build("a b stop", nodes=nodes, a=bounded("a", END, on_exhausted="b")).compile()
     model = ScriptedModel([ConnectionResetError(SECRET), tool_call("search", query=SECRET)])
-    agent = create_agent(
-        model, [search], middleware=[BoundedMiddleware(Budget(repeats=2)), TransientRetryMiddleware()]
-    )
+    agent = create_agent(model, [search], middleware=[BoundedMiddleware(Budget(repeats=2)), TransientRetryMiddleware()])
     for each in (graph, agent):
         assert SECRET not in explain(mode.invoke(each, question))
     with suppress(ConnectionResetError):

@@ -35,9 +35,7 @@ def flaky(mode):
 def test_backoff_is_skipped_and_counts_as_working_time(layer, mode):
     model, node = flaky(mode)
     node = (
-        retrying(**BACKOFF)(node)
-        if layer == "retrying"
-        else {"action": node, "retry_policy": retry_policy(**BACKOFF)}
+        retrying(**BACKOFF)(node) if layer == "retrying" else {"action": node, "retry_policy": retry_policy(**BACKOFF)}
     )
     router = bounded("a", END, budget=Budget(attempts=1), on_exhausted=END)
     with virtual_clock() as clock:
@@ -59,9 +57,7 @@ def test_results_expire(keeper, mode):
     calls = []
     with virtual_clock() as clock, open_ledger("memory://") as ledger:
         guard = idempotent("w", ledger=ledger, key="key", scope="global", ttl=HOUR)
-        function = (guard if keeper == "ledger" else cached("key", ttl=HOUR))(
-            mode.node(lambda key: calls.append(key))
-        )
+        function = (guard if keeper == "ledger" else cached("key", ttl=HOUR))(mode.node(lambda key: calls.append(key)))
         for expected in (1, 1, 2):
             mode.call(function, "a")
             assert len(calls) == expected
@@ -73,13 +69,9 @@ def test_a_nodes_timeout_keeps_real_time():
         await asyncio.sleep(0.01 if state["messages"] else HOUR)
 
     with virtual_clock() as clock:
-        asyncio.run(
-            build("a", nodes={"a": {"action": node, "timeout": HOUR}}).compile().ainvoke({"messages": ["a"]})
-        )
+        asyncio.run(build("a", nodes={"a": {"action": node, "timeout": HOUR}}).compile().ainvoke({"messages": ["a"]}))
         with pytest.raises(NodeTimeoutError):
-            asyncio.run(
-                build("a", nodes={"a": {"action": node, "timeout": 0.01}}).compile().ainvoke({"messages": []})
-            )
+            asyncio.run(build("a", nodes={"a": {"action": node, "timeout": 0.01}}).compile().ainvoke({"messages": []}))
     assert clock.waits == []
 
 
@@ -106,9 +98,7 @@ def test_everything_is_put_back_even_after_an_error(monkeypatch):
     assert (slept, outer.waits) == ([HOUR], [])
 
 
-@pytest.mark.parametrize(
-    ("seconds", "error"), [(-1, ValueError), (float("nan"), ValueError), ("5", TypeError)]
-)
+@pytest.mark.parametrize(("seconds", "error"), [(-1, ValueError), (float("nan"), ValueError), ("5", TypeError)])
 def test_it_only_moves_forward(seconds, error):
     with virtual_clock() as clock, pytest.raises(error, match="seconds"):
         clock.advance(seconds)

@@ -21,9 +21,7 @@ def test_a_rejected_single_request_is_repeated(mode, waits):
     assert (waits, server.requests) == ([5], 2)
 
 
-@pytest.mark.parametrize(
-    ("answer", "single_request"), [(reply(503), True), (hang_up, True), (reply(429), False)]
-)
+@pytest.mark.parametrize(("answer", "single_request"), [(reply(503), True), (hang_up, True), (reply(429), False)])
 def test_what_may_have_landed_is_not_repeated_whatever_the_rules(mode, waits, logged, answer, single_request):
     pay = guard(single_request=single_request)(retrying(rules=[retry_everything])(mode.node(post)))
     with Server(answer, reply(200)) as server:

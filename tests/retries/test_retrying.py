@@ -66,9 +66,7 @@ class Falsy(Exception):
         return 0
 
 
-@pytest.mark.parametrize(
-    "error", [KeyError(), NotApplied(), Falsy(), tenacity.TryAgain(), StopAsyncIteration()]
-)
+@pytest.mark.parametrize("error", [KeyError(), NotApplied(), Falsy(), tenacity.TryAgain(), StopAsyncIteration()])
 def test_a_systemic_error_is_raised_at_once(mode, waits, error):
     failing = Failing(error)
 

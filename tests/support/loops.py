@@ -69,9 +69,7 @@ def model_node(mode, model):
     return allm if mode.is_async else llm
 
 
-def tool_loop(
-    mode, model, budget, tools=(weather,), *, ask=False, stop=None, meter=metered, llm=None, **routing
-):
+def tool_loop(mode, model, budget, tools=(weather,), *, ask=False, stop=None, meter=metered, llm=None, **routing):
     """A builder. `llm` holds options for the model's `add_node`."""
     builder = StateGraph(State)
     builder.add_node("llm", meter(model_node(mode, model)), **(llm or {}))
@@ -88,20 +86,13 @@ def looping(*args, checkpointer=None, **kwargs):
     return tool_loop(*args, **kwargs).add_edge(START, "llm").compile(checkpointer)
 
 
-def as_graph(
-    mode, model, budget, tools=(weather,), *, checkpointer=None, wrap_up=False, message=None, **options
-):
+def as_graph(mode, model, budget, tools=(weather,), *, checkpointer=None, wrap_up=False, message=None, **options):
     stop = stop_node(message=message, model=model.bind_tools(tools) if wrap_up else None)
     builder = tool_loop(mode, model.bind_tools(tools), budget, tools, stop=stop, **options)
     return (
-        builder.add_node("start", start_node())
-        .add_edge(START, "start")
-        .add_edge("start", "llm")
-        .compile(checkpointer)
+        builder.add_node("start", start_node()).add_edge(START, "start").add_edge("start", "llm").compile(checkpointer)
     )
 
 
 def as_agent(mode, model, budget, tools=(weather,), *, checkpointer=None, **options):
-    return create_agent(
-        model, tools, middleware=[BoundedMiddleware(budget, **options)], checkpointer=checkpointer
-    )
+    return create_agent(model, tools, middleware=[BoundedMiddleware(budget, **options)], checkpointer=checkpointer)

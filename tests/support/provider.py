@@ -59,9 +59,7 @@ class _Handler(BaseHTTPRequestHandler):
         if not request.get("stream"):
             return self._send(200, json.dumps(_openai_body(reply)))
         asked = "once" if request.get("stream_options", {}).get("include_usage") else None
-        events = [
-            f"data: {json.dumps(chunk)}\n\n" for chunk in _openai_chunks(reply, server.stream_usage or asked)
-        ]
+        events = [f"data: {json.dumps(chunk)}\n\n" for chunk in _openai_chunks(reply, server.stream_usage or asked)]
         return self._send(200, "".join([*events, "data: [DONE]\n\n"]), "text/event-stream")
 
     def _send(self, status, body, kind="application/json"):

@@ -123,9 +123,7 @@ def test_a_tools_injected_arguments_arrive_and_are_not_compared(ledger, mode, re
 
     as_tool = tool(response_format="content_and_artifact")
     guarded = guard(ledger)(as_tool(refund)) if ready else as_tool(guard(ledger)(refund))
-    assert (
-        guarded.tool_call_schema.model_json_schema() == as_tool(refund).tool_call_schema.model_json_schema()
-    )
+    assert guarded.tool_call_schema.model_json_schema() == as_tool(refund).tool_call_schema.model_json_schema()
     ask(mode, guarded, "c1", order_id="A1", amount=10)
     replay = ask(mode, guarded, "c2", order_id="A1", amount="10")
     assert (replay.content, replay.artifact, replay.tool_call_id) == ("c1", (1, True, True), "c2")
@@ -327,9 +325,7 @@ def refund(order_id: str, amount: float): ...
 )
 def test_a_mistake_is_refused_at_decoration(ledger, options, target, message):
     with pytest.raises((TypeError, ValueError), match=message) as refusal:
-        idempotent(**{"name": "refund", "ledger": ledger, "key": "order_id", "scope": "global", **options})(
-            target
-        )
+        idempotent(**{"name": "refund", "ledger": ledger, "key": "order_id", "scope": "global", **options})(target)
     assert "secret" not in str(refusal.value)
 
 

@@ -69,9 +69,7 @@ class Writes(RuleBasedStateMachine):
     def ended(self, key, record, ending, result, single_request=False):
         if ending is None:
             self.records[key] = Expected("done", record.amount, result)
-        elif not record.in_doubt and (
-            ending is NotApplied or (ending is ConnectionRefusedError and single_request)
-        ):
+        elif not record.in_doubt and (ending is NotApplied or (ending is ConnectionRefusedError and single_request)):
             del self.records[key]
         else:
             self.records[key] = Expected("unknown", record.amount)
@@ -169,11 +167,7 @@ class Writes(RuleBasedStateMachine):
     @rule(back=st.integers(1, 3), happened=st.booleans())
     def settle_by_hand(self, back, happened):
         listed, then = self.listed[-min(back, len(self.listed))]
-        got = (
-            outcome(self.ledger.resolve, listed, "by hand")
-            if happened
-            else outcome(self.ledger.release, listed)
-        )
+        got = outcome(self.ledger.resolve, listed, "by hand") if happened else outcome(self.ledger.release, listed)
         self.seen["refused" if got else "settled"] += 1
         assert got is (None if self.records.get(listed.key) is then else LedgerError)
         if got is None and happened:

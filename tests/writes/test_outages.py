@@ -142,9 +142,7 @@ def test_renewal_goes_on_after_a_failure(mode, caplog):
         shop.then.append(lambda: (ledger.before_change.extend([renewed.set, fail]), renewed.wait(60)))
         shop.refund(lease=0.2)("A1")
     assert renewed.is_set()
-    assert [record.bounded_error_type for record in events(caplog, "lease_not_renewed")] == [
-        "ConnectionError"
-    ]
+    assert [record.bounded_error for record in events(caplog, "lease_not_renewed")] == ["ConnectionError"]
 
 
 def test_a_claim_that_was_lost_before_the_function_began_does_not_run(mode):

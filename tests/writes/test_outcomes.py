@@ -123,9 +123,7 @@ def test_a_person_resolves(shop):
     assert before < record.started_at <= record.last_seen_at < datetime.now(UTC) + timedelta(seconds=1)
     with pytest.raises(TypeError, match="cannot be stored"):
         shop.ledger.resolve(record, object())
-    shop.mode.call(
-        shop.ledger.aresolve if shop.mode.is_async else shop.ledger.resolve, record, ("by hand", 1)
-    )
+    shop.mode.call(shop.ledger.aresolve if shop.mode.is_async else shop.ledger.resolve, record, ("by hand", 1))
     assert refund("A1") == ("by hand", 1)
     with pytest.raises(KeyConflict):
         refund("A1", 11)

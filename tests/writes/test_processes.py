@@ -49,9 +49,7 @@ def test_a_winner_may_run_for_longer_than_its_lease(spawn, bank, url):
     assert "receipt" in bank.read("results")[0]
 
 
-@pytest.mark.parametrize(
-    ("script", "paid"), [(["die"], []), (["pay", "die"], ["A1"])], ids=["before", "after"]
-)
+@pytest.mark.parametrize(("script", "paid"), [(["die"], []), (["pay", "die"], ["A1"])], ids=["before", "after"])
 def test_a_kill_around_the_effect_leaves_it_unknown(spawn, bank, url, durable_ledger, mode, script, paid):
     assert finish(spawn(work, bank, url, mode, script, lease=0.3)) == {-signal.SIGKILL}
     with pytest.raises(OutcomeUnknown):
@@ -110,9 +108,7 @@ def test_a_frozen_worker_is_not_repeated_and_its_result_still_counts(frozen, ban
     assert bank.read("paid") == ["A1"]
 
 
-@pytest.mark.parametrize(
-    "ending", [[], [NotApplied()], [TimeoutError()]], ids=["done", "released", "unknown"]
-)
+@pytest.mark.parametrize("ending", [[], [NotApplied()], [TimeoutError()]], ids=["done", "released", "unknown"])
 def test_a_woken_worker_cannot_touch_a_newer_record(frozen, bank, durable_ledger, mode, ending):
     wake = frozen(["pay", "hold", *ending])
     durable_ledger.resolve(*durable_ledger.unknown(), "by hand")

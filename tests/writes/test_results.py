@@ -150,9 +150,7 @@ def test_a_replayed_node_answers_the_open_tool_call(ledger, mode, whole_history)
         return [*(history if whole_history else []), reply]
 
     messages = two_turns(mode, guarded_node(ledger, mode, answer), asking("c1"), asking("c2"))
-    ids = [
-        message.tool_calls[0]["id"] if message.type == "ai" else message.tool_call_id for message in messages
-    ]
+    ids = [message.tool_calls[0]["id"] if message.type == "ai" else message.tool_call_id for message in messages]
     assert ids == ["c1", "c1", "c2", "c2"]
 
 

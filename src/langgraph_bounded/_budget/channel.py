@@ -50,12 +50,7 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         channel._opened_at = _clock.monotonic()
         channel._begun = False
         host = channel._host = _langgraph.current_task() if invocation else None
-        if (
-            host
-            and "parent" in stored
-            and stored["parent"]["task"] == host.id
-            and (parent := account_of(host))
-        ):
+        if host and "parent" in stored and stored["parent"]["task"] == host.id and (parent := account_of(host)):
             channel.run.join(parent, host)
         return channel
 
@@ -80,9 +75,7 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
 
     def _sharing_parent(self, host: Task) -> Account | None:
         parent, metered = account_of(host), metered_account.get()
-        if not (parent and parent.run.invocation and self.run.invocation) or (
-            metered and metered.run is parent.run
-        ):
+        if not (parent and parent.run.invocation and self.run.invocation) or (metered and metered.run is parent.run):
             return None
         shares = parent.run.invocation.is_subgraph(host.name) or self.run.invocation.input_has(KEY)
         return parent if shares else None
@@ -139,18 +132,14 @@ def account_of(task: Task) -> Account | None:
 
 
 def missing_mixin(user: str, node: str) -> str:
-    return (
-        f"{user} at node {node!r} needs the library's keys in the state. Let the state inherit from {MIXINS}."
-    )
+    return f"{user} at node {node!r} needs the library's keys in the state. Let the state inherit from {MIXINS}."
 
 
 def current(user: str) -> tuple[Task, Account]:
     """The running task and its account. `user` is the public name that needs them."""
     task = _langgraph.current_task()
     if task is None:
-        raise UsageError(
-            f"{user} works only inside a running graph. Add it to a StateGraph, and invoke that."
-        )
+        raise UsageError(f"{user} works only inside a running graph. Add it to a StateGraph, and invoke that.")
     account = account_of(task)
     if account is None:
         raise UsageError(missing_mixin(user, task.name))

@@ -37,9 +37,7 @@ _WRAP_UP = (
 
 def checked_notice(message: Notice | None) -> Notice | None:
     if message is not None and not (isinstance(message, str) or callable(message)):
-        raise TypeError(
-            f"message must be text, or a function from the report to text, not {type(message).__name__}"
-        )
+        raise TypeError(f"message must be text, or a function from the report to text, not {type(message).__name__}")
     if isinstance(message, str) and not message.strip():
         raise ValueError("message must not be empty: providers reject a history with an empty reply")
     return message
@@ -63,9 +61,7 @@ class Closing:
         last = next(history.batches_backwards(messages, across_turns=True), None)
         counted = account.view().get("batch", [None])[0]
         refused = last and last.key != counted and self._report.reason != "error"
-        self._answered = (
-            history.repaired(messages, history.NOT_RUN if refused else history.UNKNOWN) or messages
-        )
+        self._answered = history.repaired(messages, history.NOT_RUN if refused else history.UNKNOWN) or messages
 
     @property
     def _why(self) -> str:
@@ -82,9 +78,7 @@ class Closing:
         if not isinstance(error, Exception) or isinstance(error, GraphBubbleUp):
             return False
         message = "The model gave no last answer, so the notice is used"
-        log_event(
-            logging.WARNING, "wrap_up_failed", message, node=self._account.node, error=type(error).__name__
-        )
+        log_event(logging.WARNING, "wrap_up_failed", message, node=self._account.node, error=type(error).__name__)
         return True
 
     def history(self) -> list[Any]:
@@ -102,6 +96,4 @@ class Closing:
                 response_metadata=answer.response_metadata | mark,
             )
         notice = self._notice(self._report) if callable(self._notice) else self._notice
-        return AIMessage(
-            notice or f"I stopped before finishing, because {self._why}.", response_metadata=mark
-        )
+        return AIMessage(notice or f"I stopped before finishing, because {self._why}.", response_metadata=mark)

@@ -65,20 +65,13 @@ class _CommandMeter(Meter):
             return result
         carrier = (routed or commands)[-1]
         goto = allowed[0] if len(allowed) == 1 else allowed
-        rerouted = [
-            dataclasses.replace(command, goto=goto if command is carrier else ()) for command in commands
-        ]
+        rerouted = [dataclasses.replace(command, goto=goto if command is carrier else ()) for command in commands]
         return rerouted if isinstance(result, list | tuple) else rerouted[0]
 
 
 def _declared_destinations(returns: Any) -> tuple[Any, ...] | None:
-    for hint in (
-        typing.get_args(returns) if typing.get_origin(returns) in (typing.Union, UnionType) else [returns]
-    ):
-        if (
-            typing.get_origin(hint) is Command
-            and typing.get_origin(names := typing.get_args(hint)[0]) is Literal
-        ):
+    for hint in typing.get_args(returns) if typing.get_origin(returns) in (typing.Union, UnionType) else [returns]:
+        if typing.get_origin(hint) is Command and typing.get_origin(names := typing.get_args(hint)[0]) is Literal:
             return typing.get_args(names)
     return None
 
@@ -108,9 +101,7 @@ def bounded_command(
 
     def decorate(node: Any, /) -> Any:
         routing = copy.copy(checked)
-        command = wrapped(
-            "@bounded_command", node, lambda wrapper, state: _CommandMeter(routing, wrapper, state)
-        )
+        command = wrapped("@bounded_command", node, lambda wrapper, state: _CommandMeter(routing, wrapper, state))
         routing.declare(_declared_destinations(hints_of(node).get("return")), None)
         if declared := routing.declared_returns():
             declare_return(command, Command[Literal[declared]])  # type: ignore[valid-type]

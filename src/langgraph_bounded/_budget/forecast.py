@@ -62,9 +62,7 @@ def other_subgraphs(run: Run, first_round: Amount) -> Amount:
     expected = Amount()
     while run.parent:
         for is_same_node, other in _unfinished_beside(run.parent):
-            admitted = (
-                [(sub, sub.admitted) for sub in _subgraphs_under(other) if sub.admitted] if other else []
-            )
+            admitted = [(sub, sub.admitted) for sub in _subgraphs_under(other) if sub.admitted] if other else []
             for subgraph, up_to in admitted:
                 expected += Amount(*up_to).beyond(total(subgraph.parts()))
             if is_same_node and not admitted:

@@ -28,11 +28,7 @@ def _budgets_of_loops(account: Account | None) -> Iterator[tuple[Budget, Account
     while account and (invocation := account.run.invocation):
         for source in invocation.node_names:
             for routing in map(marks.routing_of, (invocation.node(source), *invocation.routers(source))):
-                if (
-                    routing
-                    and isinstance(routing.budget, Budget)
-                    and is_in_loop(invocation, account.node, source)
-                ):
+                if routing and isinstance(routing.budget, Budget) and is_in_loop(invocation, account.node, source):
                     yield routing.budget, account
         account = account.run.parent
 

@@ -26,9 +26,7 @@ def marked(target: T, **marks: Any) -> T:
 
 
 def _mark(runnable: object, name: str) -> Any:
-    return getattr(function_of(runnable), f"_bounded_{name}", None) or getattr(
-        runnable, f"_bounded_{name}", None
-    )
+    return getattr(function_of(runnable), f"_bounded_{name}", None) or getattr(runnable, f"_bounded_{name}", None)
 
 
 def needs_tally(runnable: object) -> bool:

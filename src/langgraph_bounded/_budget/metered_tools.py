@@ -63,15 +63,11 @@ class MeteredToolNode(ToolNode):
             return await acall_within(guard, aown or _execute, request, execute) or guard.answer
 
         # Given only a sync wrapper, ToolNode uses it for async runs too.
-        super().__init__(
-            tools, wrap_tool_call=wrap, awrap_tool_call=None if own and not aown else awrap, **kwargs
-        )
+        super().__init__(tools, wrap_tool_call=wrap, awrap_tool_call=None if own and not aown else awrap, **kwargs)
         self._history_key: str = kwargs.get("messages_key", "messages")
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return call_within(
-            _ToolsMeter(self, input, self._history_key), super().invoke, input, config, **kwargs
-        )
+        return call_within(_ToolsMeter(self, input, self._history_key), super().invoke, input, config, **kwargs)
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         meter = _ToolsMeter(self, input, self._history_key)

@@ -50,16 +50,12 @@ class _Stopping:
         self.meter = Meter(task, account, is_proof=False)
 
     def update(self) -> dict[str, Any]:
-        update = {
-            self._key: history.update_for(self._task, self._key, self._messages, self.closing.history())
-        }
+        update = {self._key: history.update_for(self._task, self._key, self._messages, self.closing.history())}
         self.meter.account.save(self._task)
         return update
 
 
-def stop_node(
-    *, message: Notice | None = None, model: Runnable[Any, Any] | None = None
-) -> Runnable[Any, Any]:
+def stop_node(*, message: Notice | None = None, model: Runnable[Any, Any] | None = None) -> Runnable[Any, Any]:
     """A node for `on_exhausted` that leaves a history which a provider accepts.
 
     It answers each pending tool call with an error, then adds a last `AIMessage`, whose
@@ -115,9 +111,7 @@ def continue_node(*, goto: str, otherwise: str) -> Callable[..., Command[Any]]:
         command = _go(account, goto)
         batch = next(history.batches_backwards(history.messages_of(task)[1], across_turns=False), None)
         if batch and batch.open:
-            account.count_batch(
-                batch.key, batch.size, account.run.uncounted_calls(account, batch.key, batch.size)
-            )
+            account.count_batch(batch.key, batch.size, account.run.uncounted_calls(account, batch.key, batch.size))
         account.save(task)
         return command
 
@@ -149,9 +143,7 @@ def failure_handler(*, goto: str) -> Callable[..., Command[Any]]:
             ) from cause
         account.add({"handled": [error.node]})
         if isinstance(cause, BudgetExceeded):
-            mark_stopped(
-                task, account, cause.report.outcome, cause.report.reason or "error", cause.report.detail
-            )
+            mark_stopped(task, account, cause.report.outcome, cause.report.reason or "error", cause.report.detail)
         else:
             mark_stopped(task, account, **failure(cause, error.node))
         account.save(task)

@@ -43,9 +43,7 @@ def set_price(model: str, *, input: float, output: float, cached_input: float | 
         "output": output,
         "cached_input": input if cached_input is None else cached_input,
     }
-    _own[_normal(model)] = _Price(
-        *(amount(name, value, "USD per million tokens") for name, value in given.items())
-    )
+    _own[_normal(model)] = _Price(*(amount(name, value, "USD per million tokens") for name, value in given.items()))
 
 
 @functools.cache
@@ -69,9 +67,7 @@ def _catalogue_entry(models: tuple[str, ...], provider: str | None) -> tuple[str
     for provider_id in dict.fromkeys((provider, None)):
         for model in map(_normal, models):
             try:
-                found = genai_prices.calc_price(
-                    genai_prices.Usage(input_tokens=1), model, provider_id=provider_id
-                )
+                found = genai_prices.calc_price(genai_prices.Usage(input_tokens=1), model, provider_id=provider_id)
             except LookupError:
                 continue
             return model, found.provider.id
@@ -83,9 +79,7 @@ def cost_of(usage: Usage, models: tuple[str, ...], provider: str | None) -> floa
     for model in models:
         if price := _own.get(_normal(model)):
             uncached = usage.input - usage.cache_read
-            return (
-                uncached * price.input + usage.cache_read * price.cached_input + usage.output * price.output
-            ) / 1e6
+            return (uncached * price.input + usage.cache_read * price.cached_input + usage.output * price.output) / 1e6
     if (entry := _catalogue_entry(models, provider)) is None:
         return None
     import genai_prices
@@ -103,11 +97,7 @@ def require_prices(unpriced: Iterable[str]) -> None:
     """A `cost` limit cannot be held while a model that was called has no price."""
     for model in unpriced:
         if _normal(model) not in _own:
-            extra = (
-                ""
-                if load_catalogue()
-                else ", or install langgraph-bounded[cost] for the prices of known models"
-            )
+            extra = "" if load_catalogue() else ", or install langgraph-bounded[cost] for the prices of known models"
             raise UsageError(
                 f"The budget has a cost limit, but the model {model!r} has no price. "
                 f"Call set_price({model!r}, input=..., output=...) with USD per million tokens{extra}."

@@ -187,12 +187,8 @@ class Round:
         for batch in islice(batches_backwards(self._messages, across_turns=bool(self._before)), 2):
             if batch.results and batch.calls and not batch.open:
                 if batch.key != self._record.get("seen"):
-                    outcomes = [
-                        [c["name"], c["args"], batch.results[c["id"]].content] for c in batch.calls if c["id"]
-                    ]
-                    self._record.update(
-                        progress.watched(self._record, progress.digest_of_unordered(outcomes))
-                    )
+                    outcomes = [[c["name"], c["args"], batch.results[c["id"]].content] for c in batch.calls if c["id"]]
+                    self._record.update(progress.watched(self._record, progress.digest_of_unordered(outcomes)))
                     self._record["seen"] = batch.key
                 return
 

@@ -65,9 +65,7 @@ class _Visit:
         choices = steering.allowed(chosen, budget, self._state)
         if own := routing.path_map:
             # The same map may have been given to add_conditional_edges as well.
-            choices = [
-                c if isinstance(c, Send) or (outer and outer.get(c) == own[c]) else own[c] for c in choices
-            ]
+            choices = [c if isinstance(c, Send) or (outer and outer.get(c) == own[c]) else own[c] for c in choices]
         return choices if several or isinstance(choices[0], Send) else choices[0]
 
 

@@ -54,9 +54,7 @@ def _by_reason(given: OnExhausted | None) -> dict[str, Hashable]:
     by_reason = dict(given) if isinstance(given, Mapping) else {"default": given}
     known = (*LIMIT_REASONS, *FAILURE_REASONS, "default")
     if unknown := [reason for reason in by_reason if reason not in known]:
-        raise ValueError(
-            f"on_exhausted has the unknown reason {listed(unknown)}. The reasons are {listed(known)}."
-        )
+        raise ValueError(f"on_exhausted has the unknown reason {listed(unknown)}. The reasons are {listed(known)}.")
     if "default" not in by_reason:
         raise ValueError('on_exhausted needs a "default" entry, for the reasons that it does not name')
     return {reason: _checked_label("on_exhausted", label) for reason, label in by_reason.items()}
@@ -76,18 +74,14 @@ class Routing:
         self.budget = checked_source(budget)
         self.done, self.failed = _labels("done", done), _labels("failed", failed)
         if both := [label for label in self.done if label in self.failed]:
-            raise ValueError(
-                f"{listed(both)} is in both done and failed. Name the label of success with done=."
-            )
+            raise ValueError(f"{listed(both)} is in both done and failed. Name the label of success with done=.")
         self.on_exhausted = _by_reason(on_exhausted)
         self.progress = checked_progress(progress)
         # The labels that the user's function may give, and the router's own map, where they are declared.
         self.labels: tuple[Hashable, ...] | None = None
         self.path_map: dict[Hashable, str] | None = None
 
-    def declare(
-        self, labels: Sequence[Hashable] | None, path_map: Mapping[Any, str] | Sequence[str] | None
-    ) -> None:
+    def declare(self, labels: Sequence[Hashable] | None, path_map: Mapping[Any, str] | Sequence[str] | None) -> None:
         """Check the exits against the labels of a return type and of a path map."""
         if path_map is not None:
             self.path_map = _checked_path_map(path_map)
@@ -130,9 +124,7 @@ class Routing:
 def _checked_path_map(given: Mapping[Any, str] | Sequence[str]) -> dict[Hashable, str]:
     if isinstance(given, str) or not isinstance(given, Mapping | Sequence):
         raise TypeError(f"path_map must map labels to nodes, or list nodes, not be a {type(given).__name__}")
-    path_map: dict[Hashable, str] = (
-        dict(given) if isinstance(given, Mapping) else {name: name for name in given}
-    )
+    path_map: dict[Hashable, str] = dict(given) if isinstance(given, Mapping) else {name: name for name in given}
     if not path_map:
         raise ValueError("path_map is empty. Map each label to its node.")
     if not all(isinstance(node, str) for node in path_map.values()):

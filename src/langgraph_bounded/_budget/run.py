@@ -66,16 +66,12 @@ class Account:
 
     def spend(self) -> Tally:
         """What stays true if the task runs again. A subgraph that has not finished has a checkpoint of its own."""
-        return tallies.spend_of(self.entry) | {
-            "tool_calls": self.entry.get("tool_calls", 0) - self._batch_calls
-        }
+        return tallies.spend_of(self.entry) | {"tool_calls": self.entry.get("tool_calls", 0) - self._batch_calls}
 
     def whole(self) -> Tally:
         entry = self.entry
         for subgraph in self.subgraphs.values():
-            entry = tallies.combined(
-                entry, tallies.as_entry(subgraph.whole(), self.node, self.run.step_count + 1)
-            )
+            entry = tallies.combined(entry, tallies.as_entry(subgraph.whole(), self.node, self.run.step_count + 1))
         return entry
 
     def view(self) -> Tally:
@@ -92,11 +88,7 @@ class Account:
     def used(self) -> Totals:
         """The totals that a budget is held against: those since it was last granted."""
         totals = self.run.totals()
-        grant = (
-            self.view().get("grant")
-            if self.subgraphs
-            else self.entry.get("grant", self.run.tally.get("grant"))
-        )
+        grant = self.view().get("grant") if self.subgraphs else self.entry.get("grant", self.run.tally.get("grant"))
         if not grant:
             return totals
         tokens, cost, tool_calls, seconds = grant
@@ -155,9 +147,7 @@ class Run:
     def seconds(self) -> float:
         root = self.root
         return (
-            _clock.monotonic() - root._clock_zero
-            if root.invocation or not root.step_count
-            else root.tally["seconds"]
+            _clock.monotonic() - root._clock_zero if root.invocation or not root.step_count else root.tally["seconds"]
         )
 
     def start_clock_at(self, instant: float) -> None:
@@ -226,11 +216,7 @@ class Run:
         """The tally as it would be if the step ended now."""
         with self.lock:
             entries = [entry for account in self.accounts.values() if (entry := account.whole())]
-            return (
-                tallies.applied(self.tally, functools.reduce(tallies.combined, entries))
-                if entries
-                else self.tally
-            )
+            return tallies.applied(self.tally, functools.reduce(tallies.combined, entries)) if entries else self.tally
 
     def dated(self, tally: Tally) -> Tally:
         """A copy of `tally` with the time, and in a subgraph with what the rest of the run has spent."""

@@ -25,6 +25,4 @@ class BoundedPydanticState(BaseModel):
 class BoundedDataclassState:
     """`BoundedState` for a dataclass state."""
 
-    bounded_tally: Annotated[dict[str, Any], TallyChannel] = field(
-        default_factory=dict, kw_only=True, repr=False
-    )
+    bounded_tally: Annotated[dict[str, Any], TallyChannel] = field(default_factory=dict, kw_only=True, repr=False)

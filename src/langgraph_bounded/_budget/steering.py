@@ -38,9 +38,7 @@ def unknown_label(node: str, label: object, ends: Mapping[Hashable, str] | None)
     if ends is not None and label not in ends:
         return f"After {node!r}, {label!r} is not among the labels {listed(ends)}. Correct it, or add it to path_map."
     name = label if ends is None else ends[label]
-    return (
-        f"After {node!r}, {name!r} names no node. Correct the label, add the node, or map it with path_map=."
-    )
+    return f"After {node!r}, {name!r} names no node. Correct the label, add the node, or map it with path_map=."
 
 
 class Steering:
@@ -70,18 +68,14 @@ class Steering:
         ends = None if isinstance(choice, Send) else self._ends
         label = label_of(choice)
         name = label if ends is None else ends.get(label) if isinstance(label, Hashable) else None
-        if isinstance(name, str) and (
-            name == END or not self._invocation or name in self._invocation.node_names
-        ):
+        if isinstance(name, str) and (name == END or not self._invocation or name in self._invocation.node_names):
             return name
         # What does not look like a name may be content, returned by mistake.
         is_name = isinstance(label, str) and re.fullmatch(r"[\w.-]{0,64}", label)
         shown = label if is_name or isinstance(label, bool | None) else type(label)
         raise UsageError(unknown_label(self._task.name, shown, ends))
 
-    def allowed(
-        self, choices: Sequence[Any], budget: Budget, state: Any, update: Sequence[Write] = ()
-    ) -> list[Any]:
+    def allowed(self, choices: Sequence[Any], budget: Budget, state: Any, update: Sequence[Write] = ()) -> list[Any]:
         """The choices if they are exits or the budget allows a round, and otherwise `on_exhausted`."""
         routing, task, account = self._routing, self._task, self._account
         if not choices and not account.stop:
@@ -105,9 +99,7 @@ class Steering:
             this.stop(stop)
         elif not onward:
             failure = next((label for label in map(label_of, exits) if label in routing.failed), None)
-            this.leave(
-                "completed" if failure is None else "failed", None if failure is None else str(failure)
-            )
+            this.leave("completed" if failure is None else "failed", None if failure is None else str(failure))
         else:
             if this.pending and END in exhausted:
                 raise UsageError(

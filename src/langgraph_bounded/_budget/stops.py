@@ -43,9 +43,7 @@ def failure(error: BaseException, place: str) -> Stop:
     return {"outcome": "failed", "reason": "error", "detail": f"{type(error).__name__} in {place}"}
 
 
-def mark_stopped(
-    task: Task | None, account: Account, outcome: Outcome, reason: str, detail: str | None = None
-) -> None:
+def mark_stopped(task: Task | None, account: Account, outcome: Outcome, reason: str, detail: str | None = None) -> None:
     """Give the run this outcome, and make every bounded router from now on take `on_exhausted`."""
     stop: Stop = {"outcome": outcome, "reason": reason, "detail": detail}
     note_stop(reason)

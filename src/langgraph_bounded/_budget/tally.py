@@ -146,9 +146,7 @@ def _added(tally: Tally, entry: Tally) -> Tally:
         for name, more in entry["nodes"].items():
             had = nodes.get(name)
             nodes[name] = (
-                {"tokens": had["tokens"] + more["tokens"], "cost": had["cost"] + more["cost"]}
-                if had
-                else more
+                {"tokens": had["tokens"] + more["tokens"], "cost": had["cost"] + more["cost"]} if had else more
             )
     if "estimated" in entry:
         result["estimated"] = True
@@ -213,9 +211,7 @@ def applied(tally: Tally, entry: Tally) -> Tally:
     if "loops" in entry:
         loops = result["loops"] = dict(result.get("loops", ()))
         for name, record in entry["loops"].items():
-            loops[name] = (
-                record | {"rounds": record["rounds"] + loops[name]["rounds"]} if name in loops else record
-            )
+            loops[name] = record | {"rounds": record["rounds"] + loops[name]["rounds"]} if name in loops else record
     if "stop" in entry:
         result["stop"] = worse_stop(result.get("stop"), entry["stop"])
     return result

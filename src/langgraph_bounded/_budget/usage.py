@@ -35,18 +35,14 @@ def _reported(reported: Any) -> Usage | None:
     if not isinstance(reported, Mapping):
         return None
     read = written = 0
-    for name, count in (
-        reported.get("input_token_details") or reported.get("prompt_tokens_details") or {}
-    ).items():
+    for name, count in (reported.get("input_token_details") or reported.get("prompt_tokens_details") or {}).items():
         # OpenAI puts the service tier before the name, and Anthropic splits writes by lifetime.
         if name.endswith(("cache_read", "cached_tokens")):
             read += count or 0
         elif name.endswith("cache_creation") or name.startswith("ephemeral_"):
             written += count or 0
     sent = max(_count(reported, "input_tokens", "prompt_tokens"), read + written)
-    received = max(
-        _count(reported, "output_tokens", "completion_tokens"), _count(reported, "total_tokens") - sent
-    )
+    received = max(_count(reported, "output_tokens", "completion_tokens"), _count(reported, "total_tokens") - sent)
     return Usage(sent, received, read, written) if sent or received else None
 
 
@@ -89,15 +85,9 @@ class ModelCall:
             self.models = (served, *self.models)
         if self._running_totals:
             return self._chunks
-        if (
-            usage := _reported(reported)
-            or _reported(about.get("token_usage"))
-            or _reported(about.get("usage"))
-        ):
+        if usage := _reported(reported) or _reported(about.get("token_usage")) or _reported(about.get("usage")):
             return usage
-        return self._estimate(
-            count_tokens_approximately([getattr(g, "message", g.text) for g in generations])
-        )
+        return self._estimate(count_tokens_approximately([getattr(g, "message", g.text) for g in generations]))
 
     def failed(self, error: BaseException | None, response: LLMResult | None) -> Usage | None:
         """`None` if there is no sign that the model served anything."""

@@ -55,36 +55,28 @@ def hints_of(target: Any) -> dict[str, Any]:
 def declare_return(wrapper: Any, hint: Any) -> None:
     """LangGraph reads a router's or a node's destinations from its return type."""
     function = wrapper.func if isinstance(wrapper, Runnable) else wrapper  # type: ignore[attr-defined]
-    known = hints_of(function) or {
-        k: v for k, v in function.__annotations__.items() if not isinstance(v, str)
-    }
+    known = hints_of(function) or {k: v for k, v in function.__annotations__.items() if not isinstance(v, str)}
     function.__annotations__ = known | {"return": hint}
 
 
 def wrapped(user: str, target: Any, around: Callable[[Any, Any], Around], *, is_router: bool = False) -> Any:
     """`target` with `around(wrapper, state)` put around each call. `user` is the public name, for errors."""
     if any(base.__name__ == "BaseTool" for base in type(target).__mro__):
-        raise TypeError(
-            f"{user} would turn a tool into something else. Put it under @tool, next to the function."
-        )
+        raise TypeError(f"{user} would turn a tool into something else. Put it under @tool, next to the function.")
     if isinstance(target, Runnable):
         return _wrapped_runnable(target, around, trace=is_router)
     if not callable(target) or isinstance(target, type):
         raise TypeError(f"{user} takes a function or a Runnable, not {type(target).__name__}")
     body = _body(target)
     if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
-        raise TypeError(
-            f"{user} cannot wrap a generator. Return the update, and stream with get_stream_writer()."
-        )
+        raise TypeError(f"{user} cannot wrap a generator. Return the update, and stream with get_stream_writer().")
     at = int(next(iter(inspect.signature(target).parameters), None) in ("self", "cls"))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return call_within(around(wrapper, args[at] if len(args) > at else None), target, *args, **kwargs)
 
     async def acall(*args: Any, **kwargs: Any) -> Any:
-        return await acall_within(
-            around(wrapper, args[at] if len(args) > at else None), target, *args, **kwargs
-        )
+        return await acall_within(around(wrapper, args[at] if len(args) > at else None), target, *args, **kwargs)
 
     wrapper = looking_like(target, acall if inspect.iscoroutinefunction(body) else call)
     if not inspect.isroutine(target):
@@ -93,9 +85,7 @@ def wrapped(user: str, target: Any, around: Callable[[Any, Any], Around], *, is_
     return wrapper
 
 
-def _wrapped_runnable(
-    target: Runnable[Any, Any], around: Callable[[Any, Any], Around], *, trace: bool
-) -> Any:
+def _wrapped_runnable(target: Runnable[Any, Any], around: Callable[[Any, Any], Around], *, trace: bool) -> Any:
     # In a list, because LangGraph searches these closures for subgraphs, and would never get out of a cycle.
     wrapper: list[Runnable[Any, Any]] = []
 

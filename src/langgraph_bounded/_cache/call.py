@@ -79,9 +79,7 @@ class Call:
 
     def _echoed(self, result: object, ids: set[str]) -> list[str]:
         """Replaying `{**state, "answer": ...}` would hand one caller's other fields to the next."""
-        echoed = {
-            name for name, value in self._others.items() if ids and ids & set(message_ids({name: value}))
-        }
+        echoed = {name for name, value in self._others.items() if ids and ids & set(message_ids({name: value}))}
         for update in updates_in(result):
             is_whole_state = self._others.keys() <= update.keys() and self._values.keys() <= update.keys()
             echoed.update(

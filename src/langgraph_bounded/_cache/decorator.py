@@ -92,9 +92,7 @@ def _check_sharing(cache: object, name: object) -> None:
     if cache is not None:
         check_cache(cache)
         if name is None:
-            raise ValueError(
-                'A shared cache needs a name to keep functions apart: @cached(..., name="search")'
-            )
+            raise ValueError('A shared cache needs a name to keep functions apart: @cached(..., name="search")')
 
 
 def _name_of(function: object) -> str:

@@ -32,9 +32,7 @@ class EvictingCache(BaseCache[ValueT]):
         if maxsize < 1:
             raise ValueError(f"maxsize must be at least 1, not {maxsize}")
         super().__init__()
-        self._entries: TLRUCache[FullKey, tuple[ValueT, float | None]] = TLRUCache(
-            maxsize, _expiry, _clock.monotonic
-        )
+        self._entries: TLRUCache[FullKey, tuple[ValueT, float | None]] = TLRUCache(maxsize, _expiry, _clock.monotonic)
         self._lock = threading.Lock()
 
     def __len__(self) -> int:

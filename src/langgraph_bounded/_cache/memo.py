@@ -91,9 +91,7 @@ class Memo:
             if self._ttl is not None and age >= self._ttl:
                 return MISSING
             if (result := call.replay(entry, self._shelf.thaw(entry["result"]))) is not MISSING:
-                log_event(
-                    logging.INFO, "cache_hit", "Served from the cache", name=self._name, age=round(age, 3)
-                )
+                log_event(logging.INFO, "cache_hit", "Served from the cache", name=self._name, age=round(age, 3))
             return result
         return MISSING
 

@@ -17,15 +17,12 @@ def field_names(fields: Sequence[object], function: str) -> tuple[str, ...]:
     for field in fields:
         if not isinstance(field, str):
             raise TypeError(
-                f'{function} takes field names, as in {function}("question", "language"), '
-                f"not a {type(field).__name__}"
+                f'{function} takes field names, as in {function}("question", "language"), not a {type(field).__name__}'
             )
         if not field:
             raise ValueError(f"{function} takes field names, and one of them is empty")
         if is_own(field):
-            raise ValueError(
-                f"Keys that begin with {OWN_PREFIX!r} never count in a cache key: leave out {field!r}"
-            )
+            raise ValueError(f"Keys that begin with {OWN_PREFIX!r} never count in a cache key: leave out {field!r}")
         names.add(field)
     return tuple(sorted(names))
 

@@ -50,9 +50,7 @@ def _check(arguments: argparse.Namespace) -> int:
         graphs = _graphs([given.strip() for given in arguments.graphs], arguments.config)
     found = {name: check_graph(graph, ignore=ignore) for name, graph in graphs.items()}  # type: ignore[arg-type]
     if arguments.json:
-        say_json(
-            [{"graph": name, **asdict(problem)} for name, problems in found.items() for problem in problems]
-        )
+        say_json([{"graph": name, **asdict(problem)} for name, problems in found.items() for problem in problems])
     else:
         _say_problems(found)
     return FOUND_PROBLEMS if any(found.values()) else 0

@@ -88,9 +88,7 @@ def _unknown(arguments: argparse.Namespace) -> int:
         ]
         say_table([("ID", "NAME", "SCOPE", "KEY", "LAST SEEN (UTC)", "CAUSE"), *rows])
         say()
-        say(
-            f"{counted(len(records), 'unknown write')}. Ask the receiver, then `ledger resolve` or `ledger release`."
-        )
+        say(f"{counted(len(records), 'unknown write')}. Ask the receiver, then `ledger resolve` or `ledger release`.")
     return 0
 
 

@@ -22,11 +22,7 @@ from .output import BadInput
 
 
 def _is_graph(value: object) -> bool:
-    return (
-        _is_graph(value.bound)
-        if isinstance(value, RunnableBindingBase)
-        else isinstance(value, StateGraph | Pregel)
-    )
+    return _is_graph(value.bound) if isinstance(value, RunnableBindingBase) else isinstance(value, StateGraph | Pregel)
 
 
 class Loader:
@@ -52,9 +48,7 @@ class Loader:
             with _users_code(f"The factory {source} failed", hint):
                 value = made_by(value, source)
         if not _is_graph(value):
-            raise BadInput(
-                f"{source} gives {type(value).__name__}, not a graph. Name a graph, or its factory."
-            )
+            raise BadInput(f"{source} gives {type(value).__name__}, not a graph. Name a graph, or its factory.")
         return value
 
     def _module(self, place: str) -> ModuleType:

@@ -54,9 +54,7 @@ def _with_subgraphs(wiring: Wiring, prefix: str, seen: set[Wiring], *, in_meter:
     for found in _in_agent(wiring) if wiring.is_agent else _in_graph(wiring, in_meter=in_meter):
         yield Problem(found.code, tuple(prefix + node for node in found.nodes), where + found.message)
     for node, subgraphs in wiring.subgraphs.items():
-        is_metered = (
-            in_meter or node in wiring.measuring or (node in wiring.counting and node in wiring.metered)
-        )
+        is_metered = in_meter or node in wiring.measuring or (node in wiring.counting and node in wiring.metered)
         for subgraph in subgraphs:
             yield from _with_subgraphs(subgraph, f"{prefix}{node}/", seen, in_meter=is_metered)
 

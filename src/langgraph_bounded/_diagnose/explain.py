@@ -64,13 +64,9 @@ def _state_of(source: Any) -> Any:
 
 def _trail(graph: Any, config: Any) -> Trail:
     if not isinstance(graph, Pregel):
-        raise TypeError(
-            f"explain(graph, config) takes the compiled graph that ran, not {type(graph).__name__}."
-        )
+        raise TypeError(f"explain(graph, config) takes the compiled graph that ran, not {type(graph).__name__}.")
     if not isinstance(config, dict):
-        raise TypeError(
-            'explain(graph, config) needs the config of the run: {"configurable": {"thread_id": ...}}.'
-        )
+        raise TypeError('explain(graph, config) needs the config of the run: {"configurable": {"thread_id": ...}}.')
     if not graph.checkpointer:
         raise ValueError(
             "This graph has no checkpointer, so it kept nothing of the run. Compile it with "

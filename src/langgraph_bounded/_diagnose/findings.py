@@ -28,13 +28,9 @@ def _reach(requests: Sequence[Entry], steps: Sequence[Step]) -> str:
     if asking and asking.nodes:
         was_there = all(call.id in asking.saw for call in before.calls)
         known.append(f"It was {'' if was_there else 'not '}in the state when {named(asking.nodes)} ran.")
-    sizes = [
-        (getattr(e.message, "usage_metadata", None) or {}).get("input_tokens", 0) for e in (before, after)
-    ]
+    sizes = [(getattr(e.message, "usage_metadata", None) or {}).get("input_tokens", 0) for e in (before, after)]
     if all(sizes) and sizes[1] <= sizes[0]:
-        known.append(
-            f"The input did not grow between the last two requests ({sizes[0]:,} then {sizes[1]:,} tokens)."
-        )
+        known.append(f"The input did not grow between the last two requests ({sizes[0]:,} then {sizes[1]:,} tokens).")
     return " ".join((*known, ""))
 
 
@@ -57,13 +53,9 @@ def _asked_again(requests: Sequence[Entry], steps: Sequence[Step]) -> Finding:
 def _never_came_back(lost: Sequence[Call], entries: Sequence[Entry], context: str = "") -> Finding:
     others = f" and {len(lost) - 1:,} more" if len(lost) > 1 else ""
     if any(entry.is_stray for entry in entries):
-        advice = (
-            "a result carries an id that no call has. Set each ToolMessage's tool_call_id to its call's id."
-        )
+        advice = "a result carries an id that no call has. Set each ToolMessage's tool_call_id to its call's id."
     elif not lost[0].is_parsed:
-        advice = (
-            "the call could not be parsed, and ToolNode passes over such calls. tool_node() answers them."
-        )
+        advice = "the call could not be parsed, and ToolNode passes over such calls. tool_node() answers them."
     else:
         advice = (
             f"check that the router leads to the node that runs {shown(lost[0].name)}, that the tool did not "
@@ -117,9 +109,7 @@ def from_messages(entries: Sequence[Entry]) -> Finding:
     if finding := _from_turn(turn):
         return finding
     if not replies:
-        cause = (
-            "the model has not replied. If the run went round, the graph re-ran nodes with no new request."
-        )
+        cause = "the model has not replied. If the run went round, the graph re-ran nodes with no new request."
         return Finding(cause, _NAME_THE_CYCLE)
     return Finding("these messages show no loop.", f"if the run did go round, {_NAME_THE_CYCLE}")
 

@@ -38,6 +38,4 @@ def with_crowded_rounds(edges: Sequence[Edge], deferred: Collection[str]) -> lis
         onward = {(a.target, b.target) for a in leaving[one] for b in leaving[other]} - seen
         seen |= onward
         pairs += onward
-    return [
-        e._replace(kind=Kind.CROWDED) if e.kind is Kind.ROUND and e.source in crowded else e for e in edges
-    ]
+    return [e._replace(kind=Kind.CROWDED) if e.kind is Kind.ROUND and e.source in crowded else e for e in edges]

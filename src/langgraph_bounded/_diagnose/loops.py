@@ -60,9 +60,7 @@ class Loops:
         component = components(self._wiring.edges)
         inner = by_source(e for e in self._wiring.edges if component[e.source] == component[e.target])
         return [
-            edge
-            for node in dict.fromkeys(loop.node for loop in self._wiring.loops)
-            for edge in _bypasses(node, inner)
+            edge for node in dict.fromkeys(loop.node for loop in self._wiring.loops) for edge in _bypasses(node, inner)
         ]
 
     def unbounded(self) -> Iterator[tuple[list[str], list[Edge]]]:
@@ -77,9 +75,7 @@ class Loops:
             (edge.target for edge in edges if edge.kind is Kind.FAILURE),
             lambda node: (edge.target for edge in after_stop[node]),
         )
-        stopped = endless(
-            [edge for node in self._wiring.order if node in reached for edge in after_stop[node]]
-        )
+        stopped = endless([edge for node in self._wiring.order if node in reached for edge in after_stop[node]])
         position = self._wiring.order.__getitem__
         for tangle in tangles([*running, *stopped]):
             nodes = sorted({edge.source for edge in tangle}, key=position)

@@ -134,9 +134,7 @@ def transcript(messages: Sequence[BaseMessage]) -> list[Entry]:
         entry = Entry(message, [], None)
         if isinstance(message, AIMessage):
             entry.calls += [Call(c["name"], c["id"], True, c["args"]) for c in message.tool_calls]
-            entry.calls += [
-                Call(c["name"] or "?", c["id"], False, c["args"]) for c in message.invalid_tool_calls
-            ]
+            entry.calls += [Call(c["name"] or "?", c["id"], False, c["args"]) for c in message.invalid_tool_calls]
             latest.update((call.id, call) for call in entry.calls)
         elif isinstance(message, ToolMessage) and (call := latest.get(message.tool_call_id)):
             call.answers.append(message)

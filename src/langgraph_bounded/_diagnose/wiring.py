@@ -150,9 +150,7 @@ class Wiring:
             self.metered.add(name)
         return callees
 
-    def _read_node(
-        self, name: str, node: object, given: Sequence[str], handler: object, *, has_edges: bool
-    ) -> None:
+    def _read_node(self, name: str, node: object, given: Sequence[str], handler: object, *, has_edges: bool) -> None:
         """`given` is what `add_node` was told, or found, of the node's destinations."""
         to_parent = self._read_code(name, node).to_parent
         if self.is_agent:
@@ -174,9 +172,7 @@ class Wiring:
             others = {label for other in holders if other is not holder for label in _exits(other)}
             self._read_loop(name, holder, [end for end in declared if end not in others], None)
         if not holders:
-            self._add(
-                Edge(name, end, Kind.HELD if marks.asks_a_person(node) else Kind.CHOSEN) for end in declared
-            )
+            self._add(Edge(name, end, Kind.HELD if marks.asks_a_person(node) else Kind.CHOSEN) for end in declared)
         only_updates = commands.built and not commands.with_goto and has_edges
         if not (declared or given):
             if handoffs:

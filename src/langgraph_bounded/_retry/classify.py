@@ -147,8 +147,4 @@ def _from_tables(chain: list[Facts], ending: Failure | None) -> Failure:
         failure = replace(failure, not_applied=False)
     # Some wrappers, such as Ollama's, leave the headers behind in their cause.
     wait = next((seconds for seconds in map(retry_after, chain) if seconds is not None), None)
-    return (
-        failure
-        if wait is None or failure in (_CONTROL_FLOW, _REFUSAL)
-        else replace(failure, retry_after=wait)
-    )
+    return failure if wait is None or failure in (_CONTROL_FLOW, _REFUSAL) else replace(failure, retry_after=wait)

@@ -80,8 +80,7 @@ def _wrap(loop: RetryLoop, function: Callable[..., Any]) -> Callable[..., Any]:
     name = getattr(function, "__name__", type(function).__name__)
     if _is(inspect.isgeneratorfunction, function) or _is(inspect.isasyncgenfunction, function):
         raise TypeError(
-            f"@retrying cannot take back what {name}() has yielded. "
-            "Put it on the function that consumes the generator."
+            f"@retrying cannot take back what {name}() has yielded. Put it on the function that consumes the generator."
         )
 
     async def async_wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -40,9 +40,7 @@ def _tenacity_repeated(local: dict[str, Any]) -> object:
 _FRAMES: dict[tuple[str, str], Callable[[dict[str, Any]], object]] = {
     ("aiohttp", "_request"): lambda local: local.get("history") or _aiohttp_resent(local),
     ("botocore", "_send_request"): lambda local: local["attempts"] > 1,
-    ("httpx", "_send_handling_redirects"): lambda local: (
-        local["history"] or dig(local, "response", "is_redirect")
-    ),
+    ("httpx", "_send_handling_redirects"): lambda local: local["history"] or dig(local, "response", "is_redirect"),
     ("requests", "resolve_redirects"): lambda local: True,
     ("tenacity", "iter"): _tenacity_repeated,
     ("urllib", "http_error_302"): lambda local: True,

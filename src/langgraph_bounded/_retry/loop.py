@@ -89,9 +89,7 @@ class _Call:
         if not self._failure.transient:
             return True
         obstacle = self._obstacle(state)
-        log_failure(
-            self._name, _error_of(state), self._failure, state.attempt_number, obstacle, state.upcoming_sleep
-        )
+        log_failure(self._name, _error_of(state), self._failure, state.attempt_number, obstacle, state.upcoming_sleep)
         if not obstacle and not self._failure.not_applied and open_guard.get() is None:
             self.may_have_applied = True
         return obstacle is not None

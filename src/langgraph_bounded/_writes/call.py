@@ -69,9 +69,7 @@ class Call:
         scope = scope_of(options.scope, self._arguments)
         self._id = record_id(options.name, scope, self._key)
         self._compared = guard.comparer.digests(self._arguments, self._id)
-        self._row = running_row(
-            self._id, options.name, scope, self._key, self._compared, options.lease, options.ttl
-        )
+        self._row = running_row(self._id, options.name, scope, self._key, self._compared, options.lease, options.ttl)
         self.pause = 0.0
         self._lease: Lease | None = None
         self._give_up_at = time.monotonic() + options.wait
@@ -215,7 +213,7 @@ class Call:
             return
         self._note(unknown=True)
         error_type = type(error).__name__
-        self._log(logging.WARNING, "write_unknown", "A write's outcome is unknown", error_type=error_type)
+        self._log(logging.WARNING, "write_unknown", "A write's outcome is unknown", error=error_type)
         self._lease.end(unknown_row(self._row, error_type))
 
     def withdraw(self) -> None:

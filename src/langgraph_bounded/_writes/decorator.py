@@ -67,9 +67,7 @@ def idempotent(
     Returns:
         The decorator. Given a tool, it returns a guarded copy.
     """
-    options = Options(
-        name, ledger, key, scope, compare, single_request, ttl, lease, wait, reconcile, on_unknown
-    )
+    options = Options(name, ledger, key, scope, compare, single_request, ttl, lease, wait, reconcile, on_unknown)
 
     def decorate(target: Guarded) -> Guarded:
         if isinstance(target, Runnable):
@@ -110,8 +108,4 @@ def _code_of(function: Any) -> Any:
     """The function behind a partial or a callable object, which has the hints and is or is not async."""
     while isinstance(function, functools.partial):
         function = function.func
-    return (
-        function
-        if inspect.isroutine(function) or inspect.iscoroutinefunction(function)
-        else function.__call__
-    )
+    return function if inspect.isroutine(function) or inspect.iscoroutinefunction(function) else function.__call__

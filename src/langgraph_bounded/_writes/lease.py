@@ -75,9 +75,7 @@ class Lease:
                 raise
             from tenacity import Retrying, stop_after_delay, wait_exponential
 
-            again = Retrying(
-                stop=stop_after_delay(_RETRY_SECONDS), wait=wait_exponential(0.05, max=0.5), reraise=True
-            )
+            again = Retrying(stop=stop_after_delay(_RETRY_SECONDS), wait=wait_exponential(0.05, max=0.5), reraise=True)
             held, saved = again(self._save, outcome)
         if lapsed or not held:
             message = "A write finished late, after it had lost its lease. Check that it was not repeated"
@@ -100,4 +98,4 @@ class Lease:
 
     def _log(self, level: int, event: str, message: str, error: LedgerError) -> None:
         cause = type(error.__cause__ or error).__name__
-        log_event(level, event, message, name=self._name, write=self.row.id, error_type=cause)
+        log_event(level, event, message, name=self._name, write=self.row.id, error=cause)

@@ -112,8 +112,7 @@ def _refuse_unfinished(guard: Guard, result: object, is_awaitable: bool) -> None
             else ("a generator", "Do the write inside it, and return a list.")
         )
         raise UsageError(
-            f"{guard.parameters.function_name}() returned {kind}, whose work would happen outside "
-            f"@idempotent. {fix}"
+            f"{guard.parameters.function_name}() returned {kind}, whose work would happen outside @idempotent. {fix}"
         )
 
 

@@ -12,8 +12,7 @@ from langchain_core.tools.base import get_all_basemodel_annotations
 def guarded_tool(tool: object, guard: Callable[[Any, Mapping[str, Any]], Any]) -> BaseTool:
     if not isinstance(tool, BaseTool):
         raise TypeError(
-            f"@idempotent guards a function or a tool, not a {type(tool).__name__}. "
-            "Guard a function that invokes it."
+            f"@idempotent guards a function or a tool, not a {type(tool).__name__}. Guard a function that invokes it."
         )
     kind, schema = type(tool), tool.args_schema
     hints: Mapping[str, Any]

@@ -66,6 +66,4 @@ def _needing(extra: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise LedgerError(
-            f"This ledger needs the {extra} extra: pip install 'langgraph-bounded[{extra}]'"
-        ) from error
+        raise LedgerError(f"This ledger needs the {extra} extra: pip install 'langgraph-bounded[{extra}]'") from error

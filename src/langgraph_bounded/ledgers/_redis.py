@@ -156,8 +156,7 @@ _SETTINGS = {
     ),
     "maxmemory-policy": (
         "maxmemory_policy:noeviction",
-        "With eviction, Redis can drop records, and those writes can run again. "
-        "Set maxmemory-policy noeviction",
+        "With eviction, Redis can drop records, and those writes can run again. Set maxmemory-policy noeviction",
     ),
 }
 

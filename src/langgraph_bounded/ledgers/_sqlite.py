@@ -71,9 +71,7 @@ class SqliteLedger(Ledger):
             _ledgers.add(self)
         # SQLite does not wait for the lock that switching to WAL needs.
         patiently = Retrying(
-            retry=retry_if_exception(
-                lambda e: getattr(e, "sqlite_errorcode", 0) & 255 == sqlite3.SQLITE_BUSY
-            ),
+            retry=retry_if_exception(lambda e: getattr(e, "sqlite_errorcode", 0) & 255 == sqlite3.SQLITE_BUSY),
             stop=stop_after_delay(_BUSY_SECONDS),
             wait=wait_random(0, 0.05),
             reraise=True,
@@ -178,9 +176,7 @@ class SqliteLedger(Ledger):
         return bool(names)
 
     def _no_ledger(self, reason: str) -> LedgerError:
-        return LedgerError(
-            f"{printable(self._path)} is not a ledger: {reason}. Give the ledger a file of its own."
-        )
+        return LedgerError(f"{printable(self._path)} is not a ledger: {reason}. Give the ledger a file of its own.")
 
 
 def _row(values: Any) -> Row:

@@ -47,8 +47,7 @@ def split_scheme(url: object) -> tuple[str, str]:
 def sqlite_path(rest: str) -> Path:
     if not rest.startswith("/") or rest == "/":
         raise ValueError(
-            "A SQLite URL is sqlite:///writes.db for a relative path, "
-            "or sqlite:////data/writes.db for an absolute one."
+            "A SQLite URL is sqlite:///writes.db for a relative path, or sqlite:////data/writes.db for an absolute one."
         )
     if _QUERY.search(rest):
         raise ValueError("A SQLite ledger takes no options. Remove the URL's ? and what follows it.")
@@ -73,9 +72,7 @@ def server_url(scheme: str, rest: str) -> ServerUrl:
         full += "?" + "&".join(f"{name}={value}" for name, value in pairs)
     shown = printable(f"{scheme}://{hosts}{slash}{path}")
     if any(name and not equals for name, equals, _ in options):
-        raise ValueError(
-            f"Each option of the ledger URL {shown} must be name=value. Write a & in one as %26."
-        )
+        raise ValueError(f"Each option of the ledger URL {shown} must be name=value. Write a & in one as %26.")
     return ServerUrl(full, shown, path, tuple(name for name, _ in pairs))
 
 

@@ -79,9 +79,7 @@ class BoundedMiddleware(AgentMiddleware[_State, Any, Any]):
                 turn.reply = await acall_within(turn.meter(), handler, turn.request)
         if self._settings.wrap_up and (closing := turn.closing):
             with turn.wrap_up_meter(), closing:
-                closing.answer = await without_tools(request.model).ainvoke(
-                    closing.prompt(request.system_message)
-                )
+                closing.answer = await without_tools(request.model).ainvoke(closing.prompt(request.system_message))
         return turn.result()
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:

@@ -20,9 +20,7 @@ class ToolCall(ToolMeter):
 
     def __init__(self, source: BudgetSource, request: ToolCallRequest) -> None:
         task, account = current("BoundedMiddleware")
-        super().__init__(
-            task, account, resolved(source, lambda: state_for(task, request.state)), is_proof=False
-        )
+        super().__init__(task, account, resolved(source, lambda: state_for(task, request.state)), is_proof=False)
         self.guard = ToolCallGuard(task, account, request.tool_call, self.refused_with)
 
     def before(self) -> None:

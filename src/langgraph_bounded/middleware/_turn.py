@@ -107,9 +107,7 @@ class ModelTurn:
         if not calls or (is_structured and not this.pending):
             this.leave("completed")
             return None
-        direct = {
-            tool.name for tool in self.request.tools if not isinstance(tool, dict) and tool.return_direct
-        }
+        direct = {tool.name for tool in self.request.tools if not isinstance(tool, dict) and tool.return_direct}
         if is_structured or all(call["name"] in direct for call in calls):
             return this.run_last_batch()
         return self._go_round(this)

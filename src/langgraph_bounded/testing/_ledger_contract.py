@@ -45,9 +45,7 @@ def check_ledger(ledger: Ledger) -> None:
             broken[rule.__name__.strip("_").replace("_", " ")] = error
     if broken:
         lines = "".join(f"\n- {rule}: {type(error).__name__}: {error}" for rule, error in broken.items())
-        raise AssertionError(f"{ledger!r} breaks the ledger contract:{lines}") from next(
-            iter(broken.values())
-        )
+        raise AssertionError(f"{ledger!r} breaks the ledger contract:{lines}") from next(iter(broken.values()))
 
 
 def _expect(holds: object, otherwise: str) -> None:

@@ -256,9 +256,7 @@ CASES = [
     case("redis: bad command", SYSTEMIC_SAFE, on_redis(lambda client: client.incrby("n", "x")), redis_url),
     case("redis: error late in a batch", SYSTEMIC, batch(transaction=False), redis_url),
     case("redis: error late in a transaction", SYSTEMIC, batch(transaction=True), redis_url),
-    case(
-        "redis: error late in a script", SYSTEMIC, on_redis(lambda client: client.eval(SCRIPT, 0)), redis_url
-    ),
+    case("redis: error late in a script", SYSTEMIC, on_redis(lambda client: client.eval(SCRIPT, 0)), redis_url),
     case("redis: pool exhausted", TRANSIENT_SAFE, pool_is_empty, redis_url),
     case("redis: timeout, resent, rejected", SYSTEMIC, resent_then_rejected, redis_url),
     case("redis: loading, late in a batch", TRANSIENT, on_redis(loading_late_in_a_batch), redis_url),

@@ -96,9 +96,7 @@ def response_failed(code):
     return stream(event({"type": "response.failed", "response": response}, "response.failed"))
 
 
-RESPONSES_API = {
-    "ChatOpenAI, Responses": clients.through(partial(clients.chat_openai, use_responses_api=True))
-}
+RESPONSES_API = {"ChatOpenAI, Responses": clients.through(partial(clients.chat_openai, use_responses_api=True))}
 RESPONSES_STREAMS = {
     "server error event": (TRANSIENT, response_error("server_error")),
     "rate limit event": (TRANSIENT, response_error("rate_limit_exceeded")),
@@ -263,9 +261,7 @@ CASES = [
     *cases("Google", clients.GOOGLE, GOOGLE_STREAMS, stream=True),
     *cases("Bedrock", clients.BEDROCK, BEDROCK),
     *cases("Bedrock", clients.BEDROCK, BEDROCK_STREAMS, stream=True),
-    *cases(
-        "Bedrock", {"ChatBedrockConverse": clients.through(clients.chat_bedrock)}, BEDROCK_EVENTS, stream=True
-    ),
+    *cases("Bedrock", {"ChatBedrockConverse": clients.through(clients.chat_bedrock)}, BEDROCK_EVENTS, stream=True),
     *cases("Ollama", clients.OLLAMA, OLLAMA),
     *cases("Ollama", clients.both_ways("ChatOllama", clients.chat_ollama), EMPTY),
     *cases("Ollama", clients.OLLAMA, OLLAMA_STREAMS, stream=True),

@@ -96,9 +96,7 @@ def again_by_hand(url):
 
 
 def httpx_with_hook(url):
-    with httpx.Client(
-        verify=clients.TLS, event_hooks={"response": [httpx.Response.raise_for_status]}
-    ) as client:
+    with httpx.Client(verify=clients.TLS, event_hooks={"response": [httpx.Response.raise_for_status]}) as client:
         client.post(url)
 
 
