@@ -59,11 +59,19 @@ class Server:
     def prepare(self):
         pass
 
+    def environment(self):
+        return os.environ
+
     def start(self):
         log = self.directory / "server.log"
         with log.open("ab") as output:
             self.process = subprocess.Popen(
-                self.command(), stdout=output, stderr=output, cwd=self.directory, user=self.user
+                self.command(),
+                stdout=output,
+                stderr=output,
+                cwd=self.directory,
+                user=self.user,
+                env=self.environment(),
             )
         deadline = time.monotonic() + 60
         while not self.is_ready():

@@ -1,0 +1,94 @@
+"""Async graphs for LangGraph's server, and one that tells the tests what happened in its process."""
+
+import asyncio
+import os
+import sqlite3
+import sys
+from collections import Counter
+from typing import TypedDict
+
+from langchain.agents import create_agent
+from langchain_core.tools import tool
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import tools_condition
+
+import langgraph_bounded as lb
+from langgraph_bounded.middleware import BoundedMiddleware, TransientRetryMiddleware
+from langgraph_bounded.testing import ScriptedModel, tool_call
+
+ledger = lb.open_ledger(os.environ["LEDGER_URL"])
+# A known model's name, so that the cost limit reads the price catalogue.
+model = ScriptedModel([tool_call("refund", order_id="B-1")], model_name="gpt-4o")
+budget = lb.Budget(attempts=3, tokens=20_000, cost=1, deadline=600)
+calls = Counter()
+
+
+@lb.cached("order_id", ttl=600, scope="thread")
+@lb.retrying()
+async def price(order_id: str) -> float:
+    calls["price"] += 1
+    if calls["price"] == 1:
+        raise ConnectionResetError
+    return 25.0
+
+
+@lb.idempotent("refund", ledger=ledger, key="order_id", scope="thread")
+async def pay(order_id: str, amount: float) -> str:
+    await asyncio.sleep(0)
+    calls["pay"] += 1
+    return f"Refunded {amount:.2f} for {order_id}."
+
+
+@tool
+async def refund(order_id: str) -> str:
+    """Refund an order."""
+    return await pay(order_id, await price(order_id))
+
+
+class State(MessagesState, lb.BoundedState): ...
+
+
+@lb.metered
+async def llm(state: State):
+    return {"messages": [await model.ainvoke(state["messages"])]}
+
+
+builder = StateGraph(State)
+builder.add_node("start", lb.start_node())
+builder.add_node("llm", llm, retry_policy=lb.retry_policy())
+builder.add_node("tools", lb.bounded(budget)(lb.tool_node([refund])))
+builder.add_node("ask", lb.continue_node(goto="tools", otherwise="stop"))
+builder.add_node("stop", lb.stop_node())
+builder.add_conditional_edges("llm", lb.bounded_router(tools_condition, budget, on_exhausted="ask"))
+async_graph = builder.add_edge(START, "start").add_edge("start", "llm").add_edge("tools", "llm").compile()
+
+async_agent = create_agent(
+    model, [refund], middleware=[BoundedMiddleware(budget, ask=True), TransientRetryMiddleware()]
+)
+
+
+class Effects(TypedDict, total=False):
+    calls: dict
+    payments: list
+    model_calls: int
+
+
+def read_effects(state: Effects):
+    """The server imports each file under a name of its own."""
+    files = {
+        os.path.basename(vars(module).get("__file__") or ""): module for module in list(sys.modules.values())
+    }
+    examples = [files["refund_agent.py"], files["refund_graph.py"]]
+    return {
+        "calls": dict(calls),
+        "payments": [payment for example in examples for payment in example.payments],
+        "model_calls": model.calls + sum(example.model.calls for example in examples),
+    }
+
+
+async def block(state: Effects):
+    sqlite3.connect(":memory:").execute("SELECT 1")
+
+
+effects = StateGraph(Effects).add_node(read_effects).add_edge(START, "read_effects").compile()
+blocking = StateGraph(Effects).add_node(block).add_edge(START, "block").compile()

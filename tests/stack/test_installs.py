@@ -1,0 +1,43 @@
+"""A wheel and a git URL, each with no extras in a fresh environment outside the checkout."""
+
+import json
+import sys
+
+import pytest
+
+from .environments import ROOT, environment_with, run, samples
+
+pytestmark = pytest.mark.timeout(600)
+
+UNBOUNDED = """
+from langgraph.graph import START, MessagesState, StateGraph
+
+graph = StateGraph(MessagesState).add_node("again", lambda state: {})
+graph.add_edge(START, "again").add_edge("again", "again")
+"""
+
+
+def wheel(directory):
+    run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT, cwd=directory)
+    [built] = directory.glob("*.whl")
+    return built
+
+
+def git_url(directory):
+    """Of the last commit."""
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_the_start_page_and_the_command_run_with_no_extras(source, tmp_path):
+    programs = environment_with(tmp_path, source(tmp_path))
+    installed = json.loads(run(programs / "pip", "list", "--format=json", cwd=tmp_path))
+    assert not {package["name"] for package in installed} & {"langchain", "psycopg", "redis", "genai-prices"}
+    assert list(tmp_path.glob("env/lib/*/site-packages/langgraph_bounded/py.typed"))
+
+    (tmp_path / "sample.py").write_text(samples("index.md"))
+    assert "limit_reached" in run(programs / "python", "sample.py", cwd=tmp_path)
+
+    (tmp_path / "loop.py").write_text(UNBOUNDED)
+    found = run(programs / "langgraph-bounded", "check", "--json", "loop.py:graph", cwd=tmp_path, exits=1)
+    assert [problem["code"] for problem in json.loads(found)] == ["unbounded-loop"]

@@ -1,0 +1,200 @@
+"""The refund examples and two async graphs under `langgraph dev`, driven by `langgraph_sdk`."""
+
+import json
+import shutil
+import sys
+from contextlib import suppress
+
+import httpx
+import pytest
+from langgraph_sdk import get_sync_client
+
+from langgraph_bounded import open_ledger, report
+
+from ..support.loops import figures
+from ..support.servers import Server
+from .environments import ROOT, environment_with, run, samples, variables
+
+OFFLINE = {
+    "LANGGRAPH_CLI_NO_ANALYTICS": "1",
+    "LANGGRAPH_NO_VERSION_CHECK": "true",
+    "LANGSMITH_TRACING": "false",
+    "OTEL_ENABLED": "false",
+}
+QUESTION = {"messages": [{"role": "user", "content": "Please refund order A-17."}]}
+APPROVALS = {"refund_agent": {"decisions": [{"type": "approve"}]}, "refund_graph": True}
+STOPPED = ("limit_reached", "no_progress", 4, 400, 3)
+
+pytestmark = pytest.mark.timeout(600)
+
+
+class DevServer(Server):
+    """Serves examples/langgraph.json, with the graphs of served.py added."""
+
+    def __init__(self, programs):
+        self.programs = programs
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def ledger_url(self):
+        return f"sqlite:///{self.directory}/writes.db"
+
+    @property
+    def log(self):
+        return (self.directory / "server.log").read_text()
+
+    def prepare(self):
+        for source in (*ROOT.glob("examples/refund_*.py"), ROOT / "tests/stack/served.py"):
+            shutil.copy(source, self.directory)
+        config = json.loads((ROOT / "examples/langgraph.json").read_text())
+        # By module, not by file: the server would run a file once for each graph.
+        config["graphs"] |= {
+            name: f"served:{name}" for name in ("async_graph", "async_agent", "effects", "blocking")
+        }
+        (self.directory / "langgraph.json").write_text(json.dumps(config))
+
+    def environment(self):
+        return variables(LEDGER_URL=self.ledger_url, **OFFLINE)
+
+    def command(self):
+        options = ["--no-browser", "--no-reload", "--host", "127.0.0.1", "--port", str(self.port)]
+        return [self.programs / "langgraph", "dev", *options]
+
+    def is_ready(self):
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{self.url}/ok").is_success
+        return False
+
+
+class Thread:
+    def __init__(self, client, graph):
+        self.client, self.graph = client, graph
+        self.id = client.threads.create()["thread_id"]
+
+    def run(self, **request):
+        """The run's result, once its state and its thread are seen to give the same report."""
+        result = self.client.runs.wait(self.id, self.graph, **request)
+        assert report(result) == report(self.state()) == report(self.client.threads.get(self.id))
+        return result
+
+    def state(self):
+        return self.client.threads.get_state(self.id)
+
+    def resume(self, answer, **command):
+        return self.run(command={"resume": answer, **command})
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    """The server cannot be installed beside the `dev` extra."""
+    return environment_with(tmp_path_factory.mktemp("server"), f"{ROOT}[agents,cost]", "langgraph-cli[inmem]")
+
+
+@pytest.fixture
+def server(programs):
+    with DevServer(programs) as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with get_sync_client(url=server.url, api_key=None) as client:
+        yield client
+    assert "BlockingError" not in server.log
+
+
+def effects(client):
+    return client.runs.wait(None, "effects", input={})
+
+
+def approve_to_the_end(thread):
+    for attempts in (2, 3):
+        assert figures(thread.resume(APPROVALS[thread.graph]))[:4] == (
+            "running",
+            None,
+            attempts,
+            100 * attempts,
+        )
+    return thread.resume(APPROVALS[thread.graph])
+
+
+@pytest.mark.parametrize("graph", APPROVALS)
+def test_an_interrupt_a_resume_a_second_turn_and_a_restart(server, client, graph):
+    thread = Thread(client, graph)
+    for turn in (1, 2):
+        paused = thread.run(input=QUESTION)
+        assert ("__interrupt__" in paused, figures(paused)) == (True, ("running", None, 1, 100, 1))
+        result = approve_to_the_end(thread)
+        assert ("__interrupt__" in result, figures(result)) == (False, STOPPED)
+        assert result["messages"][-1]["response_metadata"]["bounded"]["reason"] == "no_progress"
+        assert effects(client) == {"calls": {}, "payments": [["A-17", 25.0]], "model_calls": 4 * turn}
+
+    server.restart(crash=True)
+    thread = Thread(client, graph)
+    thread.run(input=QUESTION)
+    assert thread.resume(APPROVALS[graph])["messages"][2]["content"] == "Refunded 25.00 for A-17."
+    assert effects(client)["payments"] == []
+    with open_ledger(server.ledger_url) as ledger:
+        assert ledger.unknown() == []
+
+
+@pytest.mark.parametrize("graph", ["async_graph", "async_agent"])
+def test_async_pieces_do_not_block_and_a_person_is_asked(client, graph):
+    thread = Thread(client, graph)
+    for _ in range(2):
+        asked = thread.run(input=QUESTION)
+        assert asked["__interrupt__"][0]["value"]["reason"] == "attempts"
+        assert figures(asked) == ("limit_reached", "attempts", 3, 300, 2)
+        assert figures(thread.resume(True)) == ("limit_reached", "attempts", 6, 600, 5)
+        refused = thread.resume(False)
+        assert ("__interrupt__" in refused, figures(refused)) == (
+            False,
+            ("limit_reached", "attempts", 6, 600, 5),
+        )
+        assert report(refused).cost > 0
+    # Ten tool calls: the price failed once and was then cached, and the payment was replayed.
+    assert effects(client) == {"calls": {"price": 2, "pay": 1}, "payments": [], "model_calls": 12}
+
+
+def test_the_server_does_refuse_a_blocking_call(server):
+    with get_sync_client(url=server.url, api_key=None) as client:
+        result = client.runs.wait(None, "blocking", input={}, raise_error=False)
+    assert result["__error__"]["error"] == "BlockingError"
+    assert "BlockingError" in server.log
+
+
+def forgeries(state):
+    """A whole tally, and the notes that the library keeps beside an unfinished step."""
+    [task] = state["tasks"]
+    entry = {"tokens": -1_000_000, "cost": 0.0, "tool_calls": -50}
+    return [
+        {"bounded_tally": state["values"]["bounded_tally"] | entry | {"loops": {}}},
+        {"bounded_tally": {"version": 1, "task": task["id"], "entry": entry}},
+        {"__no_writes__": {"version": 1, "exits": 99, "accounts": {task["id"]: [entry, None]}}},
+    ]
+
+
+@pytest.mark.parametrize("graph", APPROVALS)
+def test_a_client_cannot_change_its_tally(client, graph):
+    thread = Thread(client, graph)
+    thread.run(input=QUESTION)
+    for which in range(len(forgeries(thread.state()))):
+        paused = thread.run(input=QUESTION | forgeries(thread.state())[which])
+        assert figures(paused) == ("running", None, 1, 100, 1)
+
+        resumed = thread.resume(APPROVALS[graph], update=forgeries(thread.state())[which])
+        assert figures(resumed) == ("running", None, 2, 200, 2)
+
+        client.threads.update_state(thread.id, forgeries(thread.state())[which])
+        assert figures(thread.state()) == ("running", None, 2, 200, 2)
+        assert figures(thread.run())[2:4] == (2, 200)
+        assert figures(thread.resume(APPROVALS[graph])) == ("running", None, 3, 300, 3)
+
+
+def test_the_deployment_guides_client(server, tmp_path):
+    code = samples("deployment.md", 'python title="needs the server"')
+    printed = run(sys.executable, "-c", code.replace("http://127.0.0.1:2024", server.url), cwd=tmp_path)
+    assert printed.startswith("limit_reached: no_progress, after 4 attempts, 400 tokens")
