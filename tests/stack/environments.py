@@ -21,12 +21,14 @@ def run(*command, cwd, exits=0):
     return done.stdout
 
 
-def environment_with(directory, *requirements):
-    """The `bin` directory of a new environment."""
+def new_environment(directory):
+    """Its `bin` directory."""
     run(sys.executable, "-m", "venv", "env", cwd=directory)
-    programs = directory / "env" / "bin"
-    run(programs / "pip", "install", "--quiet", *requirements, cwd=directory)
-    return programs
+    return directory / "env" / "bin"
+
+
+def pip(programs, *arguments):
+    return run(programs / "pip", *arguments, cwd=programs.parents[1])
 
 
 def samples(page, fence="python"):

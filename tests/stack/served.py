@@ -75,9 +75,7 @@ class Effects(TypedDict, total=False):
 
 def read_effects(state: Effects):
     """The server imports each file under a name of its own."""
-    files = {
-        os.path.basename(vars(module).get("__file__") or ""): module for module in list(sys.modules.values())
-    }
+    files = {os.path.basename(vars(module).get("__file__") or ""): module for module in list(sys.modules.values())}
     examples = [files["refund_agent.py"], files["refund_graph.py"]]
     return {
         "calls": dict(calls),

@@ -1,11 +1,10 @@
 """A wheel and a git URL, each with no extras in a fresh environment outside the checkout."""
 
 import json
-import sys
 
 import pytest
 
-from .environments import ROOT, environment_with, run, samples
+from .environments import ROOT, new_environment, pip, run, samples
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -17,21 +16,22 @@ graph.add_edge(START, "again").add_edge("again", "again")
 """
 
 
-def wheel(directory):
-    run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT, cwd=directory)
-    [built] = directory.glob("*.whl")
+def wheel(programs):
+    pip(programs, "wheel", "--no-deps", "--wheel-dir", programs.parent, ROOT)
+    [built] = programs.parent.glob("*.whl")
     return built
 
 
-def git_url(directory):
+def git_url(programs):
     """Of the last commit."""
     return f"git+{ROOT.as_uri()}"
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_the_start_page_and_the_command_run_with_no_extras(source, tmp_path):
-    programs = environment_with(tmp_path, source(tmp_path))
-    installed = json.loads(run(programs / "pip", "list", "--format=json", cwd=tmp_path))
+    programs = new_environment(tmp_path)
+    pip(programs, "install", source(programs))
+    installed = json.loads(pip(programs, "list", "--format=json"))
     assert not {package["name"] for package in installed} & {"langchain", "psycopg", "redis", "genai-prices"}
     assert list(tmp_path.glob("env/lib/*/site-packages/langgraph_bounded/py.typed"))
 

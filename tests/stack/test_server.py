@@ -13,7 +13,7 @@ from langgraph_bounded import open_ledger, report
 
 from ..support.loops import figures
 from ..support.servers import Server
-from .environments import ROOT, environment_with, run, samples, variables
+from .environments import ROOT, new_environment, pip, run, samples, variables
 
 OFFLINE = {
     "LANGGRAPH_CLI_NO_ANALYTICS": "1",
@@ -51,9 +51,7 @@ class DevServer(Server):
             shutil.copy(source, self.directory)
         config = json.loads((ROOT / "examples/langgraph.json").read_text())
         # By module, not by file: the server would run a file once for each graph.
-        config["graphs"] |= {
-            name: f"served:{name}" for name in ("async_graph", "async_agent", "effects", "blocking")
-        }
+        config["graphs"] |= {name: f"served:{name}" for name in ("async_graph", "async_agent", "effects", "blocking")}
         (self.directory / "langgraph.json").write_text(json.dumps(config))
 
     def environment(self):
@@ -90,7 +88,9 @@ class Thread:
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
     """The server cannot be installed beside the `dev` extra."""
-    return environment_with(tmp_path_factory.mktemp("server"), f"{ROOT}[agents,cost]", "langgraph-cli[inmem]")
+    programs = new_environment(tmp_path_factory.mktemp("server"))
+    pip(programs, "install", f"{ROOT}[agents,cost]", "langgraph-cli[inmem]")
+    return programs
 
 
 @pytest.fixture

@@ -89,9 +89,7 @@ def test_no_order_is_paid_twice_and_every_run_ends_with_a_report(postgres_server
         for order, form, found, _ in runs:
             stored = readers[form].get_state({"configurable": {"thread_id": order}})
             assert is_valid(stored.values["messages"]), order
-            assert (report(stored).outcome, report(stored).tokens) == (found["outcome"], found["tokens"]), (
-                order
-            )
+            assert (report(stored).outcome, report(stored).tokens) == (found["outcome"], found["tokens"]), order
             if order in unknown:
                 assert (found["outcome"], found["reason"]) == ("failed", "write_unknown"), order
             else:

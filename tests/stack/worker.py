@@ -35,7 +35,7 @@ class Worker:
         self.bank = bank
         self.order_id = self.dies_at = None
 
-        @idempotent("refund", ledger=ledger, key="order_id", scope="global", lease=1)
+        @idempotent("refund", ledger=ledger, key="order_id", scope="global", lease=2)
         def pay(order_id: str) -> str:
             self.passing("before paying")
             bank.execute("INSERT INTO payments VALUES (%s)", [order_id])
