@@ -10,7 +10,7 @@ import sys
 import uuid
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -31,7 +31,7 @@ def _unsupported(cause: object) -> UsageError:
 
 try:
     from langgraph._internal._constants import ERROR, NO_WRITES, NULL_TASK_ID, RESUME, TASKS
-    from langgraph._internal._runnable import RunnableCallable
+    from langgraph._internal._runnable import RunnableCallable, coerce_to_runnable
     from langgraph._internal._typing import MISSING
     from langgraph.channels import BaseChannel, LastValueAfterFinish, NamedBarrierValueAfterFinish
     from langgraph.constants import START
@@ -47,6 +47,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Write = tuple[str, Any]
 
+_SURPRISES = (AttributeError, KeyError, TypeError, ValueError)
+
 
 def _internals(function: Callable[P, T]) -> Callable[P, T]:
     """Turn a surprise in LangGraph's objects into the error that names the versions."""
@@ -55,7 +57,7 @@ def _internals(function: Callable[P, T]) -> Callable[P, T]:
     def checked(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return function(*args, **kwargs)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except _SURPRISES as error:
             raise _unsupported(repr(error)) from error
 
     return checked
@@ -65,18 +67,60 @@ def is_missing(checkpointed: object) -> bool:
     return checkpointed is MISSING
 
 
-def as_runnable(
-    call: Callable[..., Any], acall: Callable[..., Any], name: str, *, trace: bool = False
-) -> Runnable[Any, Any]:
-    """A Runnable in which LangGraph still finds a subgraph. As a router, it has `get_config()` only if traced."""
-    return RunnableCallable(call, acall, name=name, trace=trace, recurse=False)
+def as_runnable(call: Callable[..., Any], acall: Callable[..., Any], name: str) -> Runnable[Any, Any]:
+    """A Runnable that adds no span to a trace, and in which LangGraph still finds a subgraph."""
+    return RunnableCallable(call, acall, name=name, trace=False, recurse=False)
+
+
+class _Router(RunnableCallable):
+    """A router as LangGraph runs a function, but without opening a span when no callback would hear of it.
+
+    That span costs about as much as holding the budget does. It can still be called and inspected as the function.
+    """
+
+    def __init__(self, function: Any) -> None:
+        traced = coerce_to_runnable(function, name=None, trace=True)
+        assert isinstance(traced, RunnableCallable)
+        super().__init__(traced.func, traced.afunc, name=traced.name, trace=False, recurse=False)
+        self._traced = RunnableCallable(traced.func, traced.afunc, name=traced.name, recurse=False)
+        for name in ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__"):
+            setattr(self, name, getattr(self.func or self.afunc, name))
+        self.__wrapped__ = self.func or self.afunc
+
+    # Not a method, or LangGraph would read the return type off this class.
+    __call__ = property(lambda self: self.__wrapped__)
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        if _is_heard(config):
+            return self._traced.invoke(input, config, **kwargs)
+        token = var_child_runnable_config.set(config)
+        try:
+            return super().invoke(input, config, **kwargs)
+        finally:
+            var_child_runnable_config.reset(token)
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        if _is_heard(config):
+            return await self._traced.ainvoke(input, config, **kwargs)
+        token = var_child_runnable_config.set(config)
+        try:
+            return await super().ainvoke(input, config, **kwargs)
+        finally:
+            var_child_runnable_config.reset(token)
+
+
+def _is_heard(config: RunnableConfig | None) -> bool:
+    return config is None or bool(getattr(config.get("callbacks"), "handlers", True))
+
+
+@_internals
+def as_router(function: Any) -> Any:
+    return _Router(function)
 
 
 def function_of(runnable: object) -> object:
     """What the user passed to `add_node` or `add_conditional_edges`."""
-    if type(runnable) is not RunnableCallable:
-        return runnable
-    function = runnable.func or runnable.afunc
+    function = callable_of(runnable)
     return getattr(function, "__func__", function)
 
 
@@ -109,15 +153,17 @@ class Task:
 
     __slots__ = ("channels", "config", "id", "name", "writes")
 
-    @_internals
     def __init__(self, config: RunnableConfig) -> None:
-        hooks = config["configurable"]
-        _, channels, _, task = hooks["__pregel_read"].args
+        try:
+            hooks = config["configurable"]
+            _, channels, _, task = hooks["__pregel_read"].args
+            self.id: str = hooks["__pregel_task_id"]
+            self.name: str = task.name
+            self.writes = task.writes
+        except _SURPRISES as error:
+            raise _unsupported(repr(error)) from error
         self.config = config
-        self.id: str = hooks["__pregel_task_id"]
-        self.name: str = task.name
         self.channels: Mapping[str, BaseChannel[Any, Any, Any]] = channels
-        self.writes = task.writes
 
     def state_keys(self) -> list[str]:
         return [key for key in self.channels if ":" not in key and not key.startswith("__")]
@@ -164,19 +210,19 @@ def has_resumed_interrupt() -> bool:
     return bool(scratchpad.resume or (hooks.get("__pregel_resuming") and any(counter._counter for counter in counters)))
 
 
-class Step(NamedTuple):
+class Step:
     """The tasks whose writes are being applied."""
 
-    tasks: Sequence[Any]
+    __slots__ = ("begins_run", "ran", "tasks")
 
-    @property
-    def begins_run(self) -> bool:
-        return any(task.name == START for task in self.tasks)
-
-    @property
-    def ran(self) -> bool:
-        """False for a caller's own writes: `update_state`, and `Command(update=...)` as input."""
-        return all(hasattr(task, "id") for task in self.tasks)
+    def __init__(self, tasks: Sequence[Any]) -> None:
+        self.tasks = tasks
+        self.begins_run = False
+        # False for a caller's own writes: `update_state`, and `Command(update=...)` as input.
+        self.ran = True
+        for task in tasks:
+            self.begins_run |= task.name == START
+            self.ran &= hasattr(task, "id")
 
     def notes(self, key: str) -> Iterator[tuple[str, str, Any]]:
         """The id and name of each task, with what it attached or wrote to `key`."""
@@ -215,21 +261,21 @@ class Links(NamedTuple):
 class Invocation:
     """One call of `invoke` or `stream`, on a graph or a subgraph."""
 
-    __slots__ = ("_loop",)
+    __slots__ = ("_has_cache", "_loop", "_path_maps", "checkpointed", "node_names")
 
+    @_internals
     def __init__(self, loop: Any) -> None:
         self._loop: Any = weakref.proxy(loop)
+        self._has_cache = loop.cache is not None
+        self._path_maps: dict[tuple[str, object], Mapping[Hashable, str] | None] = {}
+        self.checkpointed = bool(loop.checkpointer)
+        self.node_names: Collection[str] = loop.nodes.keys()
 
     @property
     @_internals
     def started(self) -> bool:
         """False while the input is being applied."""
         return bool(self._loop.status != "input")
-
-    @property
-    @_internals
-    def checkpointed(self) -> bool:
-        return bool(self._loop.checkpointer)
 
     @property
     @_internals
@@ -244,14 +290,13 @@ class Invocation:
 
     @property
     @_internals
-    def step(self) -> Step:
-        return Step(list(self._loop.tasks.values()))
+    def is_parallel(self) -> bool:
+        return len(self._loop.tasks) > 1
 
     @property
     @_internals
-    def node_names(self) -> Iterable[str]:
-        names: Iterable[str] = self._loop.nodes.keys()
-        return names
+    def step(self) -> Step:
+        return Step(list(self._loop.tasks.values()))
 
     @_internals
     def node(self, name: str) -> object:
@@ -266,22 +311,27 @@ class Invocation:
         given = next(task.input for task in self._loop.tasks.values() if task.name == START)
         return key in given if isinstance(given, Mapping) else bool(getattr(given, key, None))
 
-    @_internals
     def is_cached(self, task_id: str) -> bool:
-        return self._loop.cache is not None and self._loop.tasks[task_id].cache_key is not None
+        return self._has_cache and self._has_cache_key(task_id)
+
+    @_internals
+    def _has_cache_key(self, task_id: str) -> bool:
+        return self._loop.tasks[task_id].cache_key is not None
 
     @_internals
     def routers(self, name: str) -> list[object]:
         return [branch.path for branch in map(_branch_of, self._loop.nodes[name].writers) if branch]
 
-    @_internals
     def path_map(self, name: str, is_router: Callable[[object], bool]) -> Mapping[Hashable, str] | None:
         """The map that LangGraph applies to the labels of one of the node's routers."""
-        for writer in self._loop.nodes[name].writers:
-            if (branch := _branch_of(writer)) and is_router(branch.path):
-                ends: Mapping[Hashable, str] | None = branch.ends
-                return ends
-        return None
+        if (name, is_router) not in self._path_maps:
+            self._path_maps[name, is_router] = self._find_path_map(name, is_router)
+        return self._path_maps[name, is_router]
+
+    @_internals
+    def _find_path_map(self, name: str, is_router: Callable[[object], bool]) -> Mapping[Hashable, str] | None:
+        branches = filter(None, map(_branch_of, self._loop.nodes[name].writers))
+        return next((branch.ends for branch in branches if is_router(branch.path)), None)
 
     @_internals
     def links(self) -> dict[str, Links]:
@@ -291,7 +341,8 @@ class Invocation:
                 triggered[channel].append(name)
         links = {}
         for name, node in self._loop.nodes.items():
-            always, maybe = set(), {node.error_handler_node} - {None}
+            always: set[str] = set()
+            maybe = {node.error_handler_node} - {None}
             for writer in node.writers:
                 for channel, _, _ in ChannelWrite.get_static_writes(writer) or ():
                     maybe.update(triggered[channel])
@@ -380,9 +431,9 @@ def nodes_of(builder: Any) -> dict[str, tuple[Any, object]]:
     }
 
 
-def callable_of(runnable: object) -> object:
+def callable_of(runnable: Any) -> object:
     """As `function_of`, but a method keeps its instance."""
-    return (runnable.func or runnable.afunc) if type(runnable) is RunnableCallable else runnable
+    return (runnable.func or runnable.afunc) if type(runnable) in (RunnableCallable, _Router) else runnable
 
 
 def is_prebuilt_agent(builder: Any) -> bool:

@@ -174,3 +174,10 @@ def test_a_history_with_another_reducer_or_none(mode, kind):
     builder = StateGraph(Plain).add_sequence([("start", start_node()), ("stop", stop_node())])
     result = mode.invoke(builder.add_edge(START, "start").compile(), {"messages": [asking("a"), HumanMessage(HUMAN)]})
     assert outline(result["messages"]) == ["ai", "a: Result unknown", "human", "ai"]
+
+
+def test_a_node_may_fail_twice_where_its_handler_leads_away(mode):
+    builder = StateGraph(State).add_node("detour", lambda state: None)
+    builder.add_node("fails", mode.node(lambda state: 1 / 0), error_handler=failure_handler(goto=END))
+    graph = builder.add_edge(START, "fails").add_edge(START, "detour").add_edge("detour", "fails").compile()
+    assert verdict(mode.invoke(graph, QUESTION)) == ("failed", "error")

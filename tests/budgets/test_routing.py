@@ -1,12 +1,15 @@
 """Labels, path maps, commands, and the wiring mistakes that are refused."""
 
+import inspect
 from enum import Enum
 from typing import Literal, TypedDict
 
 import pytest
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import RunnableConfig, RunnableLambda
 from langgraph.cache.memory import InMemoryCache
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.config import get_config
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.runtime import Runtime
 from langgraph.types import CachePolicy, Command, Send
@@ -322,3 +325,28 @@ def test_a_join_that_waits_for_the_router_is_no_way_past_it(mode):
     builder = spin(mode, TWICE, 0, lambda state: "b").add_node("a", step("a")).add_node("b", step("b"))
     graph = builder.add_edge("work", "a").add_edge(["a", "b"], "work").compile()
     assert verdict(mode.invoke(graph, {})) == ("limit_reached", "attempts")
+
+
+def test_a_router_looks_like_its_route_and_is_traced_as_it(mode):
+    def route(state):
+        """Asks the config."""
+        return get_config()["configurable"]["label"]
+
+    class Spans(BaseCallbackHandler):
+        def on_chain_start(self, serialized, inputs, **kwargs):
+            names.append(kwargs["name"])
+
+    names, router = [], bounded_router(mode.node(route), TWICE, on_exhausted=END)
+    assert (router.__name__, router.__doc__) == ("route", "Asks the config.")
+    assert inspect.signature(router) == inspect.signature(route)
+    graph = chain(mode, "work").add_conditional_edges("work", router).compile()
+    for callbacks in ([], [Spans()]):
+        result = mode.invoke(graph, {}, {"configurable": {"label": "work"}, "callbacks": callbacks})
+        assert report(result).attempts == 2
+    assert names.count("route") == 2
+
+
+def test_a_router_can_be_called_by_another():
+    router = bounded_router(lambda state: "work", TWICE, on_exhausted=END)
+    builder = StateGraph(Trail).add_node("work", step("work")).add_edge(START, "work")
+    assert report(builder.add_conditional_edges("work", lambda state: router(state)).compile().invoke({})).attempts == 2

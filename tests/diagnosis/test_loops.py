@@ -10,6 +10,7 @@ from langgraph.types import Command
 
 from langgraph_bounded import (
     Budget,
+    UsageError,
     bounded_command,
     check_graph,
     continue_node,
@@ -89,7 +90,7 @@ def test_a_cycle_that_never_ends_is_reported(case, mode):
     make, nodes, fix = ENDLESS[case]
     assert both(make()) == [("unbounded-loop", *nodes)]
     assert fix in check_graph(make())[0].message
-    with pytest.raises(GraphRecursionError):
+    with pytest.raises((GraphRecursionError, UsageError), match=r"Recursion limit|failed again"):
         mode.invoke(make().compile(), {"messages": []}, LIMIT)
 
 

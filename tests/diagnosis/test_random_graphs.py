@@ -10,6 +10,7 @@ from langgraph.types import Command
 from langgraph_bounded import (
     BoundedState,
     Budget,
+    UsageError,
     bounded_command,
     bounded_router,
     check_graph,
@@ -89,7 +90,7 @@ def ends(mode, graph, chooser, seed):
     chooser.visits.clear()
     try:
         return report(mode.invoke(graph, {}, LIMIT)).reason != "steps" and len(chooser.visits) < 100
-    except GraphRecursionError:
+    except (GraphRecursionError, UsageError):
         return False
 
 
@@ -115,5 +116,7 @@ def test_a_run_that_does_not_end_goes_through_the_reported_nodes(mode):
         if not ends(mode, builder.compile(), chooser, 0):
             endless += 1
             reported = {node for p in check_graph(builder) if p.code == "unbounded-loop" for node in p.nodes}
-            assert set(chooser.visits[-20:-5]) & reported, f"graph {seed}"
+            assert set(chooser.visits[-20:-5] if len(chooser.visits) > 20 else chooser.visits) & reported, (
+                f"graph {seed}"
+            )
     assert endless > 5

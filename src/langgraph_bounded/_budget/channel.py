@@ -122,7 +122,7 @@ class _Preview:
 
 def account_of(task: Task) -> Account | None:
     channel = task.channels.get(KEY)
-    if not isinstance(channel, TallyChannel):
+    if type(channel) is not TallyChannel:
         return None
     if channel.run.invocation is None:
         _langgraph.check_is_edit(task)

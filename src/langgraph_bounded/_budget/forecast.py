@@ -44,6 +44,8 @@ def _unfinished_beside(account: Account) -> Iterator[tuple[bool, Account | None]
 def rest_of_step(account: Account) -> Amount:
     """What the node's other tasks in this step have yet to spend, if each spends what this one did."""
     expected = Amount()
+    if not (account.run.invocation and account.run.invocation.is_parallel):
+        return expected
     for is_same_node, other in _unfinished_beside(account):
         if is_same_node and not (other and "loops" in other.entry):
             expected += total(account.parts()).beyond(total(other.parts() if other else ()))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, RemoveMessage, ToolMessage
 from langgraph.channels import LastValue
@@ -23,12 +23,16 @@ INVALID = "Not run: the arguments of this tool call could not be parsed."
 Call = Mapping[str, Any]
 
 
-class Batch(NamedTuple):
+class Batch:
     """The tool calls of one reply, with the results that follow it."""
 
-    reply: AIMessage
-    position: int
-    results: dict[str, ToolMessage]
+    __slots__ = ("calls", "open", "position", "reply", "results")
+
+    def __init__(self, reply: AIMessage, position: int, results: dict[str, ToolMessage]) -> None:
+        self.reply, self.position, self.results = reply, position, results
+        # Providers want an answer to a call that could not be parsed, too.
+        self.calls: list[Call] = [*reply.tool_calls, *reply.invalid_tool_calls]
+        self.open = [*{c["id"]: c for c in self.calls if c["id"] and c["id"] not in results}.values()]
 
     @property
     def key(self) -> str:
@@ -36,18 +40,10 @@ class Batch(NamedTuple):
         return (self.reply.id or f"#{self.position}")[-16:]
 
     @property
-    def calls(self) -> list[Call]:
-        """Providers want an answer to a call that could not be parsed, too."""
-        return [*self.reply.tool_calls, *self.reply.invalid_tool_calls]
-
-    @property
-    def open(self) -> list[Call]:
-        return list({c["id"]: c for c in self.calls if c["id"] and c["id"] not in self.results}.values())
-
-    @property
     def size(self) -> int:
         """The calls that are about to run, or else those that have."""
-        return sum("error" not in call for call in self.open or self.reply.tool_calls)
+        calls = self.open or self.reply.tool_calls
+        return sum("error" not in call for call in calls) if self.reply.invalid_tool_calls else len(calls)
 
 
 def batches_backwards(messages: Sequence[Any], *, across_turns: bool) -> Iterator[Batch]:
@@ -111,14 +107,14 @@ def _holds_messages(value: Any) -> bool:
 
 
 def _history_key(task: Task, more: Sequence[Write]) -> str:
-    written = [key for key, value in (*task.writes, *more) if key == "messages" or _holds_messages(value)]
-    if "messages" in written:
+    writes = dict((*task.writes, *more))
+    if "messages" in writes:
         return "messages"
     channels = {key: task.channels[key] for key in task.state_keys()}
     values = {key: channel.get() for key, channel in channels.items() if channel.is_available()}
     histories = [key for key, value in values.items() if isinstance(value, list) and _holds_messages(value)]
     waiting = [key for key in histories if getattr(values[key][-1], "tool_calls", None)]
-    written = [key for key in written if isinstance(values.get(key, []), list)]
+    written = [key for key, value in writes.items() if _holds_messages(value) and isinstance(values.get(key, []), list)]
     candidates = written or waiting or (["messages"] if "messages" in channels else histories)
     return candidates[0] if candidates and "messages" not in candidates else "messages"
 

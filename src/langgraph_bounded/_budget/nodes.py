@@ -20,6 +20,7 @@ from .meter import Meter
 from .run import Account
 from .steering import unknown_label
 from .stops import failure, mark_stopped
+from .wiring import may_lead_to
 from .wrapping import declare_return
 
 if TYPE_CHECKING:
@@ -136,7 +137,8 @@ def failure_handler(*, goto: str) -> Callable[..., Command[Any]]:
             raise cause
         task, account = current("failure_handler")
         command = _go(account, goto)
-        if error.node in account.run.tally.get("handled", ()):
+        again, invocation = error.node in account.run.tally.get("handled", ()), account.run.invocation
+        if again and invocation and may_lead_to(invocation, goto, error.node):
             raise UsageError(
                 f"The node {error.node!r} failed again after its failure_handler, which has made a loop that no "
                 f"router sees. Give the node a retry_policy, and let goto={goto!r} lead away from it."

@@ -14,14 +14,16 @@ from .tally import LoopRecord
 
 LONGEST_CYCLE = 5
 
+_SCALARS, _SEQUENCES, _MAPPINGS = (str, int, float, type(None)), (list, tuple), (dict, Mapping)
+
 
 def _canonical(value: Any) -> str:
     """Text that is the same for equal values in every process, whatever their order of keys or their ids."""
-    if isinstance(value, str | int | float | None):
+    if isinstance(value, _SCALARS):
         return repr(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return f"[{','.join(map(_canonical, value))}]"
-    if isinstance(value, Mapping):
+    if isinstance(value, _MAPPINGS):
         is_call = value.get("type") == "tool_call"
         pairs = [f"{_canonical(k)}:{_canonical(v)}" for k, v in value.items() if not (is_call and k == "id")]
         return f"{{{','.join(sorted(pairs))}}}"
@@ -36,12 +38,10 @@ def _canonical(value: Any) -> str:
     return repr(value)
 
 
-def digest(value: Any) -> str:
-    return hashlib.blake2b(_canonical(value).encode(), digest_size=5).hexdigest()
-
-
-def digest_of_unordered(values: list[Any]) -> str:
-    return digest(sorted(map(_canonical, values)))
+def digest(*values: Any) -> str:
+    """Of the values in any order."""
+    text = "\n".join(sorted(map(_canonical, values)))
+    return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=5).hexdigest()
 
 
 def watched(before: LoopRecord, latest: str) -> LoopRecord:

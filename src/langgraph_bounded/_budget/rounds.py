@@ -68,23 +68,24 @@ class Round:
         elif self._is_new and "recent" in before:
             del self._record["recent"], self._record["streaks"]
         self.batch: Batch | None = next(batches_backwards(messages, across_turns=False), None)
+        # The calls of that batch that no router has counted yet.
+        self._calls = 0
+        self._holds_spend = budget.tokens is not None or budget.cost is not None
         self.pending = bool(self.batch and self.batch.open)
         if budget.cost is not None:
             prices.require_prices(run.unpriced())
 
     def _measure(self) -> None:
         """What this graph has spent once the step ends, and how much of that in the round that has just ended."""
-        parts = list(self._run.parts())
+        if self.batch and (self.pending or not self._is_agent):
+            self._calls = self._run.uncounted_calls(self._account, self.batch.key, self.batch.size)
+        parts = self._run.parts()
         self._coming = forecast.rest_of_step(self._account) if self._holds_spend else Amount()
         if self._is_new or not self._before:
             mark = forecast.total(parts) + self._coming
             last = mark.beyond(Amount(*self._before.get("mark", [])[:2]))
-            self._record["mark"] = [mark.tokens, mark.cost, sum(part.get("metered", 0) for part in parts)]
+            self._record["mark"] = [mark.tokens, mark.cost, sum([part.get("metered", 0) for part in parts])]
             self._record["last"] = [last.tokens, last.cost]
-
-    @property
-    def _holds_spend(self) -> bool:
-        return self._budget.tokens is not None or self._budget.cost is not None
 
     def leave(self, outcome: Outcome, reason: str | None = None) -> None:
         """Take an exit, whatever is left of the budget."""
@@ -136,7 +137,7 @@ class Round:
         """Run tool calls after which the loop ends. They need no further round, only room for themselves."""
         with self._run.lock:
             self._measure()
-            return self._go_on(limits.batch_reason(self._budget, self._account.used(), self._uncounted()), ())
+            return self._go_on(limits.batch_reason(self._budget, self._account.used(), self._calls), ())
 
     def let_through(self, destinations: Sequence[str]) -> None:
         """Go round whatever the budget says: a person has just granted it again."""
@@ -155,10 +156,12 @@ class Round:
 
     def _reason(self, spare_steps: int | None) -> str | None:
         used, record = self._account.used(), self._record
-        calls = self._uncounted()
+        calls = self._calls
         needed = last = Amount(*record["last"])
         if self._holds_spend:
-            needed = last + self._coming + forecast.other_subgraphs(self._run, last)
+            needed += self._coming
+        if self._holds_spend and self._run.parent:
+            needed += forecast.other_subgraphs(self._run, last)
         next_round = limits.Forecast(
             rounds=record["count"],
             tokens=needed.tokens,
@@ -170,15 +173,9 @@ class Round:
         )
         return limits.round_reason(self._budget, used, _clock.now(), next_round)
 
-    def _uncounted(self) -> int:
-        batch = self.batch
-        if batch is None or (self._is_agent and not self.pending):
-            return 0
-        return self._run.uncounted_calls(self._account, batch.key, batch.size)
-
     def _count_batch(self, *, starts: bool) -> None:
-        if (starts or not self.pending) and self.batch and (calls := self._uncounted()):
-            self._account.count_batch(self.batch.key, self.batch.size, calls)
+        if (starts or not self.pending) and self.batch and self._calls:
+            self._account.count_batch(self.batch.key, self.batch.size, self._calls)
 
     def _watch(self, watch: Callable[[], Any] | None) -> None:
         if watch:
@@ -188,7 +185,7 @@ class Round:
             if batch.results and batch.calls and not batch.open:
                 if batch.key != self._record.get("seen"):
                     outcomes = [[c["name"], c["args"], batch.results[c["id"]].content] for c in batch.calls if c["id"]]
-                    self._record.update(progress.watched(self._record, progress.digest_of_unordered(outcomes)))
+                    self._record.update(progress.watched(self._record, progress.digest(*outcomes)))
                     self._record["seen"] = batch.key
                 return
 

@@ -12,6 +12,7 @@ from langgraph.errors import GraphBubbleUp
 from langgraph.types import Send
 
 from .._errors import BudgetExceeded
+from .._langgraph import as_router
 from . import marks
 from .budget import BudgetSource, resolved
 from .channel import current
@@ -52,12 +53,9 @@ class _Visit:
     def awaited(self, result: Awaitable[Any]) -> Awaitable[Any]:
         return result
 
-    def _is_this_router(self, path: object) -> bool:
-        return marks.routing_of(path) is self._routing
-
     def after(self, result: Any) -> Any:
         routing, task, invocation = self._routing, self._task, self._account.run.invocation
-        outer = invocation.path_map(task.name, self._is_this_router) if invocation else None
+        outer = invocation.path_map(task.name, routing.is_of) if invocation else None
         several = isinstance(result, list | tuple)
         budget = resolved(routing.budget, lambda: state_for(task, self._state))
         steering = Steering(routing, task, self._account, routing.ends(outer))
@@ -129,9 +127,9 @@ def bounded_router(
         progress: A function of the state that gives what `repeats` watches, in place of tool calls and results.
     """
     routing = Routing(budget, done, failed, on_exhausted, progress)
-    router = wrapped("bounded_router", route, lambda _, state: _Visit(routing, state), is_router=True)
+    router = wrapped("bounded_router", route, lambda _, state: _Visit(routing, state))
     returns = hints_of(getattr(route, "func", route) if isinstance(route, Runnable) else route).get("return")
     routing.declare(typing.get_args(returns) if typing.get_origin(returns) is Literal else None, path_map)
     if declared := routing.declared_returns():
         declare_return(router, Literal[declared])
-    return marks.marked(router, routing=routing)
+    return marks.marked(as_router(marks.marked(router, routing=routing)), routing=routing)

@@ -12,6 +12,7 @@ from langgraph.types import Send
 
 from .budget import BudgetSource, checked_source
 from .limits import FAILURE_REASONS, LIMIT_REASONS
+from .marks import routing_of
 
 Labels = Hashable | Iterable[Hashable]
 OnExhausted = Hashable | Mapping[str, Hashable]
@@ -103,6 +104,9 @@ class Routing:
                     f"{argument} names {listed(unknown)}, which is not one of the labels {listed(self.labels)}. "
                     "Correct its spelling, or declare it."
                 )
+
+    def is_of(self, router: object) -> bool:
+        return routing_of(router) is self
 
     def is_exit(self, label: Any) -> bool:
         return label in self.done or label in self.failed

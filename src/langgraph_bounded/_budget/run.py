@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -47,7 +46,7 @@ class Account:
 
     def add(self, entry: Tally) -> None:
         with self.run.lock:
-            self.entry = tallies.combined(self.entry, entry)
+            self.entry = tallies.combined(self.entry, entry) if self.entry else entry
 
     def count_batch(self, key: str, size: int, calls: int) -> None:
         """A task that is tried again replaces the batch of its last attempt."""
@@ -59,10 +58,11 @@ class Account:
         self.entry.pop("stop", None)
         self.add({"grant": list(self.run.totals()[:4])})
 
-    def parts(self) -> Iterator[Tally]:
-        yield self.entry
+    def parts(self) -> list[Tally]:
+        parts = [self.entry]
         for subgraph in self.subgraphs.values():
-            yield from subgraph.parts()
+            parts += subgraph.parts()
+        return parts
 
     def spend(self) -> Tally:
         """What stays true if the task runs again. A subgraph that has not finished has a checkpoint of its own."""
@@ -81,7 +81,7 @@ class Account:
 
     @property
     def stop(self) -> Stop | None:
-        if not self.entry.keys() & ("stop", "grant") and not self.subgraphs:
+        if not (self.subgraphs or "stop" in self.entry or "grant" in self.entry):
             return self.run.tally.get("stop")
         return self.view().get("stop")
 
@@ -181,11 +181,12 @@ class Run:
                 account = self.accounts[task_id] = Account(self, task_id, node)
             return account
 
-    def parts(self) -> Iterator[Tally]:
+    def parts(self) -> list[Tally]:
         """The tally and every entry that is not yet in it, subgraphs included. Hold the lock."""
-        yield self.tally
+        parts = [self.tally]
         for account in self.accounts.values():
-            yield from account.parts()
+            parts += account.parts()
+        return parts
 
     def totals(self) -> Totals:
         tokens, cost, tool_calls, metered = 0, 0.0, 0, 0
@@ -204,13 +205,11 @@ class Run:
     def uncounted_calls(self, account: Account, key: str, size: int) -> int:
         """How many calls of a batch no other router has counted. Negative if an edit made it smaller."""
         with self.lock:
-            for part in (
-                *(other.entry for other in self.accounts.values() if other is not account),
-                self.tally,
-            ):
-                if (batch := part.get("batch")) and batch[0] == key:
-                    return size - int(batch[1])
-        return size
+            counted = self.tally.get("batch")
+            for other in self.accounts.values():
+                if other is not account and (batch := other.entry.get("batch")) and batch[0] == key:
+                    counted = batch
+        return size - int(counted[1]) if counted and counted[0] == key else size
 
     def whole(self) -> Tally:
         """The tally as it would be if the step ended now."""

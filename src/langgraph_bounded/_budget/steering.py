@@ -67,7 +67,7 @@ class Steering:
     def _destination(self, choice: Any) -> str:
         ends = None if isinstance(choice, Send) else self._ends
         label = label_of(choice)
-        name = label if ends is None else ends.get(label) if isinstance(label, Hashable) else None
+        name = label if ends is None else ends.get(label) if label.__hash__ else None
         if isinstance(name, str) and (name == END or not self._invocation or name in self._invocation.node_names):
             return name
         # What does not look like a name may be content, returned by mistake.

@@ -26,13 +26,9 @@ class Usage(NamedTuple):
         return self.input + self.output
 
 
-def _count(reported: Mapping[str, Any], *names: str) -> int:
-    return next((int(reported[name]) for name in names if isinstance(reported.get(name), int | float)), 0)
-
-
 def _reported(reported: Any) -> Usage | None:
     """From LangChain's `usage_metadata` or a provider's own `usage`. All zeros is how some hosts say nothing."""
-    if not isinstance(reported, Mapping):
+    if not isinstance(reported, dict):
         return None
     read = written = 0
     for name, count in (reported.get("input_token_details") or reported.get("prompt_tokens_details") or {}).items():
@@ -41,8 +37,9 @@ def _reported(reported: Any) -> Usage | None:
             read += count or 0
         elif name.endswith("cache_creation") or name.startswith("ephemeral_"):
             written += count or 0
-    sent = max(_count(reported, "input_tokens", "prompt_tokens"), read + written)
-    received = max(_count(reported, "output_tokens", "completion_tokens"), _count(reported, "total_tokens") - sent)
+    sent = max(reported.get("input_tokens") or reported.get("prompt_tokens") or 0, read + written)
+    received = reported.get("output_tokens") or reported.get("completion_tokens") or 0
+    received = max(received, (reported.get("total_tokens") or 0) - sent)
     return Usage(sent, received, read, written) if sent or received else None
 
 

@@ -37,6 +37,17 @@ def is_in_loop(invocation: Invocation, node: str, source: str) -> bool:
     return not body or node in body
 
 
+def may_lead_to(invocation: Invocation, start: str, target: str) -> bool:
+    links = invocation.links()
+
+    def successors(name: str) -> set[str]:
+        handled = marks.destinations_of(invocation.node(name)) or ()
+        return links[name].always | links[name].maybe | (links.keys() & handled)
+
+    ahead = reachable(links.keys() & {start}, successors)
+    return target in ahead or not all(links[name].complete for name in ahead)
+
+
 def is_bypassed(invocation: Invocation, source: str) -> bool:
     """Whether static edges alone lead from `source` back to it."""
     links = invocation.links()

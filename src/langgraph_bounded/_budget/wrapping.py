@@ -59,12 +59,12 @@ def declare_return(wrapper: Any, hint: Any) -> None:
     function.__annotations__ = known | {"return": hint}
 
 
-def wrapped(user: str, target: Any, around: Callable[[Any, Any], Around], *, is_router: bool = False) -> Any:
+def wrapped(user: str, target: Any, around: Callable[[Any, Any], Around]) -> Any:
     """`target` with `around(wrapper, state)` put around each call. `user` is the public name, for errors."""
     if any(base.__name__ == "BaseTool" for base in type(target).__mro__):
         raise TypeError(f"{user} would turn a tool into something else. Put it under @tool, next to the function.")
     if isinstance(target, Runnable):
-        return _wrapped_runnable(target, around, trace=is_router)
+        return _wrapped_runnable(target, around)
     if not callable(target) or isinstance(target, type):
         raise TypeError(f"{user} takes a function or a Runnable, not {type(target).__name__}")
     body = _body(target)
@@ -85,7 +85,7 @@ def wrapped(user: str, target: Any, around: Callable[[Any, Any], Around], *, is_
     return wrapper
 
 
-def _wrapped_runnable(target: Runnable[Any, Any], around: Callable[[Any, Any], Around], *, trace: bool) -> Any:
+def _wrapped_runnable(target: Runnable[Any, Any], around: Callable[[Any, Any], Around]) -> Any:
     # In a list, because LangGraph searches these closures for subgraphs, and would never get out of a cycle.
     wrapper: list[Runnable[Any, Any]] = []
 
@@ -95,5 +95,5 @@ def _wrapped_runnable(target: Runnable[Any, Any], around: Callable[[Any, Any], A
     async def acall(state: Any, config: RunnableConfig, **kwargs: Any) -> Any:
         return await acall_within(around(wrapper[0], state), target.ainvoke, state, config, **kwargs)
 
-    wrapper.append(as_runnable(call, acall, target.get_name(), trace=trace))
+    wrapper.append(as_runnable(call, acall, target.get_name()))
     return wrapper[0]

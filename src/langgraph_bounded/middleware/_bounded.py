@@ -13,6 +13,7 @@ from .._budget.closing import Notice, checked_notice, without_tools
 from .._budget.routing import Progress, checked_progress
 from .._budget.wrapping import acall_within, call_within
 from ._hooks import AgentChannel
+from ._lean import make_lean
 from ._loud import StaysLoud
 from ._tool_call import ToolCall
 from ._turn import ModelTurn, Settings
@@ -55,6 +56,7 @@ class BoundedMiddleware(AgentMiddleware[_State, Any, Any]):
             checked_source(budget), checked_notice(message), wrap_up, ask, checked_progress(progress)
         )
         prices.load_catalogue()
+        make_lean(self)
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]

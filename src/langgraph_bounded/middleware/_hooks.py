@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+import functools
+from collections import Counter
+from typing import Any, NamedTuple, Self
 from uuid import UUID
 
 from langgraph.channels import LastValue
@@ -11,11 +13,19 @@ from .. import _langgraph
 from .._budget.channel import account_of
 from .._budget.marks import AGENT_KEY
 from .._budget.meter import Meter, ModelListener, current_meter
-from .._langgraph import Invocation
+from .._langgraph import Task
 
 
-def count_hooks(invocation: Invocation, *hooks: str) -> int:
-    return sum(name.endswith(hooks) for name in invocation.node_names)
+class HookSteps(NamedTuple):
+    each_round: int
+    after_the_model: int
+    """On the way out."""
+
+
+@functools.lru_cache(maxsize=64)
+def hook_steps(nodes: tuple[str, ...]) -> HookSteps:
+    hooks = Counter(name.rpartition(".")[2] for name in nodes)
+    return HookSteps(hooks["before_model"] + hooks["after_model"], hooks["after_model"] + hooks["after_agent"])
 
 
 class _HookListener(ModelListener):
@@ -24,12 +34,15 @@ class _HookListener(ModelListener):
     def __init__(self) -> None:
         self._meters: dict[UUID, Meter] = {}
 
+    def _is_ours(self, task: Task | None) -> bool:
+        return getattr(task and task.channels.get(AGENT_KEY), "listener", None) is self
+
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        task, around = _langgraph.current_task(), current_meter.get()
-        channel = task.channels.get(AGENT_KEY) if task else None
-        if not (task and isinstance(channel, AgentChannel) and channel.listener is self):
+        around = current_meter.get()
+        if around and self._is_ours(around.task):
             return
-        if (account := account_of(task)) and not (around and around.account is account):
+        task = _langgraph.current_task()
+        if task and self._is_ours(task) and (account := account_of(task)):
             meter = self._meters[run_id] = Meter(task, account)
             meter.follow(serialized, messages[0], run_id, kwargs.get("metadata"))
 

@@ -18,7 +18,7 @@ from .._budget.reading import state_for
 from .._budget.rounds import Round
 from .._budget.routing import Progress
 from .._budget.tally import KEY, Stop
-from ._hooks import count_hooks
+from ._hooks import hook_steps
 from ._loud import AgentBudgetExceeded
 
 _TOOLS = ("tools",)
@@ -107,21 +107,16 @@ class ModelTurn:
         if not calls or (is_structured and not this.pending):
             this.leave("completed")
             return None
-        direct = {tool.name for tool in self.request.tools if not isinstance(tool, dict) and tool.return_direct}
-        if is_structured or all(call["name"] in direct for call in calls):
+        direct = [tool.name for tool in self.request.tools if not isinstance(tool, dict) and tool.return_direct]
+        if is_structured or (direct and all(call["name"] in direct for call in calls)):
             return this.run_last_batch()
         return self._go_round(this)
 
     def _go_round(self, this: Round) -> Stop | None:
         invocation = self._account.run.invocation
         assert invocation
-        after_model = count_hooks(invocation, ".after_model")
-        return this.go_round(
-            _TOOLS,
-            self._watch(),
-            shortest=2 + after_model + count_hooks(invocation, ".before_model"),
-            exit_steps=after_model + count_hooks(invocation, ".after_agent"),
-        )
+        hooks = hook_steps(tuple(invocation.node_names))
+        return this.go_round(_TOOLS, self._watch(), shortest=2 + hooks.each_round, exit_steps=hooks.after_the_model)
 
     def _watch(self) -> Callable[[], Any] | None:
         progress, state = self._settings.progress, self.request.state
