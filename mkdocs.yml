@@ -15,6 +15,8 @@ theme:
       primary: teal
       accent: teal
 
+extra_css: [extra.css]
+
 nav:
   - Start: index.md
   - I got GraphRecursionError: recursion-error.md
@@ -64,6 +66,8 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
+            show_overloads: false
             show_root_full_path: false
             show_root_heading: true
             show_source: false

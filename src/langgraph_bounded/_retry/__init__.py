@@ -1,4 +1,4 @@
-from .classify import classify, is_transient
+from .classifier import classify, is_transient
 from .decorator import retrying
 from .failure import Failure
 from .policy import retry_policy

@@ -12,7 +12,7 @@ from .. import _clock
 from .._log import log_event
 from .._run import open_guard, seconds_left
 from .arguments import check_backoff, check_number
-from .classify import classify
+from .classifier import classify
 from .failure import Failure, Rule, checked_rules
 
 if TYPE_CHECKING:

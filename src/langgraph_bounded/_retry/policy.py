@@ -9,7 +9,7 @@ from langgraph.types import RetryPolicy
 
 from .._langgraph import failed_attempt
 from .arguments import check_backoff
-from .classify import classify
+from .classifier import classify
 from .failure import Rule, checked_rules
 from .loop import log_failure
 

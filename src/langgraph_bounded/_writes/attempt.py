@@ -7,7 +7,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 
 from .._errors import NotApplied, UsageError
-from .._retry.classify import classify
+from .._retry.classifier import classify
 from .._run import open_guard
 
 _innermost: ContextVar[Attempt | None] = ContextVar("bounded_attempt", default=None)
