@@ -176,7 +176,7 @@ def test_a_graph_that_cannot_be_loaded(cli, source, words):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ('{"graphs": {"a": "a.py:b",}}', "line 1 column 27"),
+        ('{"graphs": {"a" "a.py:b"}}', "line 1 column 17"),
         ("", "not valid JSON"),
         ([], 'no "graphs"'),
         ({"graphs": {}}, 'no "graphs"'),
