@@ -11,6 +11,7 @@ import uuid
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from inspect import isfunction
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -440,6 +441,16 @@ def is_prebuilt_agent(builder: Any) -> bool:
     """Whether `create_agent` made this builder."""
     model = function_of(getattr(builder.nodes.get("model"), "runnable", None))
     return getattr(model, "__module__", None) == "langchain.agents.factory"
+
+
+def has_one_middleware(invocation: Invocation) -> bool:
+    """Whether an agent is known to have one middleware only, and no hook nodes. When in doubt, it is not."""
+    if set(invocation.node_names) != {START, "model", "tools"}:
+        return False
+    cells = getattr(function_of(invocation.node("model")), "__closure__", None) or ()
+    handlers = {getattr(cell.cell_contents, "__name__", None) for cell in cells if isfunction(cell.cell_contents)}
+    tools_wrapper = getattr(invocation.node("tools"), "_wrap_tool_call", None)
+    return "normalized_single" in handlers and hasattr(tools_wrapper, "__wrapped__")
 
 
 def reading_runtime() -> object:

@@ -1,7 +1,4 @@
-import re
-import subprocess
-import sys
-from pathlib import Path
+from ..support.types import assert_only_marked_lines_fail
 
 USER_CODE = """
 from typing import assert_type
@@ -30,16 +27,4 @@ async def use() -> None:
 
 
 def test_types_are_kept():
-    command = [
-        sys.executable,
-        "-m",
-        "mypy",
-        "--follow-imports=silent",
-        "--config-file=",
-        "--strict",
-        "-c",
-        USER_CODE,
-    ]
-    output = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True).stdout
-    wrong = [number for number, line in enumerate(USER_CODE.splitlines(), 1) if line.endswith("# wrong")]
-    assert [int(number) for number in re.findall(r"<string>:(\d+): error", output)] == wrong, output
+    assert_only_marked_lines_fail(USER_CODE)

@@ -165,11 +165,11 @@ class Meter(ModelListener):
     def seconds_left(self) -> float | None:
         if not self.budget or self.budget.deadline is None:
             return None
-        return limits.seconds_left(self.budget, self.account.used().seconds, _clock.now())
+        return limits.seconds_left(self.budget, self.account.seconds_used(), _clock.now())
 
     def _require_prices(self) -> None:
-        if self.budget and self.budget.cost is not None:
-            prices.require_prices(self.account.run.unpriced())
+        if self.budget and self.budget.cost is not None and (unpriced := self.account.run.root.unpriced):
+            prices.require_prices(unpriced)
 
     def _check(self, tokens: int = 0) -> None:
         assert self.budget

@@ -95,7 +95,7 @@ def cost_of(usage: Usage, models: tuple[str, ...], provider: str | None) -> floa
 
 def require_prices(unpriced: Iterable[str]) -> None:
     """A `cost` limit cannot be held while a model that was called has no price."""
-    for model in unpriced:
+    for model in sorted(unpriced):
         if _normal(model) not in _own:
             extra = "" if load_catalogue() else ", or install langgraph-bounded[cost] for the prices of known models"
             raise UsageError(

@@ -72,8 +72,8 @@ class Round:
         self._calls = 0
         self._holds_spend = budget.tokens is not None or budget.cost is not None
         self.pending = bool(self.batch and self.batch.open)
-        if budget.cost is not None:
-            prices.require_prices(run.unpriced())
+        if budget.cost is not None and run.root.unpriced:
+            prices.require_prices(run.root.unpriced)
 
     def _measure(self) -> None:
         """What this graph has spent once the step ends, and how much of that in the round that has just ended."""

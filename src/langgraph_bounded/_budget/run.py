@@ -47,6 +47,8 @@ class Account:
     def add(self, entry: Tally) -> None:
         with self.run.lock:
             self.entry = tallies.combined(self.entry, entry) if self.entry else entry
+            if "unpriced" in entry:
+                self.run.root.unpriced.update(entry["unpriced"])
 
     def count_batch(self, key: str, size: int, calls: int) -> None:
         """A task that is tried again replaces the batch of its last attempt."""
@@ -85,11 +87,16 @@ class Account:
             return self.run.tally.get("stop")
         return self.view().get("stop")
 
+    def _grant(self) -> list[float] | None:
+        return self.view().get("grant") if self.subgraphs else self.entry.get("grant", self.run.tally.get("grant"))
+
+    def seconds_used(self) -> float:
+        return self.run.seconds() - (grant[3] if (grant := self._grant()) else 0)
+
     def used(self) -> Totals:
         """The totals that a budget is held against: those since it was last granted."""
         totals = self.run.totals()
-        grant = self.view().get("grant") if self.subgraphs else self.entry.get("grant", self.run.tally.get("grant"))
-        if not grant:
+        if not (grant := self._grant()):
             return totals
         tokens, cost, tool_calls, seconds = grant
         return Totals(
@@ -128,7 +135,9 @@ class Run:
         self.parent_task: Task | None = None
         self.accounts: dict[str, Account] = {}
         self.lock = threading.RLock()
+        # These two are kept on the root.
         self.reserved = 0
+        self.unpriced = set(tally.get("unpriced", ()))
         # In a subgraph: the tokens and cost that it will have spent after the round that it was last let into.
         self.admitted: tuple[float, float] | None = None
         self.exited = False
@@ -173,6 +182,7 @@ class Run:
             # A retry that resumes this subgraph takes the place of the attempt before.
             parent.subgraphs[self.tally["parent"]["run"]] = self
             self._catch_up(self.tally["seconds"])
+            self.root.unpriced |= self.unpriced
 
     def account(self, task_id: str, node: str) -> Account:
         with self.lock:
@@ -197,10 +207,6 @@ class Run:
                 tool_calls += part.get("tool_calls", 0)
                 metered += part.get("metered", 0)
         return Totals(tokens, cost, tool_calls, self.seconds(), metered)
-
-    def unpriced(self) -> list[str]:
-        with self.lock:
-            return [model for part in self.root.parts() for model in part.get("unpriced", ())]
 
     def uncounted_calls(self, account: Account, key: str, size: int) -> int:
         """How many calls of a batch no other router has counted. Negative if an edit made it smaller."""
@@ -245,7 +251,7 @@ class Run:
 
     def _load(self, task_id: str, node: str, entry: Tally) -> Account:
         account = self.accounts[task_id] = Account(self, task_id, node)
-        account.entry = entry
+        account.add(entry)
         self._catch_up(entry.get("seconds", 0.0))
         return account
 

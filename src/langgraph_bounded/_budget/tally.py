@@ -5,7 +5,8 @@ Everything here is plain JSON, and is copied rather than changed: checkpoints an
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypedDict, cast
 
 from .._errors import UsageError
@@ -88,13 +89,6 @@ class Tally(TypedDict, total=False):
     grant: list[float]
 
 
-_SUMS: tuple[Literal["tokens", "cost", "tool_calls", "metered"], ...] = (
-    "tokens",
-    "cost",
-    "tool_calls",
-    "metered",
-)
-_SETS: tuple[Literal["unpriced", "handled"], ...] = ("unpriced", "handled")
 _SPEND = ("tokens", "cost", "metered", "estimated", "unpriced", "nodes")
 _SHARED = ("batch", "stop", "grant")
 
@@ -136,28 +130,34 @@ def worse_stop(first: Stop | None, second: Stop) -> Stop:
     return first if first and SEVERITY[first["outcome"]] >= SEVERITY[second["outcome"]] else second
 
 
-def _added(tally: Tally, entry: Tally) -> Tally:
-    result = tally.copy()
-    for field in _SUMS:
-        if field in entry:
-            result[field] = tally.get(field, 0) + entry[field]
-    if "nodes" in entry:
-        nodes = result["nodes"] = dict(tally.get("nodes", ()))
-        for name, more in entry["nodes"].items():
-            had = nodes.get(name)
-            nodes[name] = (
-                {"tokens": had["tokens"] + more["tokens"], "cost": had["cost"] + more["cost"]} if had else more
-            )
-    if "estimated" in entry:
-        result["estimated"] = True
-    for names in _SETS:
-        if names in entry:
-            result[names] = sorted({*tally.get(names, ()), *entry[names]})
-    if "seconds" in entry:
-        result["seconds"] = max(tally.get("seconds", 0.0), entry["seconds"])
-    if "batch" in entry:
-        result["batch"] = entry["batch"]
+def _nodes_added(nodes: dict[str, NodeRecord], more: dict[str, NodeRecord]) -> dict[str, NodeRecord]:
+    result = nodes | more
+    for name in nodes.keys() & more:
+        had, spent = nodes[name], more[name]
+        result[name] = {"tokens": had["tokens"] + spent["tokens"], "cost": had["cost"] + spent["cost"]}
     return result
+
+
+def _union(names: list[str], more: list[str]) -> list[str]:
+    return sorted({*names, *more})
+
+
+# How a field of an entry joins one that is there. `loops`, `stop` and `grant` depend on whose it is.
+_JOIN: dict[str, Callable[[Any, Any], Any]] = {
+    **dict.fromkeys(("tokens", "cost", "tool_calls", "metered"), operator.add),
+    **dict.fromkeys(("seconds", "estimated"), max),
+    **dict.fromkeys(("unpriced", "handled"), _union),
+    "nodes": _nodes_added,
+    "batch": lambda earlier, later: later,
+}
+
+
+def _added(tally: Tally, entry: Tally) -> Tally:
+    result: dict[str, Any] = dict(tally)
+    for field, value in entry.items():
+        if join := _JOIN.get(field):
+            result[field] = join(result[field], value) if field in result else value
+    return cast("Tally", result)
 
 
 def _side_by_side(first: LoopRecord, second: LoopRecord) -> LoopRecord:

@@ -66,7 +66,8 @@ class AgentChannel(LastValue[Any]):
 
     def from_checkpoint(self, checkpoint: Any) -> Self:
         channel = super().from_checkpoint(checkpoint)
-        if invocation := _langgraph.opening_invocation():
+        # A handler that hears the whole run slows every step, so it is left out where there is nothing to hear.
+        if (invocation := _langgraph.opening_invocation()) and not _langgraph.has_one_middleware(invocation):
             channel.listener = _HookListener()
             invocation.listen(channel.listener)
         return channel
