@@ -5,6 +5,7 @@ take turns, and each ratio is the median of the ratios of CPU time within a turn
 """
 
 import asyncio
+import compileall
 import gc
 import itertools
 import operator
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
+from pathlib import Path
 from typing import Annotated
 from uuid import uuid4
 
@@ -25,6 +27,7 @@ from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from typing_extensions import TypedDict
 
+import langgraph_bounded
 from langgraph_bounded import BoundedState, Budget, bounded_router, metered, report, set_price, stop_node
 from langgraph_bounded.middleware import BoundedMiddleware
 from langgraph_bounded.testing import ScriptedModel, tool_call
@@ -149,6 +152,8 @@ def print_loops(turns):
 
 
 def print_import(turns):
+    """From bytecode, as after an install."""
+    compileall.compile_dir(Path(langgraph_bounded.__file__).parent, quiet=1)
     code = (
         "import time; a = time.process_time(); import langgraph.graph; b = time.process_time(); "
         "import langgraph_bounded; print((time.process_time() - a) / (b - a))"

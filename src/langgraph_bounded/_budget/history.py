@@ -46,10 +46,10 @@ class Batch:
         return sum("error" not in call for call in calls) if self.reply.invalid_tool_calls else len(calls)
 
 
-def batches_backwards(messages: Sequence[Any], *, across_turns: bool) -> Iterator[Batch]:
+def batches_backwards(messages: Sequence[Any], *, across_turns: bool, before: Batch | None = None) -> Iterator[Batch]:
     """Each reply from the latest on, with or without tool calls."""
     results: dict[str, ToolMessage] = {}
-    for position in range(len(messages) - 1, -1, -1):
+    for position in range((before.position if before else len(messages)) - 1, -1, -1):
         message = messages[position]
         kind = getattr(message, "type", "human")
         if kind == "tool":

@@ -60,4 +60,5 @@ def is_stuck(loop: LoopRecord, repeats: int | None) -> bool:
     """A cycle of `n` rounds has come `repeats` times once `n * (repeats - 1)` rounds matched the one `n` back."""
     if repeats is None or "recent" not in loop:
         return False
-    return repeats == 1 or any(streak >= n * (repeats - 1) for n, streak in enumerate(loop["streaks"], 1))
+    streaks = loop["streaks"]
+    return repeats == 1 or (any(streaks) and any(streak >= n * (repeats - 1) for n, streak in enumerate(streaks, 1)))

@@ -6,7 +6,6 @@ Routers, commands and the agent middleware all decide here.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import islice
 from typing import Any
 
 from .. import _clock
@@ -181,13 +180,15 @@ class Round:
         if watch:
             self._record.update(progress.watched(self._record, progress.digest(watch())))
             return
-        for batch in islice(batches_backwards(self._messages, across_turns=bool(self._before)), 2):
-            if batch.results and batch.calls and not batch.open:
-                if batch.key != self._record.get("seen"):
-                    outcomes = [[c["name"], c["args"], batch.results[c["id"]].content] for c in batch.calls if c["id"]]
-                    self._record.update(progress.watched(self._record, progress.digest(*outcomes)))
-                    self._record["seen"] = batch.key
-                return
+        batch = self.batch
+        if not (batch and batch.results and not batch.open):
+            # The results came before this reply. In a loop's first round, not from before the last human message.
+            earlier = batches_backwards(self._messages, across_turns=bool(self._before), before=batch)
+            batch = next(earlier, None)
+        if batch and batch.results and batch.calls and not batch.open and batch.key != self._record.get("seen"):
+            outcomes = [[c["name"], c["args"], batch.results[c["id"]].content] for c in batch.calls if c["id"]]
+            self._record.update(progress.watched(self._record, progress.digest(*outcomes)))
+            self._record["seen"] = batch.key
 
     def _require_metering(self, destinations: Sequence[str]) -> None:
         """A metered node may have been served from a cache, or lie on a branch that this round did not take."""

@@ -46,7 +46,8 @@ class Account:
 
     def add(self, entry: Tally) -> None:
         with self.run.lock:
-            self.entry = tallies.combined(self.entry, entry) if self.entry else entry
+            overlaps = not self.entry.keys().isdisjoint(entry)
+            self.entry = tallies.combined(self.entry, entry) if overlaps else self.entry | entry
             if "unpriced" in entry:
                 self.run.root.unpriced.update(entry["unpriced"])
 
