@@ -206,3 +206,20 @@ def test_names_stay_text(cli):
     out = cli("check", "odd.py:graph").out
     assert r"unbounded-loop at s\x1b[2J\n" in out
     assert all(line.isprintable() for line in out.split("\n"))
+
+
+@pytest.mark.parametrize(
+    "secret", ["postgresql://me:hunter2@db/app", "redis://:a/@hunter2@db", "host=db password='a hunter2'"]
+)
+def test_a_password_is_never_quoted(cli, secret):
+    Path("connects.py").write_text(f"raise OSError({secret!r})")
+    assert "OSError" in (line := cli("check", "connects.py:graph").refusal())
+    assert "hunter2" not in line + cli("check", secret).refusal() + cli("ledger", "unknown", "x", secret).refusal()
+
+
+def test_rare_failures_get_one_message_too(cli):
+    Path("cancelled.py").write_text("import asyncio\nraise asyncio.CancelledError")
+    Path("deep.json").write_text("[" * 100_000)
+    assert "CancelledError" in cli("check", "cancelled.py:graph").refusal()
+    assert "not valid JSON" in cli("check", "deep.json").refusal()
+    assert "There is no" in cli("check", "--config", "~no-such-user/langgraph.json").refusal()

@@ -96,7 +96,7 @@ def _resolve(arguments: argparse.Namespace) -> int:
     id = _id(arguments)
     try:
         result = arguments.text if arguments.result is None else json.loads(arguments.result)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise BadInput(f"--result is not valid JSON: {error}. For plain text, use --text.") from None
     with _opened(arguments) as ledger:
         record = ledger._lookup(id).listed()

@@ -32,6 +32,8 @@ class Loader:
         self._files: dict[Path, ModuleType] = {}
 
     def graph(self, source: str, hint: str = "") -> object:
+        if "://" in source:
+            raise BadInput("check takes module:graph or file.py:graph, not a URL.")
         place, colon, name = (part.strip() for part in source.strip().rpartition(":"))
         if not colon or name.endswith(".py"):  # The only colon may be a drive's.
             place, name = source.strip(), ""
@@ -83,9 +85,9 @@ def _run_file(path: Path, number: int) -> ModuleType:
 def _users_code(subject: str, hint: str) -> Iterator[None]:
     try:
         yield
-    except BadInput:
+    except (BadInput, KeyboardInterrupt):
         raise
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
         # Later lines can quote values, as Pydantic's do.
         cause = str(error).strip().partition("\n")[0]
         raise BadInput(f"{subject}: {type(error).__name__}: {cause}{_place_of(error)}{hint}") from None

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 from collections.abc import Sequence
 
 from .._log import printable
 
 FOUND_PROBLEMS, BAD_INPUT = 1, 2
+
+# In a URL, and as a setting. A password may hold a slash or an @ that was never escaped.
+_PASSWORD = re.compile(r"""(://[^\s:/]*:)\S+(?=@)|((?:password|pwd)\s*=\s*)(?:'[^']*'|"[^"]*"|[^\s&;]+)""", re.I)
 
 
 class BadInput(Exception):
@@ -21,6 +25,8 @@ def say(line: str = "") -> None:
 
 
 def warn(line: str) -> None:
+    """It may quote an argument, or an error from the user's code, and CI keeps what is printed."""
+    line = _PASSWORD.sub(r"\1\2***", line)
     print(f"langgraph-bounded: {printable(line)}", file=sys.stderr)
 
 

@@ -19,7 +19,7 @@ _EXAMPLE = '{"graphs": {"agent": "./agent.py:graph"}}'
 
 class Project:
     def __init__(self, path: Path) -> None:
-        self._path = path = path.expanduser()
+        self._path = path = Path(os.path.expanduser(path))  # Path.expanduser raises for an unknown user.
         self.hint = ""
         """Something that was left undone, to add to the message if a graph then fails to load."""
         try:
@@ -30,7 +30,7 @@ class Project:
             ) from None
         except OSError as error:
             raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise BadInput(f"{path} is not valid JSON: {error}.") from None
         if not (isinstance(config, dict) and isinstance(config.get("graphs"), dict) and config["graphs"]):
             raise BadInput(f'{path} has no "graphs". Write them as in {_EXAMPLE}.')
