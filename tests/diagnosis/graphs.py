@@ -3,6 +3,7 @@
 from typing import Literal
 
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Command
 
 from langgraph_bounded import BoundedState, Budget, bounded_router, check_graph
 
@@ -15,6 +16,10 @@ class State(MessagesState, BoundedState):
 
 def idle(state):
     return {}
+
+
+def go_to(node):
+    return Command(goto=node)
 
 
 def route(*labels):

@@ -20,7 +20,7 @@ _UNDECLARED = {
         "Give it a Literal[...] return type, or a path_map.",
     ),
     "command": (
-        "The node {} returns a Command, but declares no destinations",
+        "The node {} returns a Command, itself or from a helper or a tool, but declares no destinations",
         "Give it a Command[Literal[...]] return type, or pass destinations= to add_node.",
     ),
     "subgraph": (

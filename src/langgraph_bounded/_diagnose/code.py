@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import typing
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Literal, NamedTuple
@@ -18,16 +18,38 @@ from langchain_core.runnables import (
     RunnableWithFallbacks,
 )
 from langchain_core.runnables.base import RunnableBindingBase
+from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.types import Command
+from pydantic import BaseModel
 
 from .._budget import marks
 from .._budget.metering import spend
 from .._langgraph import callable_of
 
 
+def _is_decorated(value: object) -> bool:
+    """By wrapt, as tracing libraries do: a proxy, but for a function that is already there."""
+    return type(value).__name__.endswith("FunctionWrapper")
+
+
+def _is_a(value: object, kind: Any) -> bool:
+    """`isinstance` reads `__class__`, which makes a proxy load what it stands for."""
+    return issubclass(value.__class__ if _is_decorated(value) else type(value), kind)
+
+
+def _is_proxy(value: object) -> bool:
+    """Whether reading an attribute may run code, as when a lazy client or a configurable model connects."""
+    if _is_decorated(value):
+        return False
+    bases = [base for base in type(value).__mro__ if base not in (object, BaseModel)]
+    return any("__getattr__" in vars(base) or "__class__" in vars(base) for base in bases)
+
+
 def _inside(target: Any) -> list[Any]:
     """What a wrapper of any kind holds."""
+    if not _is_a(target, Runnable | functools.partial | MethodType):
+        return []
     if isinstance(target, RunnableBindingBase):
         return [target.bound]
     if isinstance(target, RunnableSequence):
@@ -40,7 +62,7 @@ def _inside(target: Any) -> list[Any]:
         return [getattr(target, "func", None) or target.afunc]
     if isinstance(target, functools.partial):
         return [*target.args, *target.keywords.values(), target.func]
-    if isinstance(target, MethodType) and isinstance(target.__self__, Runnable):
+    if isinstance(target, MethodType) and _is_a(target.__self__, Runnable):
         return [target.__self__]
     if isinstance(target, Runnable):
         function = callable_of(target)
@@ -50,8 +72,10 @@ def _inside(target: Any) -> list[Any]:
 
 def _function(target: Any) -> FunctionType | None:
     """The user's own function, under any decorators and wrappers."""
-    while inner := _inside(target := inspect.unwrap(target)):
+    while inner := _inside(target := target if _is_proxy(target) else inspect.unwrap(target)):
         target = inner[-1]
+    if _is_proxy(target):
+        target = type(target).__call__
     if callable(target) and not inspect.isroutine(target):
         target = type(target).__call__
     target = inspect.unwrap(getattr(target, "__func__", target))
@@ -61,6 +85,18 @@ def _function(target: Any) -> FunctionType | None:
 class _Words(NamedTuple):
     names: tuple[str, ...]
     keywords: frozenset[object]
+
+    @property
+    def goes_to(self) -> bool:
+        return "Command" in self.names and "goto" in self.keywords
+
+    @property
+    def only_updates(self) -> bool:
+        return "Command" in self.names and "update" in self.keywords and "goto" not in self.keywords
+
+    @property
+    def builds_graph(self) -> bool:
+        return not {"add_node", "add_sequence", "create_agent", "create_react_agent"}.isdisjoint(self.names)
 
 
 @functools.lru_cache(maxsize=256)
@@ -73,6 +109,11 @@ def _words(code: CodeType) -> _Words:
         tuple(dict.fromkeys(name for each in codes for name in (*each.co_names, *each.co_freevars))),
         frozenset(word for each in codes for c in each.co_consts if isinstance(c, tuple) for word in c),
     )
+
+
+def _words_of(target: object) -> _Words:
+    function = _function(target)
+    return _words(function.__code__) if function else _Words((), frozenset())
 
 
 def _return_hint(function: FunctionType | None) -> Any:
@@ -102,7 +143,8 @@ class Commands(NamedTuple):
     destinations: tuple[str, ...]
     built: bool
     """Its own code makes a `Command`."""
-    with_goto: bool
+    only_updates: bool
+    """It gives that `Command` an update, and nowhere to go."""
 
 
 def commands_of(node: object) -> Commands:
@@ -112,13 +154,12 @@ def commands_of(node: object) -> Commands:
         if typing.get_origin(hint) not in (Command, Literal):
             hints += typing.get_args(hint)
     commands = [hint for hint in hints if (typing.get_origin(hint) or hint) is Command]
-    names, keywords = _words(function.__code__) if function else _Words((), frozenset())
-    built = "Command" in names
+    words = _words_of(function)
     return Commands(
         hinted=bool(commands) or (isinstance(hints[0], str) and "Command" in hints[0]),
         destinations=tuple(n for hint in commands for arg in typing.get_args(hint) for n in _literals(arg)),
-        built=built,
-        with_goto=built and "goto" in keywords,
+        built="Command" in words.names,
+        only_updates=words.only_updates,
     )
 
 
@@ -131,42 +172,70 @@ def _mentioned(function: FunctionType, owner: object) -> Iterator[Any]:
             values.append(cell.cell_contents)
     for value in values:
         yield value
-        if value is owner is not None or isinstance(value, ModuleType):
+        if value is owner is not None or _is_a(value, ModuleType):
             for name in names:
                 found = inspect.getattr_static(value, name, None)
-                is_method = value is owner and isinstance(found, FunctionType)
+                is_method = value is owner and _is_a(found, FunctionType)
                 yield MethodType(found, owner) if is_method else found
 
 
 class Callees(NamedTuple):
     graphs: list[Pregel[Any, Any, Any, Any]]
+    tool_graphs: list[Pregel[Any, Any, Any, Any]]
+    """The graphs that its tools call."""
     meters: bool
-    """It, or something that it calls, is metered or calls `spend`."""
+    """It, or something that it calls other than a tool, is metered or calls `spend`."""
+    with_goto: bool
+    """It, a helper or a tool makes a `Command` that routes."""
     to_parent: bool
-    """It, or a helper, makes a command for the parent graph."""
+    """Such a command is for the parent graph."""
 
 
 def callees_of(node: object) -> Callees:
-    """Looks through wrappers, and into the helpers of the node's own module."""
-    graphs, meters, to_parent = [], False, False
-    found, seen = [node], {id(node)}
+    """Looks through wrappers, and into a tool node's tools and the helpers of the node's own module."""
+    direct = _reached([node])
+    tools = [
+        getattr(function, "__func__", function) if name.startswith("_") else function
+        for target in direct
+        if _is_a(target, ToolNode)
+        for tool in target.tools_by_name.values()
+        for name in ("func", "coroutine", "_run", "_arun")
+        if (function := getattr(tool, name, None))
+    ]
+    words = [_words_of(target) for target in _reached([node, *tools], for_commands=True)]
+    return Callees(
+        graphs=[target for target in direct if _is_a(target, Pregel)],
+        tool_graphs=[target for target in _reached(tools) if _is_a(target, Pregel)],
+        meters=any(target is spend or (not _is_proxy(target) and marks.is_metered(target)) for target in direct),
+        with_goto=any(each.goes_to for each in words),
+        to_parent=any({"Command", "PARENT"}.issubset(each.names) and not each.only_updates for each in words),
+    )
+
+
+def _reached(roots: Iterable[Any], *, for_commands: bool = False) -> list[Any]:
+    """The roots, and all that they wrap or call, short of the nodes of another graph."""
+    found = list(roots)
+    seen = set(map(_identity, found))
     for target in found:
-        if isinstance(target, Pregel):
-            graphs.append(target)
+        if _is_a(target, Pregel):
             continue
-        meters = meters or target is spend or marks.is_metered(target)
-        if function := _function(target):
-            to_parent = to_parent or {"Command", "PARENT"}.issubset(_words(function.__code__).names)
-        for callee in _inside(target) or _called_by(target):
-            identity = id(callee.__func__ if isinstance(callee, MethodType) else callee)
-            if identity not in seen and (callable(callee) or isinstance(callee, Runnable)):
-                seen.add(identity)
+        for callee in _inside(target) or _called_by(target, for_commands=for_commands):
+            if (callable(callee) or _is_a(callee, Runnable)) and _identity(callee) not in seen:
+                seen.add(_identity(callee))
                 found.append(callee)
-    return Callees(graphs, meters, to_parent)
+    # The commands in the code that builds a graph are that graph's.
+    return [each for each in found if not (for_commands and _words_of(each).builds_graph)]
 
 
-def _called_by(target: Any) -> Iterator[Any]:
-    if isinstance(target, Runnable | type) or target is spend or not (function := _function(target)):
+def _identity(target: Any) -> Hashable:
+    """A method is a new object each time that it is read."""
+    return (id(target.__func__), id(target.__self__)) if _is_a(target, MethodType) else id(target)
+
+
+def _called_by(target: Any, *, for_commands: bool) -> Iterator[Any]:
+    if _is_a(target, Runnable | type) or _is_proxy(target) or target is spend or not (function := _function(target)):
+        return
+    if for_commands and _words(function.__code__).builds_graph:
         return
     target = inspect.unwrap(target, stop=lambda wrapper: isinstance(wrapper, MethodType))
     if _inside(target):
@@ -174,11 +243,12 @@ def _called_by(target: Any) -> Iterator[Any]:
         return
     owner = None if isinstance(target, FunctionType) else getattr(target, "__self__", target)
     for value in _mentioned(function, owner):
-        if isinstance(value, Runnable) or (
-            isinstance(value, FunctionType | MethodType | functools.partial)
-            and (value is spend or marks.is_metered(value) or _is_helper(value, function))
-        ):
+        if _is_a(value, Runnable):
             yield value
+        elif _is_a(value, FunctionType | MethodType | functools.partial):
+            routes = for_commands and _words_of(value).goes_to
+            if routes or value is spend or marks.is_metered(value) or _is_helper(value, function):
+                yield value
 
 
 def _is_helper(value: object, user: FunctionType) -> bool:

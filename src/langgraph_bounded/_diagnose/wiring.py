@@ -143,24 +143,28 @@ class Wiring:
         elif marks.needs_tally(runnable):
             self.measuring.add(name)
         callees = callees_of(runnable)
-        inner = [self._read.get(id(_builder_of(g))) or Wiring(g, self._read) for g in callees.graphs]
-        inner = [wiring for wiring in inner if wiring is not self]
-        self.subgraphs[name] += inner
+        inner = self._wirings(callees.graphs)
+        self.subgraphs[name] += inner + self._wirings(callees.tool_graphs)
         if callees.meters or any(wiring.meters for wiring in inner):
             self.metered.add(name)
         return callees
 
+    def _wirings(self, graphs: Iterable[Pregel[Any, Any, Any, Any]]) -> list[Wiring]:
+        wirings = [self._read.get(id(_builder_of(graph))) or Wiring(graph, self._read) for graph in graphs]
+        return [wiring for wiring in wirings if wiring is not self]
+
     def _read_node(self, name: str, node: object, given: Sequence[str], handler: object, *, has_edges: bool) -> None:
         """`given` is what `add_node` was told, or found, of the node's destinations."""
-        to_parent = self._read_code(name, node).to_parent
+        callees = self._read_code(name, node)
         if self.is_agent:
+            self.handoffs += [None] * callees.to_parent
             return
         routing, commands = marks.routing_of(node), commands_of(node)
         own = marks.destinations_of(node) or commands.destinations
         # A handler's destinations are declared on its node, to have them drawn.
         drawn = _handler_destinations(handler) if handler else ()
         declared = list(dict.fromkeys((*own, *(end for end in given if end not in drawn))))
-        if to_parent:
+        if callees.to_parent:
             self.handoffs.append(routing)
             declared = [end for end in declared if end in self.order or end == END]
             if not declared:
@@ -173,11 +177,11 @@ class Wiring:
             self._read_loop(name, holder, [end for end in declared if end not in others], None)
         if not holders:
             self._add(Edge(name, end, Kind.HELD if marks.asks_a_person(node) else Kind.CHOSEN) for end in declared)
-        only_updates = commands.built and not commands.with_goto and has_edges
+        only_updates = commands.only_updates or (commands.built and has_edges)
         if not (declared or given):
             if handoffs:
                 self.undeclared.append(Undeclared((name,), "subgraph"))
-            elif routing or commands.with_goto or (commands.hinted and not only_updates):
+            elif routing or callees.with_goto or (commands.hinted and not only_updates):
                 self.undeclared.append(Undeclared((name,), "command"))
 
     def _read_handler(self, handler: object, given_by_node: Mapping[str, Sequence[str]]) -> None:
@@ -188,7 +192,8 @@ class Wiring:
         )
         if marks.needs_tally(handler):
             self.counting.update(names)
-        if callees_of(handler).to_parent:
+        callees = callees_of(handler)
+        if callees.to_parent:
             self.handoffs.append(None)
             return
         kind = Kind.FAILURE if marks.stops_the_run(handler) else Kind.HANDLER
@@ -197,7 +202,7 @@ class Wiring:
                 self._add(Edge(name, end, kind) for name in names)
             elif end != END:
                 self.bad_labels.append(BadLabel(names, end, None))
-        if not destinations and (commands.with_goto or (commands.hinted and not commands.built)):
+        if not destinations and (callees.with_goto or (commands.hinted and not commands.built)):
             self._add(Edge(name, end, kind) for name in names for end in given_by_node[name])
             if silent := tuple(name for name in names if not given_by_node[name]):
                 self.undeclared.append(Undeclared(silent, "handler"))
@@ -207,7 +212,8 @@ class Wiring:
         self._read_code(name, router)
         routing = marks.routing_of(router)
         labels = (routing and routing.labels) or labels_of(router)
-        if not (labels or outer):
+        # Nothing leads back to START, so its router is in no cycle.
+        if not (labels or outer) and name != START:
             self.undeclared.append(Undeclared((name,), "router"))
         if routing:
             self._read_loop(name, routing, labels or list(outer or ()), outer)

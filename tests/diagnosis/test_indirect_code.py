@@ -1,0 +1,177 @@
+"""What `check_graph` finds behind a node's helpers and tools, and what it leaves untouched."""
+
+import functools
+
+import pytest
+from langchain.agents import create_agent
+from langchain.chat_models import init_chat_model
+from langchain_core.runnables import RunnableLambda
+from langchain_core.tools import BaseTool, tool
+from langgraph.graph import END, START
+from langgraph.prebuilt import ToolNode
+from langgraph.types import Command
+
+from langgraph_bounded import Budget, metered, spend, tool_node
+from langgraph_bounded.middleware import BoundedMiddleware
+from langgraph_bounded.testing import ScriptedModel
+
+from .graphs import BUDGET, both, bounded, build, go_to, idle
+
+ENDLESS = build("x>y>x").compile()
+MODEL = ScriptedModel(["Done."])
+TOKENS = Budget(tokens=100)
+
+
+def go_back(state):
+    return Command(goto="a")
+
+
+class Worker:
+    def run(self, state):
+        return self.again()
+
+    def again(self):
+        return Command(goto="a")
+
+
+class FunctionWrapper:
+    """Behaves as wrapt's does."""
+
+    __class__ = type(go_back)
+
+    def __init__(self, function):
+        self.__wrapped__ = function
+
+    def __getattr__(self, name):
+        return getattr(self.__wrapped__, name)
+
+    def __call__(self, state):
+        return self.__wrapped__(state)
+
+
+traced = FunctionWrapper(go_back)
+
+
+class Repeat(BaseTool):
+    def _run(self):
+        return Command(goto="a")
+
+
+@tool
+def repeat() -> Command:
+    """Go round."""
+    return Command(goto="a")
+
+
+@tool
+async def hand_over() -> Command:
+    """Go to another agent."""
+    return Command(goto="a", graph=Command.PARENT)
+
+
+@tool
+def remember() -> Command:
+    """Change the state."""
+    return Command(update={})
+
+
+@tool
+def delegate() -> str:
+    """Ask a graph."""
+    return str(ENDLESS.invoke({}))
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        lambda state: go_back(state),
+        lambda state: go_to("a"),
+        lambda state: traced(state),
+        Worker().run,
+        ToolNode([Repeat(name="repeat", description="Go round.")]),
+        ToolNode([remember, repeat]),
+        tool_node([repeat]),
+        create_agent(MODEL, [hand_over], middleware=[BoundedMiddleware(BUDGET)]),
+        build("tools", nodes={"tools": ToolNode([hand_over])}).compile(),
+    ],
+)
+def test_a_command_from_a_helper_or_a_tool_must_be_declared(node):
+    assert both(build("a", nodes={"a": node})) == [("unknown-routes", "a")]
+    assert both(build("a", nodes={"a": {"action": node, "destinations": ("a",)}})) == [("unbounded-loop", "a")]
+
+
+def only_updates(state) -> Command:
+    return Command(update={})
+
+
+def updates_parent(state):
+    return Command(update={}, graph=Command.PARENT)
+
+
+def make_graph():
+    return build("a").add_node("b", go_back, destinations=("a",)).compile()
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        only_updates,
+        ToolNode([remember]),
+        lambda state: MODEL.bind_tools([repeat, delegate]).invoke(state["messages"]),
+        lambda state: make_graph().invoke(state),
+        build("x", nodes={"x": updates_parent}).compile(),
+    ],
+)
+def test_a_node_that_does_not_route_declares_nothing(node):
+    assert both(build("a", nodes={"a": node})) == []
+
+
+def test_a_router_after_start_is_in_no_cycle():
+    assert both(build("a b").add_conditional_edges(START, lambda state: state["entry"])) == []
+
+
+def test_a_graph_behind_a_tool_is_checked():
+    assert both(build("a", nodes={"a": ToolNode([delegate])})) == [("unbounded-loop", "a/x", "a/y")]
+
+
+def test_a_tool_that_spends_does_not_hide_an_unmetered_model():
+    @tool
+    def paid() -> None:
+        """Call a paid service."""
+        spend(tokens=1)
+
+    builder = build("a b>a", nodes={"b": tool_node([paid])}, a=bounded("b", END, budget=TOKENS))
+    assert both(builder) == [("unmetered", "a")]
+
+
+@pytest.mark.parametrize("inner", [RunnableLambda(idle), RunnableLambda(idle).with_config(tags=["t"])])
+def test_a_metered_runnable_that_a_node_calls_counts(inner):
+    called = metered(inner)
+    builder = build("a", nodes={"a": lambda state: called}, a=bounded("a", END, budget=TOKENS))
+    assert both(builder) == []
+
+
+class Lazy:
+    def __getattr__(self, name):
+        raise RuntimeError("Not connected")
+
+    def __call__(self, state):
+        raise RuntimeError("Not connected")
+
+
+class Unbound:
+    @property
+    def __class__(self):
+        raise RuntimeError("Not connected")
+
+
+CONFIGURABLE = init_chat_model("no-such-model", configurable_fields=["model"])
+
+
+@pytest.mark.parametrize(
+    "make", [Lazy, Unbound, lambda: CONFIGURABLE, lambda: RunnableLambda(idle) | CONFIGURABLE.with_retry()]
+)
+def test_a_lazy_client_is_not_loaded(make):
+    client = make()
+    for node in (lambda state: client, functools.partial(lambda state, client: {}, client=client)):
+        assert both(build("a", nodes={"a": node})) == []
