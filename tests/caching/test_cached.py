@@ -1,3 +1,4 @@
+import copy
 import functools
 import inspect
 import threading
@@ -140,6 +141,33 @@ def test_a_state_that_is_sent_on_is_this_calls_own(mode, cache):
     for user, spent in [("ann", 1), ("ann", 2), ("bob", 3)]:
         state = {"question": "a", "user": user, "bounded_example": {"tokens": spent}}
         assert mode.call(node, state).goto == [Send("worker", state)]
+    assert len(calls) == 2
+
+
+class Account(BaseModel):
+    owner: str
+
+
+class Visit(BaseModel):
+    question: str
+    accounts: list[Account]
+    answers: list[str] = []
+
+
+@pytest.mark.parametrize(
+    "answered",
+    [
+        lambda state: {**state.model_dump(), "answers": ["new"]},
+        lambda state: {**copy.deepcopy(dict(state)), "answers": ["new"]},
+        lambda state: state.model_copy(update={"answers": ["new"]}, deep=True),
+    ],
+)
+def test_a_copy_of_the_state_does_not_reach_another_caller(mode, answered):
+    calls = []
+    node = cached("question")(mode.node(lambda state: calls.append(1) or answered(state)))
+    for owner, old in [("ann", []), ("ann", ["old"]), ("bob", [])]:
+        visit = Visit(question="a", accounts=[Account(owner=owner)], answers=old)
+        assert Visit(**dict(mode.call(node, visit))).accounts == visit.accounts
     assert len(calls) == 2
 
 

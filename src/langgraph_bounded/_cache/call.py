@@ -12,7 +12,7 @@ from .._arguments import MISSING, Arguments
 from .._errors import UsageError
 from .._replay import Message, message_ids, messages_in, open_call_ids, refreshed
 from .keys import Key, make_key
-from .state import fields_of, is_own, updates_in, with_own_payloads, without_own_keys
+from .state import fields_of, is_copy, is_own, updates_in, with_own_payloads, without_own_keys
 
 _SCALARS = (str, bytes, int, float, type(None), tuple, frozenset)
 
@@ -82,12 +82,13 @@ class Call:
         echoed = {name for name, value in self._others.items() if ids and ids & set(message_ids({name: value}))}
         for update in updates_in(result):
             is_whole_state = self._others.keys() <= update.keys() and self._values.keys() <= update.keys()
-            echoed.update(
-                name
-                for name, value in self._others.items()
-                # That a number or a text is the same object proves nothing.
-                if update.get(name, MISSING) is value and (is_whole_state or not isinstance(value, _SCALARS))
-            )
+            for name, value in self._others.items():
+                if is_whole_state:
+                    is_echo = is_copy(update[name], value)
+                else:  # That a number or a text is the same object proves nothing.
+                    is_echo = update.get(name, MISSING) is value and not isinstance(value, _SCALARS)
+                if is_echo:
+                    echoed.add(name)
         return sorted(echoed)
 
     def replay(self, entry: Entry, result: Any) -> Any:

@@ -30,6 +30,22 @@ def fields_of(state: object) -> Mapping[Any, Any]:
     return {}
 
 
+def is_copy(value: object, original: object) -> bool:
+    """Whether `value` may be `original`, as it is or after `deepcopy`, `model_dump` or `asdict`."""
+    try:
+        return value is original or bool(_plain(value) == _plain(original))
+    except Exception:  # An array has no one answer, and a miss is the safe mistake.
+        return True
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, BaseModel):
+        return _plain(value.model_dump(warnings=False))
+    if isinstance(value, list | tuple):
+        return [_plain(part) for part in value]
+    return {name: _plain(part) for name, part in fields_of(value).items()} or value
+
+
 def without_own_keys(state: Any) -> Any:
     """`state` less the library's keys. A model or a dataclass cannot lose a field, and gets its default."""
     fields = fields_of(state)
