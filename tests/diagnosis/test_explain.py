@@ -367,3 +367,15 @@ def test_an_async_checkpointer():
             return await asyncio.to_thread(explain, graph, THREAD)
 
     assert causes(asyncio.run(run())) == [ASKED_AGAIN]
+
+
+def test_one_message_and_a_state_that_looks_like_a_snapshot_are_read():
+    request = AIMessage("", tool_calls=[{"name": "search", "args": {}, "id": "1"}])
+    assert explain(request) == explain({"messages": [request], "values": [], "next": "a"}) == explain([request])
+
+
+def test_a_call_in_openai_form_whose_arguments_are_not_json():
+    call = {"id": "1", "type": "function", "function": {"name": "search", "arguments": "{hunter2"}}
+    text = explain([{"role": "assistant", "content": None, "tool_calls": [call]}])
+    assert "search (id 1): could not be parsed" in text
+    assert "hunter2" not in text

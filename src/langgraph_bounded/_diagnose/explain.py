@@ -6,6 +6,7 @@ from asyncio import InvalidStateError
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
@@ -51,13 +52,15 @@ def _state_of(source: Any) -> Any:
         return source.values
     if isinstance(source, list | tuple):
         return source
+    if isinstance(source, BaseMessage):
+        return [source]
     if (keys := keys_of(source)) is None:
         raise TypeError(
             f"explain takes a list of messages, a state, or a graph and its config, not {type(source).__name__}."
         )
     # A snapshot as the server sends it, and the result of `invoke(..., version="v2")`.
     for wrapped, beside in (("values", "next"), ("value", "interrupts")):
-        if wrapped in keys and beside in keys:
+        if wrapped in keys and beside in keys and "messages" not in keys:
             return keys[wrapped]
     return source
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
+from json import JSONDecodeError
 from typing import Any
 
 from langchain_core.messages import (
@@ -31,7 +32,10 @@ def _message(given: Any, position: int) -> BaseMessage:
     try:
         if isinstance(given, Mapping) and given.keys() == {"type", "data"}:
             return messages_from_dict([dict(given)])[0]
-        return convert_to_messages([given])[0]
+        try:
+            return convert_to_messages([given])[0]
+        except JSONDecodeError:  # OpenAI's form, with arguments that are not JSON. This keeps the call as invalid.
+            return AIMessage("", additional_kwargs={"tool_calls": given["tool_calls"]})
     except (ValueError, TypeError, KeyError, AttributeError, NotImplementedError):
         pass  # Its text quotes the message, so it must not be the context of the error below.
     raise TypeError(
