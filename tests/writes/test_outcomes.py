@@ -258,3 +258,31 @@ def test_cancellation_leaves_it_unknown(any_ledger):
     with pytest.raises(OutcomeUnknown, match="CancelledError"):
         asyncio.run(refund("A1"))
     assert paid == ["A1"]
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("inner_is_single", [False, True])
+@pytest.mark.parametrize("kind", [NotApplied, ConnectionRefusedError])
+def test_a_nested_guards_error_does_not_release_a_single_request(ledger, mode, kind, inner_is_single, wrapped):
+    paid = []
+
+    @guard(ledger, "inner", single_request=inner_is_single)
+    def inner(order_id):
+        raise kind from ConnectionRefusedError()
+
+    @guard(ledger, "outer", single_request=True)
+    @mode.node
+    def outer(order_id):
+        paid.append(order_id)
+        try:
+            inner(order_id)
+        except kind as error:
+            if wrapped:
+                raise LookupError from error
+            raise
+
+    with pytest.raises(LookupError if wrapped else kind):
+        mode.call(outer, "A1")
+    with pytest.raises(OutcomeUnknown):
+        mode.call(outer, "A1")
+    assert paid == ["A1"]

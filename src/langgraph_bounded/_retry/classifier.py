@@ -54,6 +54,11 @@ def is_transient(exc: BaseException) -> bool:
     return classify(exc).transient
 
 
+def causes_of(error: BaseException) -> list[BaseException]:
+    """The error and each one that it stands for: those that `classify` takes its evidence from."""
+    return [facts.error for facts in _Classifier(()).chain(error)]
+
+
 class _Classifier:
     """One call of `classify`. It counts the exceptions that it looks at, so that it always ends."""
 
@@ -62,7 +67,7 @@ class _Classifier:
         self._allowance = _MAX_EXCEPTIONS
 
     def verdict(self, error: BaseException) -> Failure:
-        chain = self._chain(error)
+        chain = self.chain(error)
         if not chain:
             return _UNKNOWN
         # What ends the chain may have a verdict that does not come from the tables.
@@ -79,7 +84,7 @@ class _Classifier:
             return replace(failure, not_applied=True, reason=reason)
         return failure
 
-    def _chain(self, error: BaseException | None) -> list[Facts]:
+    def chain(self, error: BaseException | None) -> list[Facts]:
         """The error and its causes, outermost first, as far as a group or what is never retried."""
         chain: dict[int, Facts] = {}
         while error is not None and id(error) not in chain and self._allowance > 0:

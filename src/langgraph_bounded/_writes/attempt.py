@@ -7,7 +7,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 
 from .._errors import NotApplied, UsageError
-from .._retry.classifier import classify
+from .._retry.classifier import causes_of, classify
 from .._run import open_guard
 
 _innermost: ContextVar[Attempt | None] = ContextVar("bounded_attempt", default=None)
@@ -27,9 +27,10 @@ def write_key() -> str:
     return attempt.record_id
 
 
-def mark_leaving_guard(error: NotApplied) -> None:
+def mark_leaving_guard(error: BaseException) -> None:
     """On the error, as a nested guard may be in another thread. A time, as the error may be raised again."""
-    vars(error)["_left_guard_at"] = time.perf_counter_ns()
+    if isinstance(error, NotApplied) or classify(error).not_applied:
+        vars(error)["_left_guard_at"] = time.perf_counter_ns()
 
 
 def is_inside(token: str) -> bool:
@@ -60,6 +61,12 @@ class Attempt:
             open_guard.reset(self._entered[1])
 
     def would_release(self, error: BaseException) -> bool:
-        if isinstance(error, NotApplied) and vars(error).get("_left_guard_at", 0) < self._began_at:
-            return True
-        return self._single_request and classify(error).not_applied
+        if isinstance(error, NotApplied):
+            return not self._left_nested_guard(error)
+        if not (self._single_request and classify(error).not_applied):
+            return False
+        return not any(map(self._left_nested_guard, causes_of(error)))
+
+    def _left_nested_guard(self, error: BaseException) -> bool:
+        """Such an error speaks of that guard's write, and proves nothing about this one."""
+        return bool(vars(error).get("_left_guard_at", 0) >= self._began_at)

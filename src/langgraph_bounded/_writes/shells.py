@@ -12,7 +12,7 @@ from typing import Any
 
 from langgraph.errors import GraphInterrupt
 
-from .._errors import LedgerError, NotApplied, UsageError
+from .._errors import LedgerError, UsageError
 from .attempt import mark_leaving_guard
 from .call import Call, Guard, Step
 
@@ -117,8 +117,7 @@ def _refuse_unfinished(guard: Guard, result: object, is_awaitable: bool) -> None
 
 
 def _leave(guard: Guard, error: BaseException) -> None:
-    if isinstance(error, NotApplied):
-        mark_leaving_guard(error)
+    mark_leaving_guard(error)
     if isinstance(error, GraphInterrupt):
         raise UsageError(
             f"interrupt() was called inside the guarded write {guard.options.name!r}, which a resume cannot "
