@@ -357,3 +357,17 @@ async def use() -> None:
     command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", tmp_path / "user.py"]
     checked = subprocess.run(command, capture_output=True, text=True, check=False)
     assert checked.returncode == 0, checked.stdout
+
+
+@pytest.mark.parametrize("option", ["key", "reconcile"])
+def test_a_methods_companion_is_never_handed_self_for_an_argument(ledger, option):
+    def refund(self, order_id, amount): ...
+
+    def guarded(companion):
+        return guard(ledger, compare=(), **{option: companion})(refund)
+
+    for unclear in (lambda order: order, lambda order, amount: order):
+        with pytest.raises(TypeError, match="could mean self or order_id"):
+            guarded(unclear)
+    for clear in (lambda order_id: 1, lambda _, order: 1, lambda shop, order_id: 1, lambda shop, order, total: 1):
+        guarded(clear)

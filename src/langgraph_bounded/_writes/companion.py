@@ -35,9 +35,16 @@ class Companion:
 
     def _match(self, what: str, declared: list[Parameter], guarded: Parameters) -> None:
         offered = list(guarded.names)
-        if self._receiver and declared and declared[0].name not in offered:
-            offered.insert(0, self._receiver)
         named = {parameter.name for parameter in declared}
+        if self._receiver and declared and (first := declared[0].name) not in offered:
+            # Handed the instance for its key, a lookup would find nothing, and the write would run again.
+            may_mean_argument = len(declared) <= len(offered) and offered[0] not in named
+            if may_mean_argument and first.strip("_") not in ("", "self", "cls"):
+                raise TypeError(
+                    f"{what} takes {first!r}, which could mean {self._receiver} or {offered[0]} of "
+                    f"{guarded.function_name}(). Give it the name of the one that it means."
+                )
+            offered.insert(0, self._receiver)
         for position, parameter in enumerate(declared):
             in_place = offered[position] if position < len(offered) else None
             if parameter.name in offered or (guarded.takes_any_keyword and in_place is None):
