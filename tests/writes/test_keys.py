@@ -239,3 +239,14 @@ def test_what_cannot_be_compared_is_named_before_anything_runs(shop):
 def test_arguments_are_stored_only_as_digests(ledger):
     write_id = guard(ledger)(lambda order_id, card: write_key())("A1", "4111-secret")
     assert "secret" not in repr(ledger.get(write_id))
+
+
+@pytest.mark.parametrize("name", ["store", "config", "writer"])
+def test_an_own_argument_with_an_injected_name_is_compared_when_unset(ledger, name):
+    @guard(ledger)
+    def ship(order_id, store=None, config=None, writer=None):
+        return "shipped"
+
+    ship("A1")
+    with pytest.raises(KeyConflict, match=name):
+        ship("A1", **{name: "north"})

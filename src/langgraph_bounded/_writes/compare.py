@@ -45,6 +45,9 @@ class Comparer:
             values = {name: self._named(arguments, name) for name in self._names}
         else:
             values = arguments.own()
+            # An unset `store` or `config` may be the user's own, and then differs from one that is set.
+            unhinted = (name for name in self._parameters.names if name not in self._parameters.injected)
+            values |= {name: None for name in unhinted if arguments.get(name) is None}
             if self._parameters.takes_any_keyword:
                 declared = (*self._parameters.names, *self._key_names)
                 others = {name: values.pop(name) for name in list(values) if name not in declared}
