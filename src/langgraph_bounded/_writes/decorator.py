@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 from langchain_core.runnables import Runnable
 
 from .._arguments import Parameters, Scope
+from .._wraps import looking_like
 from ..ledgers import Ledger
 from .call import Guard
 from .options import Names, Options
@@ -94,13 +95,11 @@ def _guarded(options: Options, function: Any, hints: Mapping[str, Any] | None = 
     if not is_async and options.reconcile and inspect.iscoroutinefunction(_code_of(options.reconcile)):
         raise TypeError("reconcile is async, but the write is not. Make both async, or reconcile sync.")
     guard = Guard(options, Parameters(function, hints))
-    shell = (async_shell if is_async else sync_shell)(guard, function)
-    functools.update_wrapper(shell, code)
+    shell = looking_like(code, (async_shell if is_async else sync_shell)(guard, function))
     if shell.__name__ == "__call__":
         shell.__name__ = guard.parameters.function_name
-    # LangGraph looks through just one wrapper for the subgraphs that a node calls.
-    inner = getattr(function, "__wrapped__", function) if inspect.isfunction(function) else function
-    vars(shell)["__wrapped__"] = inner
+    if code is not function:  # A partial's signature lacks the arguments that it has bound.
+        shell.__wrapped__ = function
     return shell
 
 
