@@ -197,3 +197,11 @@ def test_a_redis_that_forbids_info_or_is_full(caplog):
             with pytest.raises(LedgerError, match="maxmemory"):
                 refund("B2")
             assert paid == ["A1"]
+
+
+@pytest.mark.parametrize("scheme", ["postgresql", "redis"])
+def test_a_password_that_reads_as_a_host_and_options_is_refused_unshown(scheme):
+    with pytest.raises(ValueError, match="percent-encoded") as raised:
+        open_ledger(f"{scheme}://me:p@127.0.0.1:1?hunter=2@127.0.0.1:2/0")
+    assert "hunter" not in str(raised.value)
+    assert "127.0.0.1:1" not in str(raised.value)

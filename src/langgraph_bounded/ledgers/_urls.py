@@ -12,6 +12,7 @@ from .._log import printable
 FORMS = "memory://, sqlite:///path, postgresql://host/database or redis://host"
 
 _QUERY = re.compile(r"\?(?=\w+=)")
+_LOGIN = ("user", "username", "password")
 _HOST = re.compile(r"(\[[^\]]+\]|[^:\[\]\s]*)(:\d{0,5})?")
 
 
@@ -59,13 +60,15 @@ def server_url(scheme: str, rest: str) -> ServerUrl:
     address, *query = _QUERY.split(rest, maxsplit=1)
     login, at, place = address.rpartition("@")
     hosts, slash, path = place.removesuffix("?").partition("/")
-    if not all(_HOST.fullmatch(host) for host in hosts.split(",")):
+    options = [option.partition("=") for text in query for option in text.split("&")]
+    # A password with a ? in it leaves its own start as the host, and the real host in an option.
+    is_cut_short = not slash and any("@" in name + value and name not in _LOGIN for name, _, value in options)
+    if is_cut_short or not all(_HOST.fullmatch(host) for host in hosts.split(",")):
         raise ValueError(
             f"The ledger URL's host or port is not valid. Write {scheme}://user:password@host:port/database, "
             "with special characters in the password percent-encoded."
         )
     user, colon, password = login.partition(":")
-    options = [option.partition("=") for text in query for option in text.split("&")]
     pairs = [(name, _escaped(value)) for name, equals, value in options if equals]
     full = f"{scheme}://{_escaped(user)}{colon}{_escaped(password)}{at}{hosts}{slash}{path}"
     if pairs:
