@@ -67,6 +67,7 @@ def generator(state):
         (lambda: bounded(Budget), "Budget"),
         (lambda: bounded(Budget(), when_spent="stop"), "'raise' or 'skip'"),
         (lambda: bounded(Budget(), reserve_tokens=-1), "reserve_tokens"),
+        (lambda: bounded(lambda state: None)({}), r"@bounded\(Budget"),
         (lambda: metered(weather), "under @tool"),
         (lambda: metered("llm"), "function or a Runnable"),
         (lambda: metered(generator), "generator"),

@@ -66,7 +66,9 @@ def wrapped(user: str, target: Any, around: Callable[[Any, Any], Around]) -> Any
     if isinstance(target, Runnable):
         return _wrapped_runnable(target, around)
     if not callable(target) or isinstance(target, type):
-        raise TypeError(f"{user} takes a function or a Runnable, not {type(target).__name__}")
+        # Written without its budget, the decorator itself becomes the node, and is called with the state.
+        hint = f". Did you write {user}(Budget(...))?" if user.startswith("@bounded") else ""
+        raise TypeError(f"{user} takes a function or a Runnable, not {type(target).__name__}{hint}")
     body = _body(target)
     if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
         raise TypeError(f"{user} cannot wrap a generator. Return the update, and stream with get_stream_writer().")
