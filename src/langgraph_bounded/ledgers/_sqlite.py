@@ -44,10 +44,10 @@ _GET = f"SELECT {_COLUMNS} FROM bounded_writes WHERE id = ? AND {_LIVE}"
 _UNFINISHED = f"SELECT {_COLUMNS} FROM bounded_writes WHERE done = 0 AND {_LIVE}"
 _INSERT = f"""
     INSERT INTO bounded_writes (id, token, done, body, result, created_at, updated_at, expires_at)
-    VALUES (?1, ?2, ?3, ?4, ?5, {_NOW}, {_NOW}, {_NOW} + ?6)
+    VALUES (?, ?, ?, ?, ?, {_NOW}, {_NOW}, {_NOW} + ?)
     ON CONFLICT (id) DO UPDATE
-    SET token = ?2, done = ?3, body = ?4, result = ?5,
-        created_at = {_NOW}, updated_at = {_NOW}, expires_at = {_NOW} + ?6
+    SET token = excluded.token, done = excluded.done, body = excluded.body, result = excluded.result,
+        created_at = {_NOW}, updated_at = {_NOW}, expires_at = excluded.expires_at
     WHERE expires_at <= {_NOW}
     RETURNING created_at"""
 _SWEEP = f"""
