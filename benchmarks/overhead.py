@@ -6,9 +6,11 @@ take turns, and each ratio is the median of the ratios of CPU time within a turn
 
 import asyncio
 import compileall
+import cProfile
 import gc
 import itertools
 import operator
+import pstats
 import statistics
 import subprocess
 import sys
@@ -158,8 +160,10 @@ def print_import(turns):
         "import time; a = time.process_time(); import langgraph.graph; b = time.process_time(); "
         "import langgraph_bounded; print((time.process_time() - a) / (b - a))"
     )
-    ratios = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(turns)]
-    print(f"Import, against `langgraph.graph` alone: {statistics.median(ratios):.3f}")
+    print("| Import | Against `langgraph.graph` alone |\n|---|--:|")
+    for name, first in (("As it is", ""), ("With the garbage collector off", "import gc; gc.disable(); ")):
+        ratios = [float(subprocess.check_output([sys.executable, "-c", first + code])) for _ in range(turns)]
+        print(f"| {name} | {statistics.median(ratios):.3f} |")
 
 
 def checkpoint_sizes(build, kind):
@@ -203,12 +207,20 @@ def steady_loop(rounds, is_ours):
     return builder.add_edge(START, "work").add_conditional_edges("work", router).compile()
 
 
+def function_calls(loop):
+    with cProfile.Profile() as profile:
+        run(loop, given={})
+    return pstats.Stats(profile).total_calls
+
+
 def print_growth(turns):
-    print("| Rounds | Our microseconds a round |\n|--:|--:|")
+    print("| Rounds | Our microseconds a round | Our function calls a round |\n|--:|--:|--:|")
     for rounds in (50, 500):
         loops = [steady_loop(rounds, is_ours) for is_ours in (False, True)]
         plain, ours = cpu_times([lambda loop=loop: run(loop, given={}) for loop in loops], turns)
-        print(f"| {rounds} | {1e6 * statistics.median(map(operator.sub, ours, plain)) / rounds:.0f} |")
+        seconds = statistics.median(map(operator.sub, ours, plain))
+        calls = function_calls(loops[1]) - function_calls(loops[0])
+        print(f"| {rounds} | {1e6 * seconds / rounds:.0f} | {calls / rounds:.0f} |")
 
 
 def print_memory(runs):

@@ -1,6 +1,8 @@
-"""Imports run one way, and only one file touches LangGraph's internals."""
+"""Imports run one way and stay light, and only one file touches LangGraph's internals."""
 
 import ast
+import subprocess
+import sys
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -42,3 +44,12 @@ def test_only_one_file_imports_what_is_private_to_langgraph():
         if any(piece.startswith("_") for piece in name)
     }
     assert private == {"_langgraph"}
+
+
+def test_importing_the_package_loads_little_that_langgraph_does_not():
+    code = "import sys, langgraph.graph; had = {*sys.modules}; import langgraph_bounded; print(*{*sys.modules} - had)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    ours_or_small = ("langgraph_bounded", "langchain_core.tracers.", "langgraph.cache.")
+    others = [name for name in loaded if not name.startswith(ours_or_small)]
+    assert "langgraph_bounded" in loaded
+    assert {name.partition(".")[0] for name in others} <= sys.stdlib_module_names

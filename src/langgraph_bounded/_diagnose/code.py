@@ -10,15 +10,9 @@ from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
-from langchain_core.runnables import (
-    Runnable,
-    RunnableLambda,
-    RunnableParallel,
-    RunnableSequence,
-    RunnableWithFallbacks,
-)
+from langchain_core import runnables
+from langchain_core.runnables import Runnable, RunnableLambda, RunnableParallel, RunnableSequence
 from langchain_core.runnables.base import RunnableBindingBase
-from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 from pydantic import BaseModel
@@ -56,7 +50,7 @@ def _inside(target: Any) -> list[Any]:
         return target.steps
     if isinstance(target, RunnableParallel):
         return list(target.steps__.values())
-    if isinstance(target, RunnableWithFallbacks):
+    if isinstance(target, runnables.RunnableWithFallbacks):  # Loaded here, at its first use.
         return list(target.runnables)
     if isinstance(target, RunnableLambda):
         return [getattr(target, "func", None) or target.afunc]
@@ -193,6 +187,8 @@ class Callees(NamedTuple):
 
 def callees_of(node: object) -> Callees:
     """Looks through wrappers, and into a tool node's tools and the helpers of the node's own module."""
+    from langgraph.prebuilt import ToolNode  # Slow to import.
+
     direct = _reached([node])
     tools = [
         getattr(function, "__func__", function) if name.startswith("_") else function

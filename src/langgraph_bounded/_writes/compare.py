@@ -15,7 +15,7 @@ from typing import Any
 from uuid import UUID
 
 from langchain_core.messages import BaseMessage
-from pydantic import AnyUrl, BaseModel
+from pydantic import BaseModel
 
 from .._arguments import Arguments, Parameters
 from .._errors import UsageError
@@ -101,6 +101,8 @@ def _canonical(value: Any) -> str:
 
 
 def _simpler(value: Any) -> Any:
+    from pydantic import AnyUrl  # Slow to import.
+
     if isinstance(value, BaseMessage):
         calls = [(call["name"], call["args"]) for call in getattr(value, "tool_calls", ())]
         return value.type, value.name, value.content, calls
