@@ -45,8 +45,10 @@ def standing(account: Account, meter: Meter | None) -> tuple[Totals, int]:
     """
     root = account.run.root
     with root.lock:
-        own = sum(m._reserved for m in meter.chain() if m.account.run.root is root) if meter else 0
-        return account.used(), root.reserved - own
+        reserved = root.reserved
+        if reserved and meter:
+            reserved -= sum(m._reserved for m in meter.chain() if m.account.run.root is root)
+        return account.used(), reserved
 
 
 class ModelListener(BaseCallbackHandler):
@@ -99,9 +101,8 @@ class Meter(ModelListener):
                 manager.add_handler(self)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
-        for run_id, (meter, _) in list(self._calls.items()):
-            if meter is self:
-                self.on_llm_error(None, run_id=run_id)
+        if self._calls:
+            self._settle_abandoned()
         if self._manager:
             self._manager.remove_handler(self)
         current_meter.reset(self._tokens[0])
@@ -117,6 +118,11 @@ class Meter(ModelListener):
             assert self.task
             self.account.save(self.task)
         return skipped
+
+    def _settle_abandoned(self) -> None:
+        for run_id, (meter, _) in list(self._calls.items()):
+            if meter is self:
+                self.on_llm_error(None, run_id=run_id)
 
     def _is_whole_node(self) -> bool:
         invocation = self.account.run.invocation
@@ -186,7 +192,8 @@ class Meter(ModelListener):
         return self.refusal
 
     def _release(self, tokens: int) -> None:
-        if tokens := min(tokens, self._reserved):
+        if self._reserved:
+            tokens = min(tokens, self._reserved)
             self._reserved -= tokens
             self.account.run.root.reserved -= tokens
 

@@ -6,7 +6,6 @@ from its cache. A copy of the account is stored only so that a resume finds it.
 
 from __future__ import annotations
 
-import functools
 import threading
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -117,7 +116,7 @@ class Account:
         if not (invocation and invocation.checkpointed and (self.entry or self.subgraphs or more)):
             return None
         with self.run.lock:
-            entry = self.whole() | (more or {}) | {"seconds": round(self.run.seconds(), 4)}
+            entry = self.whole() | (more or {}) | {"seconds": self.run.stored_seconds()}
         return {"version": VERSION, "task": self.task_id, "entry": entry}
 
     def save(self, task: Task, more: Tally | None = None) -> None:
@@ -132,6 +131,7 @@ class Run:
     def __init__(self, tally: Tally, invocation: Invocation | None = None) -> None:
         self.tally = tally
         self.invocation = invocation
+        self.root = self
         self.parent: Account | None = None
         self.parent_task: Task | None = None
         self.accounts: dict[str, Account] = {}
@@ -147,10 +147,6 @@ class Run:
         self._clock_zero = _clock.monotonic() - tally["seconds"]
 
     @property
-    def root(self) -> Run:
-        return self.parent.run.root if self.parent else self
-
-    @property
     def step_count(self) -> int:
         return self.tally["steps"]
 
@@ -160,6 +156,10 @@ class Run:
             _clock.monotonic() - root._clock_zero if root.invocation or not root.step_count else root.tally["seconds"]
         )
 
+    def stored_seconds(self) -> float:
+        """To four places. `round` with places goes by way of text, and is slow."""
+        return round(self.seconds() * 1e4) / 1e4
+
     def start_clock_at(self, instant: float) -> None:
         self._clock_zero = min(self._clock_zero, instant)
 
@@ -168,7 +168,7 @@ class Run:
 
     def join(self, parent: Account, task: Task) -> None:
         """Share the run of the task that this subgraph runs in."""
-        self.parent, self.parent_task, self.lock = parent, task, parent.run.lock
+        self.parent, self.parent_task, self.root, self.lock = parent, task, parent.run.root, parent.run.lock
         with self.lock:
             if "parent" not in self.tally:
                 self.tally = self.tally | tallies.shared_part(parent.view())
@@ -220,13 +220,16 @@ class Run:
 
     def whole(self) -> Tally:
         """The tally as it would be if the step ended now."""
+        step: Tally = {}
         with self.lock:
-            entries = [entry for account in self.accounts.values() if (entry := account.whole())]
-            return tallies.applied(self.tally, functools.reduce(tallies.combined, entries)) if entries else self.tally
+            for account in self.accounts.values():
+                if entry := account.whole():
+                    step = tallies.combined(step, entry) if step else entry
+            return tallies.applied(self.tally, step) if step else self.tally
 
     def dated(self, tally: Tally) -> Tally:
         """A copy of `tally` with the time, and in a subgraph with what the rest of the run has spent."""
-        tally = tally | {"seconds": max(tally["seconds"], round(self.seconds(), 4))}
+        tally = tally | {"seconds": max(tally["seconds"], self.stored_seconds())}
         if self.parent:
             totals = self.totals()
             tally["parent"] = tally["parent"] | {
@@ -288,7 +291,7 @@ class Run:
             return
         step = self.invocation.step
         with self.lock:
-            seconds: Tally = {"seconds": round(self.seconds(), 4)}
+            seconds: Tally = {"seconds": self.stored_seconds()}
             accounts = {
                 task_id: [
                     (account.whole() if step.completed(task_id) else account.spend()) | seconds,
