@@ -5,6 +5,7 @@ Run `python -m benchmarks.check`.
 
 import time
 import timeit
+from functools import partial
 
 from langgraph.graph import END, START, StateGraph
 
@@ -52,11 +53,15 @@ def graph_of(shape, size):
     return builder
 
 
-def seconds(shape, expected, size, repeats):
-    builder = graph_of(shape, size)
-    if len(problems := check_graph(builder)) != expected:
-        raise SystemExit(f"{shape.__name__} gave {len(problems)} problems, not {expected}")
-    return min(timeit.repeat(lambda: check_graph(builder), timer=time.process_time, number=1, repeat=repeats))
+def seconds(shape, expected, sizes, repeats):
+    """The best time at each size. The sizes take turns, so that a slow spell of the machine meets them all."""
+    builders = [graph_of(shape, size) for size in sizes]
+    for builder in builders:
+        if len(problems := check_graph(builder)) != expected:
+            raise SystemExit(f"{shape.__name__} gave {len(problems)} problems, not {expected}")
+    timers = [timeit.Timer(partial(check_graph, builder), timer=time.process_time) for builder in builders]
+    turns = [[timer.timeit(1) for timer in timers] for _ in range(repeats)]
+    return [min(times) for times in zip(*turns, strict=True)]
 
 
 def main(sizes=SIZES, repeats=5):
@@ -64,7 +69,7 @@ def main(sizes=SIZES, repeats=5):
     print("| Graph |", " | ".join(f"{size:,} nodes" for size in sizes), "| Per node, largest over smallest |")
     print("|---|" + "---:|" * (len(sizes) + 1))
     for name, (shape, expected) in SHAPES.items():
-        times = [seconds(shape, expected, size, repeats) for size in sizes]
+        times = seconds(shape, expected, sizes, repeats)
         growth = (times[-1] / sizes[-1]) / (times[0] / sizes[0])
         print(f"| {name} |", " | ".join(f"{each * 1000:.0f} ms" for each in times), f"| {growth:.2f} |")
 
