@@ -111,6 +111,7 @@ class Parameters:
         self.call_id_names = frozenset(
             name for name in marks if name == "tool_call_id" or "InjectedToolCallId" in marks[name]
         )
+        self._state_names = tuple(name for name in marks if "InjectedState" in marks[name])
         self._config_names = (*(name for name in marks if "RunnableConfig" in marks[name]), "config")
         self.first = next((p.name for p in declared[:1] if p.name != self._extra), None)
 
@@ -203,6 +204,11 @@ class Arguments:
             if self._is_injected(name, value) and _is_named(value, "ToolRuntime"):
                 return typing.cast("str | None", value.tool_call_id)
         return None
+
+    def injected_states(self) -> dict[str, Any]:
+        """By parameter, what a tool was given of the graph's state: the whole, or one field."""
+        states = {name: self.values[name] for name in self._parameters._state_names if name in self.values}
+        return states | {name: value.state for name, value in self.values.items() if _is_named(value, "ToolRuntime")}
 
     def sent_tool_call_id(self) -> str | None:
         """The id of the tool call that is itself the first argument, as in `Send("pay", tool_call)`."""

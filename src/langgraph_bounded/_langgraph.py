@@ -136,6 +136,17 @@ def updates_of(command: Any) -> Sequence[Write]:
     return list(command._update_as_tuples())
 
 
+@_internals
+def tool_calls_given(node: Any, given: Any) -> tuple[str, list[Any]] | None:
+    """A `ToolNode`'s key of messages, and the calls in its input: a state, or what a `Send` carries."""
+    if not any(base.__name__ == "ToolNode" for base in type(node).__mro__):
+        return None
+    try:
+        return node._messages_key, node._parse_input(given)[0]
+    except ValueError:  # It holds no reply.
+        return None
+
+
 def failed_attempt(error: BaseException) -> tuple[str | None, int | None]:
     """The node and the attempt that a `retry_on` predicate is asked about, if LangGraph is asking.
 
@@ -318,6 +329,12 @@ class Invocation:
     @_internals
     def _has_cache_key(self, task_id: str) -> bool:
         return self._loop.tasks[task_id].cache_key is not None
+
+    @_internals
+    def keep_from_cache(self, task_id: str) -> None:
+        """LangGraph looks at a task's cache key again when it has ended."""
+        if self._has_cache and (task := self._loop.tasks.get(task_id)):
+            object.__setattr__(task, "cache_key", None)
 
     @_internals
     def routers(self, name: str) -> list[object]:

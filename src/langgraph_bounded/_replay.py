@@ -19,6 +19,9 @@ from pydantic import BaseModel
 T = TypeVar("T")
 Message = BaseMessage | dict[str, Any]
 
+# The length of an id. A shorter one, which only tests have, could be part of other text by chance.
+UNMISTAKABLE_ID = 8
+
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
 _CALL_ID_FIELDS = frozenset({"id", "call_id", "tool_call_id", "tool_use_id", "toolUseId"})
 _CALL_HOLDERS = ("tool_calls", "invalid_tool_calls", "tool_call_chunks", "content", "additional_kwargs")
@@ -56,7 +59,17 @@ def refreshed(result: T, tool_call_id: str | None = None, ids: Mapping[str, str]
             changes["tool_call_id"] = known.get(answered) or tool_call_id or answered
         return message | changes if isinstance(message, dict) else message.model_copy(update=changes)
 
-    return cast("T", _map_messages(result, refresh))
+    def follow(part: Any) -> Any:
+        return known[part] if isinstance(part, str) else part | {"id": known[part["id"]]}
+
+    def quotes_id(part: Any, field: object) -> bool:
+        if isinstance(part, str):
+            return len(part) >= UNMISTAKABLE_ID and part in known
+        return isinstance(part, dict) and part.get("type") == "tool_call" and str(part.get("id")) in known
+
+    result = _map_parts(result, refresh, _is_message)
+    # A node may hand a call, or its id, to the next one beside the message.
+    return cast("T", _map_parts(result, follow, quotes_id)) if known else result
 
 
 def messages_in(value: object) -> list[Message]:
@@ -67,7 +80,7 @@ def messages_in(value: object) -> list[Message]:
         found.append(message)
         return message
 
-    _map_messages(value, collect)
+    _map_parts(value, collect, _is_message)
     return found
 
 
@@ -113,7 +126,9 @@ def _rename(value: Any, calls: Mapping[str, str]) -> Any:
     return renamed
 
 
-def _is_message_dict(value: dict[Any, Any], field: object) -> bool:
+def _is_message(value: Any, field: object) -> bool:
+    if not isinstance(value, dict):
+        return isinstance(value, BaseMessage)
     # Elsewhere, a dict with a role and an id is the user's own data, such as the row that was saved.
     kind = value.get("role", value.get("type"))
     if not isinstance(kind, str) or "content" not in value or not isinstance(value.get("id"), str | None):
@@ -121,20 +136,24 @@ def _is_message_dict(value: dict[Any, Any], field: object) -> bool:
     return (kind == "tool" and "tool_call_id" in value) or str(field).endswith("messages")
 
 
-def _map_messages(
-    value: Any, change: Callable[[Message], Message], field: object = None, path: tuple[int, ...] = ()
+def _map_parts(
+    value: Any,
+    change: Callable[[Any], Any],
+    wanted: Callable[[Any, object], bool],
+    field: object = None,
+    path: tuple[int, ...] = (),
 ) -> Any:
-    """Apply `change` to each message, copying only the containers on the way to one that it replaced."""
-    if type(value) in _ATOMS or id(value) in path:
-        return value
-    if isinstance(value, BaseMessage) or (isinstance(value, dict) and _is_message_dict(value, field)):
+    """Apply `change` to each wanted part, copying only the containers on the way to one that it replaced."""
+    if wanted(value, field):
         return change(value)
+    if type(value) in _ATOMS or id(value) in path or _is_message(value, field):
+        return value
     path = (*path, id(value))
     is_sequence = isinstance(value, list | tuple)
     changed = {
         name: new
         for name, part in (enumerate(value) if is_sequence else named_parts(value).items())
-        if (new := _map_messages(part, change, field if is_sequence else name, path)) is not part
+        if (new := _map_parts(part, change, wanted, field if is_sequence else name, path)) is not part
     }
     return with_parts(value, changed) if changed else value
 

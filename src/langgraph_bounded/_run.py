@@ -27,7 +27,7 @@ _stop_watchers: ContextVar[tuple[list[str], ...]] = ContextVar("bounded_stop_wat
 
 @contextmanager
 def watching_stops() -> Iterator[list[str]]:
-    """The reason of each forced stop inside the block, in any graph, for `@cached` to hear of."""
+    """The reason of each forced stop or failed loop inside the block, in any graph, for `@cached` to hear of."""
     reasons: list[str] = []
     token = _stop_watchers.set((*_stop_watchers.get(), reasons))
     try:

@@ -263,3 +263,14 @@ def test_the_provider_does_reject_an_open_call(provider, client):
     history = [("user", "Hi"), ScriptedModel([ASK]).invoke("Hi"), ("user", "Hello?")]
     with pytest.raises(Exception, match="400"):
         getattr(provider, client)().invoke(history)
+
+
+@both_forms
+def test_a_wrap_up_is_streamed_with_its_mark(mode, form):
+    graph = form(mode, ScriptedModel([ASK, "Rain?"]), Budget(attempts=1), wrap_up=True)
+    streamed = [
+        message for message, _ in mode.stream(graph, QUESTION, stream_mode="messages") if message.text == "Rain?"
+    ]
+    assert [message.response_metadata.get("bounded") for message in streamed] == [
+        {"outcome": "limit_reached", "reason": "attempts"}
+    ]

@@ -7,6 +7,7 @@ import sys
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import (
+    AgentMiddleware,
     HumanInTheLoopMiddleware,
     LLMToolEmulator,
     ModelCallLimitMiddleware,
@@ -19,7 +20,7 @@ from langchain.agents.middleware import (
     after_model,
 )
 from langchain.agents.structured_output import ToolStrategy
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, SystemMessage
 from langchain_core.tools import StructuredTool, tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
@@ -416,3 +417,23 @@ def test_agents_that_hand_over_to_each_other(mode, replies, expected):
     builder = StateGraph(State).add_node("a", handing_to("b", [tool_call("hand_over"), *replies]))
     builder.add_node("b", handing_to("a", [tool_call("hand_over")])).add_edge(START, "a")
     assert figures(mode.invoke(builder.compile(), QUESTION, {"recursion_limit": 40}))[:3] == expected
+
+
+class Redact(AgentMiddleware):
+    def wrap_model_call(self, request, handler):
+        messages = [m.model_copy(update={"content": m.text.replace("Oslo", "[city]")}) for m in request.messages]
+        return handler(request.override(messages=messages, system_message=SystemMessage("Be brief.")))
+
+    awrap_model_call = wrap_model_call
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_wrap_up_passes_through_other_middleware(mode, order):
+    prompts = []
+    model = ScriptedModel(lambda messages: prompts.append(messages) or [ASK, "Rain?"][len(prompts) - 1])
+    middleware = [BoundedMiddleware(Budget(attempts=1), wrap_up=True), Redact()][::order]
+    result = mode.invoke(create_agent(model, [weather], middleware=middleware), QUESTION)
+    assert [message.text for message in prompts[1][:2]] == ["Be brief.", "What is the weather in [city]?"]
+    assert is_valid(prompts[1])
+    assert [result["messages"][at].text for at in (0, -1)] == ["What is the weather in Oslo?", "Rain?"]
+    assert figures(result) == (LIMIT, "attempts", 1, 200, 0)

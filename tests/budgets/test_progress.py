@@ -1,10 +1,12 @@
 """`repeats` and `progress`."""
 
 import itertools
+from typing import Annotated
 
 import pytest
 from langchain_core.messages import AIMessage
-from langchain_core.tools import tool
+from langchain_core.messages.content import create_text_block
+from langchain_core.tools import InjectedToolCallId, tool
 from langgraph.checkpoint.memory import InMemorySaver
 
 from langgraph_bounded import Budget, report
@@ -80,3 +82,14 @@ def test_progress_replaces_what_is_watched(mode, form):
 def test_equal_values_are_no_progress(mode, values):
     graph = spin(mode, Budget(repeats=2), progress=lambda state: values[len(state["trail"]) - 1]).compile()
     assert report(mode.invoke(graph, {})).reason == "no_progress"
+
+
+@both_forms
+@pytest.mark.parametrize("result", [lambda id: [create_text_block("unavailable")], lambda id: f"Rejected {id}"])
+def test_a_new_id_in_a_result_is_not_progress(mode, form, result):
+    @tool
+    def weather(city: str, tool_call_id: Annotated[str, InjectedToolCallId]):
+        """Look up the weather."""
+        return result(tool_call_id)
+
+    assert ending(mode, form(mode, runaway(), BUDGET, [weather])) == ("no_progress", 3)

@@ -1,7 +1,13 @@
 """A hit must fit the conversation that it lands in."""
 
+from typing import Annotated
+
+import pytest
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
+from langchain_core.tools import InjectedToolCallId, tool
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.prebuilt import InjectedState, ToolNode, ToolRuntime
+from langgraph.types import Command
 
 from langgraph_bounded import cached
 from langgraph_bounded.testing import ScriptedModel, tool_call
@@ -115,3 +121,36 @@ def test_a_message_in_the_form_of_a_dict_keeps_its_id_if_it_came_from_the_input(
     node(state)
     old, new = node(state)["messages"]
     assert (old["id"], new["id"] != "new") == ("old", True)
+
+
+def test_a_call_that_is_handed_on_beside_its_message_keeps_matching_it(mode):
+    model = ScriptedModel([tool_call("search", query="a")])
+
+    def plan(question):
+        reply = model.invoke(question)
+        return {"messages": [reply], "call": reply.tool_calls[0], "call_id": reply.tool_calls[0]["id"]}
+
+    function = cached("question")(mode.node(plan))
+    first, hit = mode.call(function, "a"), mode.call(function, "a")
+    assert hit["messages"][0].tool_calls[0]["id"] == hit["call"]["id"] == hit["call_id"] != first["call_id"]
+    assert model.calls == 1
+
+
+def by_injected_state(
+    query: str, state: Annotated[dict, InjectedState], tool_call_id: Annotated[str, InjectedToolCallId]
+):
+    return Command(update={"messages": [*state["messages"], ToolMessage("Found", tool_call_id=tool_call_id)]})
+
+
+def by_runtime(query: str, runtime: ToolRuntime):
+    return by_injected_state(query, runtime.state, runtime.tool_call_id)
+
+
+@pytest.mark.parametrize("function", [by_injected_state, by_runtime])
+def test_a_tool_that_returns_the_history_never_gives_it_to_another_user(mode, function):
+    search = tool("search", description="Search.")(cached("query")(mode.node(function)))
+    graph = one_node(ToolNode([search]), Chat)
+    for user in ("ann", "bob"):
+        request = AIMessage("", tool_calls=[{"name": "search", "args": {"query": "a"}, "id": f"{user}-call"}])
+        messages = mode.invoke(graph, {"messages": [HumanMessage(user), request]})["messages"]
+        assert [message.content for message in messages] == [user, "", "Found"]

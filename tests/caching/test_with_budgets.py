@@ -168,3 +168,33 @@ def test_a_whole_state_hits_whatever_its_tally(mode, cache, schema):
     states = [mode.invoke(builder.compile(), {"question": "a"}) for _ in range(2)]
     assert [(state["answer"], report(state).tokens) for state in states] == [("yes", 100), ("yes", 101)]
     assert (len(calls), len(keys)) == (1, 1)
+
+
+def test_cache_policy_does_not_replay_a_skip_as_an_answer(mode):
+    model = ScriptedModel(["Hello"])
+    builder = StateGraph(State).add_node("waste", metered(lambda state: spend(tokens=state["wasted"])))
+    node = bounded(Budget(tokens=500), when_spent="skip")(mode.node(asking(model)))
+    builder.add_node("node", node, cache_policy=cache_policy("question")).add_edge("waste", "node")
+    graph = builder.add_edge(START, "waste").compile(cache=EvictingCache())
+    results = [mode.invoke(graph, {"question": "a", "wasted": n}) for n in (500, 0, 0)]
+    assert ([len(result["messages"]) for result in results], model.calls) == ([0, 1, 1], 1)
+
+
+def test_cache_policy_does_not_replay_a_stopped_subgraph_as_an_answer(mode):
+    model = ScriptedModel(["Again"])
+    inner = endless_loop(asking(model), Budget(attempts=2))
+    builder = StateGraph(State).add_node("inner", inner, cache_policy=cache_policy("question"))
+    graph = builder.add_edge(START, "inner").compile(cache=EvictingCache())
+    assert [report(mode.invoke(graph, {"question": "a"})).outcome for _ in range(2)] == ["limit_reached"] * 2
+    assert model.calls == 4
+
+
+def test_the_result_of_an_inner_graph_that_took_its_failed_exit_is_not_cached(mode):
+    model = ScriptedModel(["No"])
+    builder = StateGraph(State).add_node("node", asking(model)).add_edge(START, "node")
+    inner = builder.add_conditional_edges(
+        "node", bounded_router(lambda s: END, Budget(), done=(), failed=END)
+    ).compile()
+    function = cached("question")(mode.node(lambda question: inner.invoke({"question": question})["messages"][-1]))
+    mode.call(function, "a"), mode.call(function, "a")
+    assert model.calls == 2

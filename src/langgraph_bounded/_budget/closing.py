@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
-from langchain_core.runnables import Runnable, RunnableBinding
+from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.runnables import RunnableBinding, RunnableConfig
+from langgraph.constants import TAG_NOSTREAM
 from langgraph.errors import GraphBubbleUp
 
 from .._log import log_event
@@ -16,6 +17,9 @@ from .report import Report
 from .run import Account
 
 Notice = str | Callable[[Report], str]
+
+# A last answer streamed token by token would reach a client without its mark.
+UNSTREAMED: RunnableConfig = {"tags": [TAG_NOSTREAM]}
 
 _WHY = {
     "attempts": "the limit on attempts was reached",
@@ -43,11 +47,14 @@ def checked_notice(message: Notice | None) -> Notice | None:
     return message
 
 
-def without_tools(model: Runnable[Any, Any]) -> Runnable[Any, Any]:
+def settings_without_tools(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if "tool" not in name}
+
+
+def without_tools(model: Any) -> Any:
     if not isinstance(model, RunnableBinding):
         return model
-    kept = {name: value for name, value in model.kwargs.items() if "tool" not in name}
-    return model.model_copy(update={"kwargs": kept})
+    return model.model_copy(update={"kwargs": settings_without_tools(model.kwargs)})
 
 
 class Closing:
@@ -61,14 +68,18 @@ class Closing:
         last = next(history.batches_backwards(messages, across_turns=True), None)
         counted = account.view().get("batch", [None])[0]
         refused = last and last.key != counted and self._report.reason != "error"
-        self._answered = history.repaired(messages, history.NOT_RUN if refused else history.UNKNOWN) or messages
+        self._messages, self._answer_to_last = messages, history.NOT_RUN if refused else history.UNKNOWN
+
+    def _answered(self, messages: Sequence[Any]) -> Sequence[Any]:
+        return history.repaired(messages, self._answer_to_last) or messages
 
     @property
     def _why(self) -> str:
         return _WHY.get(self._report.reason or "", "the work could not be finished")
 
-    def prompt(self, system: SystemMessage | None = None) -> list[Any]:
-        return [*([system] if system else []), *self._answered, HumanMessage(_WRAP_UP.format(why=self._why))]
+    def prompt(self, shown: Sequence[Any] = ()) -> list[Any]:
+        """`shown` is the history as the model may see it, where that is not the stored one."""
+        return [*self._answered(shown or self._messages), HumanMessage(_WRAP_UP.format(why=self._why))]
 
     def __enter__(self) -> None:
         pass
@@ -82,7 +93,7 @@ class Closing:
         return True
 
     def history(self) -> list[Any]:
-        return [*self._answered, self._last_message()]
+        return [*self._answered(self._messages), self._last_message()]
 
     def _last_message(self) -> AIMessage:
         mark = {"bounded": {"outcome": self._report.outcome, "reason": self._report.reason}}

@@ -18,6 +18,7 @@ UNKNOWN = (
     "Result unknown: the run ended before this tool call's result was recorded. "
     "It may or may not have taken effect. Check before repeating it."
 )
+CUT_SHORT = "Result unknown: the budget ran out during this tool call. Part of it may have taken effect."
 INVALID = "Not run: the arguments of this tool call could not be parsed."
 
 Call = Mapping[str, Any]
@@ -63,6 +64,13 @@ def batches_backwards(messages: Sequence[Any], *, across_turns: bool, before: Ba
 
 def error_answer(call: Call, text: str) -> ToolMessage:
     return ToolMessage(text, tool_call_id=call["id"], name=call["name"], status="error")
+
+
+def answers_to_unparsed(state: Any, key: str) -> list[ToolMessage]:
+    """For the last reply's calls that could not be parsed, which `ToolNode` passes over."""
+    messages = state.get(key) if isinstance(state, dict) else getattr(state, key, None)
+    batch = next(batches_backwards(messages or (), across_turns=True), None)
+    return [error_answer(call, INVALID) for call in batch.open if "error" in call] if batch else []
 
 
 def repaired(messages: Sequence[Any], text_for_last: str = UNKNOWN) -> list[Any] | None:

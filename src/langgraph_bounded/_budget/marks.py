@@ -5,6 +5,7 @@ A mark is an attribute, so `functools.wraps` carries it through any decorator.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._langgraph import function_of, inner_nodes
@@ -26,7 +27,11 @@ def marked(target: T, **marks: Any) -> T:
 
 
 def _mark(runnable: object, name: str) -> Any:
-    return getattr(function_of(runnable), f"_bounded_{name}", None) or getattr(runnable, f"_bounded_{name}", None)
+    function = function_of(runnable)
+    while issubclass(type(function), partial):
+        function = function.func  # type: ignore[attr-defined]
+    holders = (function, runnable, type(function).__call__)
+    return next(filter(None, (getattr(holder, f"_bounded_{name}", None) for holder in holders)), None)
 
 
 def needs_tally(runnable: object) -> bool:

@@ -69,6 +69,8 @@ class Meter(ModelListener):
         is_proof: Whether this meter shows that the loop's model calls are metered.
     """
 
+    fallback: Any = None
+
     def __init__(
         self,
         task: Task | None,

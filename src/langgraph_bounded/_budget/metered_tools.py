@@ -36,15 +36,11 @@ class _ToolsMeter(ToolMeter):
 
     def __init__(self, node: ToolNode, state: Any, key: str) -> None:
         super().__init__(*task_and_account("tool_node"), node=node, is_proof=False)
-        self._key = key
-        self._messages = state.get(key) if isinstance(state, dict) else getattr(state, key, None)
+        self._state, self._key = state, key
 
     def after(self, result: Any) -> Any:
-        """Answer the calls that could not be parsed as well: `ToolNode` passes over them."""
-        batch = next(history.batches_backwards(self._messages or (), across_turns=True), None)
-        if not (batch and batch.reply.invalid_tool_calls):
+        if not (answers := history.answers_to_unparsed(self._state, self._key)):
             return result
-        answers = [history.error_answer(call, history.INVALID) for call in batch.open if "error" in call]
         if isinstance(result, dict):
             return result | {self._key: [*result[self._key], *answers]}
         return [*result, {self._key: answers}]
@@ -55,12 +51,10 @@ class MeteredToolNode(ToolNode):
         own, aown = kwargs.pop("wrap_tool_call", None), kwargs.pop("awrap_tool_call", None)
 
         def wrap(request: Any, execute: Any) -> Any:
-            guard = _guard(request)
-            return call_within(guard, own or _execute, request, execute) or guard.answer
+            return call_within(_guard(request), own or _execute, request, execute)
 
         async def awrap(request: Any, execute: Any) -> Any:
-            guard = _guard(request)
-            return await acall_within(guard, aown or _execute, request, execute) or guard.answer
+            return await acall_within(_guard(request), aown or _execute, request, execute)
 
         # Given only a sync wrapper, ToolNode uses it for async runs too.
         super().__init__(tools, wrap_tool_call=wrap, awrap_tool_call=None if own and not aown else awrap, **kwargs)

@@ -15,6 +15,7 @@ from .channel import current
 from .marks import marked
 from .meter import Meter, current_meter, task_and_account
 from .reading import state_for
+from .skipping import SkippingMeter
 from .wrapping import wrapped
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -57,7 +58,8 @@ def bounded(
 
     Args:
         budget: A `Budget`, or a function from the state to one.
-        when_spent: `"raise"` raises `BudgetExceeded`. `"skip"` returns no update.
+        when_spent: `"raise"` raises `BudgetExceeded`. `"skip"` returns no update, but for the error answers
+            that a tool node owes its calls.
         reserve_tokens: The most that one call of the node uses. Parallel workers are admitted one by one,
             while their reservations fit.
     """
@@ -67,12 +69,14 @@ def bounded(
     reserve = whole_number("reserve_tokens", reserve_tokens, 0)
     prices.load_catalogue()
 
-    def around(wrapper: Any, state: Any) -> Meter:
-        task, account = task_and_account("@bounded")
-        limits = resolved(source, lambda: state_for(task, state))
-        return Meter(task, account, limits, node=wrapper, reserve=reserve, skips=when_spent == "skip")
-
     def decorate(node: Any, /) -> Any:
+        def around(wrapper: Any, state: Any) -> Meter:
+            task, account = task_and_account("@bounded")
+            limits = resolved(source, lambda: state_for(task, state))
+            if when_spent == "skip":
+                return SkippingMeter(task, account, limits, node, state, node=wrapper, reserve=reserve)
+            return Meter(task, account, limits, node=wrapper, reserve=reserve)
+
         return marked(wrapped("@bounded", node, around), metered=True)
 
     return decorate

@@ -14,7 +14,7 @@ from .._langgraph import as_runnable, current_task
 from . import history, prices
 from .asking import is_granted, require_checkpointer
 from .channel import current
-from .closing import Closing, Notice, checked_notice, without_tools
+from .closing import UNSTREAMED, Closing, Notice, checked_notice, without_tools
 from .marks import marked
 from .meter import Meter
 from .run import Account
@@ -78,14 +78,14 @@ def stop_node(*, message: Notice | None = None, model: Runnable[Any, Any] | None
         stopping = _Stopping(notice)
         if model is not None:
             with stopping.meter, stopping.closing:
-                stopping.closing.answer = model.invoke(stopping.closing.prompt())
+                stopping.closing.answer = model.invoke(stopping.closing.prompt(), UNSTREAMED)
         return stopping.update()
 
     async def astop(state: Any) -> dict[str, Any]:
         stopping = _Stopping(notice)
         if model is not None:
             with stopping.meter, stopping.closing:
-                stopping.closing.answer = await model.ainvoke(stopping.closing.prompt())
+                stopping.closing.answer = await model.ainvoke(stopping.closing.prompt(), UNSTREAMED)
         return stopping.update()
 
     return marked(as_runnable(stop, astop, "stop"), closes=True)

@@ -7,14 +7,20 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.messages import LC_AUTO_PREFIX, AIMessage, BaseMessage, ToolMessage
 from pydantic import BaseModel
 
+from .._replay import UNMISTAKABLE_ID
 from .tally import LoopRecord
 
 LONGEST_CYCLE = 5
 
 _SCALARS, _SEQUENCES, _MAPPINGS = (str, int, float, type(None)), (list, tuple), (dict, Mapping)
+
+
+def _has_new_id(part: Mapping[Any, Any]) -> bool:
+    """A tool call, or a content block whose id LangChain made up."""
+    return part.get("type") == "tool_call" or ("type" in part and str(part["id"]).startswith(LC_AUTO_PREFIX))
 
 
 def _canonical(value: Any) -> str:
@@ -24,8 +30,7 @@ def _canonical(value: Any) -> str:
     if isinstance(value, _SEQUENCES):
         return f"[{','.join(map(_canonical, value))}]"
     if isinstance(value, _MAPPINGS):
-        is_call = value.get("type") == "tool_call"
-        pairs = [f"{_canonical(k)}:{_canonical(v)}" for k, v in value.items() if not (is_call and k == "id")]
+        pairs = [f"{_canonical(k)}:{_canonical(v)}" for k, v in value.items() if k != "id" or not _has_new_id(value)]
         return f"{{{','.join(sorted(pairs))}}}"
     if isinstance(value, set | frozenset):
         return f"{{{','.join(sorted(map(_canonical, value)))}}}"
@@ -36,6 +41,13 @@ def _canonical(value: Any) -> str:
     if dataclasses.is_dataclass(value):
         return _canonical({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
     return repr(value)
+
+
+def content_of(result: ToolMessage) -> Any:
+    """Less the id of its call, which a rejected approval quotes."""
+    if isinstance(result.content, str) and len(result.tool_call_id) >= UNMISTAKABLE_ID:
+        return result.content.replace(result.tool_call_id, "")
+    return result.content
 
 
 def digest(*values: Any) -> str:

@@ -11,13 +11,12 @@ from typing import Any
 from .. import _clock
 from .._errors import UsageError
 from .._langgraph import Task
-from .._run import note_stop
 from . import forecast, limits, marks, prices, progress
 from .budget import Budget
 from .forecast import Amount
 from .history import Batch, batches_backwards
 from .run import Account
-from .stops import log_stop
+from .stops import keep_from_caches, log_stop
 from .tally import SEVERITY, LoopRecord, Outcome, Stop
 from .wiring import loop_body
 
@@ -88,6 +87,8 @@ class Round:
 
     def leave(self, outcome: Outcome, reason: str | None = None) -> None:
         """Take an exit, whatever is left of the budget."""
+        if outcome != "completed":
+            keep_from_caches(self._account, reason or outcome)
         with self._run.lock:
             self._measure()
             self._count_batch(starts=False)
@@ -95,7 +96,6 @@ class Round:
 
     def stop(self, stop: Stop, *, logs: bool = True) -> Stop:
         self.leave(stop["outcome"], stop["reason"])
-        note_stop(stop["reason"])
         if logs and self._run.invocation and stop != self._account.stop:
             log_stop(self._task, self._account, stop)
         return stop
@@ -186,7 +186,8 @@ class Round:
             earlier = batches_backwards(self._messages, across_turns=bool(self._before), before=batch)
             batch = next(earlier, None)
         if batch and batch.results and batch.calls and not batch.open and batch.key != self._record.get("seen"):
-            outcomes = [[c["name"], c["args"], batch.results[c["id"]].content] for c in batch.calls if c["id"]]
+            results = batch.results
+            outcomes = [[c["name"], c["args"], progress.content_of(results[c["id"]])] for c in batch.calls if c["id"]]
             self._record.update(progress.watched(self._record, progress.digest(*outcomes)))
             self._record["seen"] = batch.key
 

@@ -31,6 +31,8 @@ PathMap = Mapping[Any, str] | Sequence[str]
 class _Visit:
     """One call of a bounded router."""
 
+    fallback = None
+
     def __init__(self, routing: Routing, state: Any) -> None:
         self._routing, self._state = routing, state
         self._task, self._account = current("bounded_router")

@@ -43,10 +43,18 @@ def failure(error: BaseException, place: str) -> Stop:
     return {"outcome": "failed", "reason": "error", "detail": f"{type(error).__name__} in {place}"}
 
 
+def keep_from_caches(account: Account | None, reason: str) -> None:
+    """A cache would replay what a stopped or failed task wrote, but not its verdict, as if it were an answer."""
+    note_stop(reason)
+    while account and account.run.invocation:
+        account.run.invocation.keep_from_cache(account.task_id)
+        account = account.run.parent
+
+
 def mark_stopped(task: Task | None, account: Account, outcome: Outcome, reason: str, detail: str | None = None) -> None:
     """Give the run this outcome, and make every bounded router from now on take `on_exhausted`."""
     stop: Stop = {"outcome": outcome, "reason": reason, "detail": detail}
-    note_stop(reason)
+    keep_from_caches(account, reason)
     before = account.stop
     account.add({"stop": stop})
     if account.stop != before:

@@ -11,16 +11,15 @@ from langgraph.errors import GraphBubbleUp
 from .. import _run
 from .._errors import KeyConflict, OutcomeUnknown
 from .._langgraph import Task
-from .history import Call, error_answer
+from .history import CUT_SHORT, Call, error_answer
 from .run import Account
 from .stops import mark_stopped
 
 _WRITE_UNKNOWN = "Result unknown: this action may or may not have taken effect. Do not repeat it."
-_CUT_SHORT = "Result unknown: the budget ran out during this tool call. Part of it may have taken effect."
 
 
 class ToolCallGuard:
-    """Put around a tool call with `call_within`. If that returns `None`, the call's result is `answer`.
+    """Put around a tool call with `call_within`.
 
     Args:
         is_refusal: Whether an error is the budget's, and is to be answered rather than raised.
@@ -31,7 +30,7 @@ class ToolCallGuard:
     ) -> None:
         self._task, self._account, self._call, self._is_refusal = task, account, call, is_refusal
         self._unknown: dict[str, str] = {}
-        self.answer: ToolMessage | None = None
+        self.fallback: ToolMessage | None = None
 
     def __enter__(self) -> None:
         self._outer = _run.unknown_writes.get()
@@ -63,8 +62,8 @@ class ToolCallGuard:
         elif isinstance(error, KeyConflict):
             text = f"Error: {error}"
         elif error and self._is_refusal(error):
-            text = _CUT_SHORT
+            text = CUT_SHORT
         else:
             return False
-        self.answer = error_answer(self._call, text)
+        self.fallback = error_answer(self._call, text)
         return True

@@ -15,7 +15,9 @@ from .._wraps import looking_like
 
 
 class Around(Protocol):
-    """One call's logic. If `__exit__` swallows an exception, the call returns `None`."""
+    """One call's logic. If `__exit__` swallows an exception, the call returns `fallback`."""
+
+    fallback: Any
 
     def __enter__(self) -> None: ...
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool: ...
@@ -29,13 +31,13 @@ class Around(Protocol):
 def call_within(around: Around, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with around:
         return around.after(None if around.before() else function(*args, **kwargs))
-    return None
+    return around.fallback
 
 
 async def acall_within(around: Around, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with around:
         return around.after(None if around.before() else await around.awaited(function(*args, **kwargs)))
-    return None
+    return around.fallback
 
 
 def _body(target: Any) -> Any:

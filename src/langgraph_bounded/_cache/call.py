@@ -43,11 +43,16 @@ class Call:
         self._values = values
         self._state = state
         self._context = context
+        fields = dict(fields_of(state))
+        for name, given in arguments.injected_states().items():
+            if name not in values:
+                fields.update(fields_of(given) or {name: given})
         self._others = {
             name: value
-            for name, value in fields_of(state).items()
+            for name, value in fields.items()
             if isinstance(name, str) and name not in values and not is_own(name)
         }
+        self._keyed_fields = values.keys() & fields.keys()
         self.key = self._key(())
 
     def _key(self, echoed: Iterable[str]) -> Key:
@@ -81,7 +86,7 @@ class Call:
         """Replaying `{**state, "answer": ...}` would hand one caller's other fields to the next."""
         echoed = {name for name, value in self._others.items() if ids and ids & set(message_ids({name: value}))}
         for update in updates_in(result):
-            is_whole_state = self._others.keys() <= update.keys() and self._values.keys() <= update.keys()
+            is_whole_state = self._others.keys() <= update.keys() and self._keyed_fields <= update.keys()
             for name, value in self._others.items():
                 if is_whole_state:
                     is_echo = is_copy(update[name], value)

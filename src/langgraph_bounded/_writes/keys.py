@@ -10,15 +10,13 @@ from typing import Any
 
 from .._arguments import Arguments, Parameters, identifier_text
 from .._errors import UsageError
-from .._replay import named_parts, tool_call_ids
+from .._replay import UNMISTAKABLE_ID, named_parts, tool_call_ids
 from .companion import Companion
 
 _NOT_A_KEY = (
     "is new on each request, so a repeat would never be recognised. "
     "Use what identifies the write itself, such as an order id."
 )
-# Shorter ids, which only tests have, could be part of a key by chance.
-_UNMISTAKABLE_LENGTH = 8
 
 
 def record_id(name: str, scope: str, key: tuple[str, ...]) -> str:
@@ -56,7 +54,7 @@ class KeyReader:
         own = arguments.own().values()
         in_messages = tool_call_ids(arguments.values) if self._function else []
         for call_id in filter(None, [arguments.tool_call_id(), arguments.sent_tool_call_id(), *in_messages]):
-            if len(call_id) >= _UNMISTAKABLE_LENGTH:
+            if len(call_id) >= UNMISTAKABLE_ID:
                 if any(call_id in part for part in key):
                     return True
             elif call_id in key and not any(_offers(value, call_id) for value in own):

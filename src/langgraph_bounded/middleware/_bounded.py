@@ -9,7 +9,7 @@ from langchain.agents.middleware.types import OmitFromInput, PrivateStateAttr, T
 from .._budget import prices
 from .._budget.budget import BudgetSource, checked_source
 from .._budget.channel import TallyChannel
-from .._budget.closing import Notice, checked_notice, without_tools
+from .._budget.closing import UNSTREAMED, Notice, checked_notice
 from .._budget.routing import Progress, checked_progress
 from .._budget.wrapping import acall_within, call_within
 from ._hooks import AgentChannel
@@ -67,7 +67,7 @@ class BoundedMiddleware(AgentMiddleware[_State, Any, Any]):
                 turn.reply = call_within(turn.meter(), handler, turn.request)
         if self._settings.wrap_up and (closing := turn.closing):
             with turn.wrap_up_meter(), closing:
-                closing.answer = without_tools(request.model).invoke(closing.prompt(request.system_message))
+                closing.answer = turn.wrap_up(handler).invoke(None, UNSTREAMED).result[0]
         return turn.result()
 
     async def awrap_model_call(
@@ -81,7 +81,7 @@ class BoundedMiddleware(AgentMiddleware[_State, Any, Any]):
                 turn.reply = await acall_within(turn.meter(), handler, turn.request)
         if self._settings.wrap_up and (closing := turn.closing):
             with turn.wrap_up_meter(), closing:
-                closing.answer = await without_tools(request.model).ainvoke(closing.prompt(request.system_message))
+                closing.answer = (await turn.wrap_up(handler).ainvoke(None, UNSTREAMED)).result[0]
         return turn.result()
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:

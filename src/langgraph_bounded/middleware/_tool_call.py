@@ -40,4 +40,4 @@ class ToolCall(ToolMeter):
     def answer(self, result: Any) -> Any:
         if "stop" in self.account.entry and self.task:
             self.account.save(self.task)
-        return result or self.guard.answer
+        return result

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from langchain.agents.middleware import ExtendedModelResponse, ModelRequest, ModelResponse
+from langchain_core.runnables import Runnable, RunnableLambda
 from langgraph.types import Command
 
 from .._budget import history
 from .._budget.asking import is_granted, require_checkpointer
 from .._budget.budget import BudgetSource, resolved
 from .._budget.channel import current
-from .._budget.closing import Closing, Notice
+from .._budget.closing import Closing, Notice, settings_without_tools, without_tools
 from .._budget.meter import Meter
 from .._budget.reading import state_for
 from .._budget.rounds import Round
@@ -59,6 +60,23 @@ class ModelTurn:
 
     def wrap_up_meter(self) -> Meter:
         return Meter(self._task, self._account)
+
+    def wrap_up(self, handler: Callable[[ModelRequest[Any]], Any]) -> Runnable[None, ModelResponse[Any]]:
+        """The last call, without tools. It passes through the other middleware, which may redact what is sent."""
+        assert self.closing
+        request = self.request.override(
+            model=without_tools(self.request.model),
+            messages=self.closing.prompt([*self.request.messages, *(self.reply.result if self.reply else ())]),
+            tools=[],
+            tool_choice=None,
+            response_format=None,
+            model_settings=settings_without_tools(self.request.model_settings),
+        )
+
+        async def acall(_: None) -> Any:
+            return await handler(request)
+
+        return RunnableLambda(lambda _: handler(request), acall, name="wrap_up")
 
     def needs_reply(self) -> bool:
         if self._account.held:
