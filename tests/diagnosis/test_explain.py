@@ -6,6 +6,8 @@ import operator
 from dataclasses import dataclass
 from typing import Annotated
 
+import anthropic
+import openai
 import pytest
 from langchain.agents import create_agent
 from langchain_core.messages import (
@@ -379,3 +381,24 @@ def test_a_call_in_openai_form_whose_arguments_are_not_json():
     text = explain([{"role": "assistant", "content": None, "tool_calls": [call]}])
     assert "search (id 1): could not be parsed" in text
     assert "hunter2" not in text
+
+
+def openai_round(id):
+    call = {"id": id, "type": "function", "function": {"name": "search", "arguments": json.dumps({"query": SECRET})}}
+    reply = openai.types.chat.ChatCompletionMessage(role="assistant", tool_calls=[call])
+    return [reply, {"role": "tool", "tool_call_id": id, "content": SECRET}]
+
+
+def anthropic_round(id, block=dict):
+    call = block(type="tool_use", id=id, name="search", input={"query": SECRET})
+    result = {"type": "tool_result", "tool_use_id": id, "content": SECRET}
+    return [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+
+
+@pytest.mark.parametrize(
+    "one_round", [openai_round, anthropic_round, lambda id: anthropic_round(id, anthropic.types.ToolUseBlock)]
+)
+def test_a_history_in_a_providers_own_form(one_round):
+    history = [{"role": "user", "content": SECRET}, *one_round("call_1"), *one_round("call_2"), *one_round("call_3")]
+    assert causes(explain(history)) == [ASKED_AGAIN]
+    assert "search (id call_3): answered" in explain(history)

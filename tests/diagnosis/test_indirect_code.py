@@ -1,6 +1,7 @@
 """What `check_graph` finds behind a node's helpers and tools, and what it leaves untouched."""
 
 import functools
+from types import SimpleNamespace
 
 import pytest
 from langchain.agents import create_agent
@@ -11,7 +12,7 @@ from langgraph.graph import END, START
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
 
-from langgraph_bounded import Budget, metered, spend, tool_node
+from langgraph_bounded import Budget, bounded_command, metered, report, spend, tool_node
 from langgraph_bounded.middleware import BoundedMiddleware
 from langgraph_bounded.testing import ScriptedModel
 
@@ -149,6 +150,68 @@ def test_a_metered_runnable_that_a_node_calls_counts(inner):
     called = metered(inner)
     builder = build("a", nodes={"a": lambda state: called}, a=bounded("a", END, budget=TOKENS))
     assert both(builder) == []
+
+
+class Service:
+    @metered
+    def __call__(self, state):
+        return {}
+
+    @metered
+    def run(self, state):
+        return {}
+
+
+SERVICE = Service()
+DEPENDENCIES = SimpleNamespace(graph=build("x", nodes={"x": metered(idle)}).compile())
+
+
+@pytest.mark.parametrize(
+    "node",
+    [SERVICE, lambda state: SERVICE(state), lambda state: SERVICE.run(state), lambda s: DEPENDENCIES.graph.invoke(s)],
+)
+def test_a_meter_on_an_object_counts(node):
+    builder = build("a", nodes={"a": node}, a=bounded("a", END, budget=Budget(attempts=3, tokens=9), on_exhausted=END))
+    assert both(builder) == []
+    assert report(builder.compile().invoke({"messages": []})).attempts == 3
+
+
+@bounded_command(BUDGET, on_exhausted=END)
+def held(state, client=None):
+    return Command(goto="a")
+
+
+class Held:
+    @bounded_command(BUDGET, on_exhausted=END)
+    def __call__(self, state):
+        return Command(goto="a")
+
+
+HELD_ROUTER = bounded("a", END, on_exhausted=END)
+
+
+def by_command(node):
+    return build("a", nodes={"a": {"action": node, "destinations": ("a", END)}})
+
+
+@pytest.mark.parametrize(
+    "builder",
+    [
+        by_command(functools.partial(held, client=1)),
+        by_command(Held()),
+        by_command(lambda state: held(state, 1)),
+        build("a", a=(lambda state: HELD_ROUTER(state), ["a", END])),
+    ],
+)
+def test_a_budget_is_seen_through_a_thin_wrapper(builder):
+    assert both(builder) == []
+    assert report(builder.compile().invoke({"messages": []})).attempts == 3
+
+
+def test_a_wrapper_that_can_go_round_the_budget_is_unbounded():
+    assert both(by_command(lambda state: held(state) if state["messages"] else go_back(state))) == [
+        ("unbounded-loop", "a")
+    ]
 
 
 class Lazy:

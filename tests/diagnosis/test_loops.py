@@ -146,10 +146,21 @@ def test_branches_that_come_back_out_of_step(mode):
     assert both(forked("f>x>a f>y>z>a", Budget(deadline=5))) == []
 
 
+@pytest.mark.parametrize(("edges", "deferred"), [("f>x>a f>y>a", "y"), ("f>x>a f>y>z>a", "f")])
+def test_a_deferred_node_that_does_not_bring_the_branches_together(edges, deferred, mode):
+    assert [problem[0] for problem in both(forked(edges, **{deferred: {"defer": True}}))] == ["unbounded-loop"]
+    visits = []
+    with suppress(GraphRecursionError):
+        graph = forked(edges, a=visits.append, **{deferred: {"defer": True}}).compile()
+        mode.invoke(graph, {"messages": []}, LIMIT)
+    assert len(visits) > 4 * BUDGET.attempts
+
+
 @pytest.mark.parametrize(
     "make",
     [
         lambda: forked("f>x>a f>y>a"),
+        lambda: forked("f>x>a f>y>z>a", a={"defer": True}),
         lambda: forked("f>x>m f>y>m n>a").add_conditional_edges("m", route("n", "a")),
         lambda: forked("f>x f>y>z").add_edge(["x", "z"], "a"),
         lambda: forked("f>x>m>a f>y>z>m", m={"defer": True}),

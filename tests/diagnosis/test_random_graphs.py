@@ -63,7 +63,7 @@ def add_node(builder, name, names, wiring, chooser):
     if kind == "bounded command":
         node = bounded_command(Budget(attempts=2), **exits)(node)
     handlers = [handler, failure_handler(goto=after_error)] if has_handler else [None]
-    builder.add_node(name, node, error_handler=wiring.choice(handlers))
+    builder.add_node(name, node, error_handler=wiring.choice(handlers), defer=wiring.random() < 0.15)
     if kind == "static":
         builder.add_edge(name, labels[0])
     elif kind == "fork":

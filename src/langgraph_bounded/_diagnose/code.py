@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import typing
@@ -19,6 +20,7 @@ from pydantic import BaseModel
 
 from .._budget import marks
 from .._budget.metering import spend
+from .._budget.routing import Routing
 from .._langgraph import callable_of
 
 
@@ -166,11 +168,16 @@ def _mentioned(function: FunctionType, owner: object) -> Iterator[Any]:
             values.append(cell.cell_contents)
     for value in values:
         yield value
-        if value is owner is not None or _is_a(value, ModuleType):
+        if value is owner is not None or _is_a(value, ModuleType) or _is_plain_object(value):
             for name in names:
                 found = inspect.getattr_static(value, name, None)
-                is_method = value is owner and _is_a(found, FunctionType)
-                yield MethodType(found, owner) if is_method else found
+                is_method = _is_a(found, FunctionType) and found is inspect.getattr_static(type(value), name, None)
+                yield MethodType(found, value) if is_method else found
+
+
+def _is_plain_object(value: object) -> bool:
+    """Such as a service, or a holder of dependencies."""
+    return type(value).__module__ != "builtins" and not (_is_a(value, Runnable | type) or _is_proxy(value))
 
 
 class Callees(NamedTuple):
@@ -245,6 +252,21 @@ def _called_by(target: Any, *, for_commands: bool) -> Iterator[Any]:
             routes = for_commands and _words_of(value).goes_to
             if routes or value is spend or marks.is_metered(value) or _is_helper(value, function):
                 yield value
+        elif _is_plain_object(value) and marks.needs_tally(type(value).__call__):
+            yield value
+
+
+def routing_in(runnable: object) -> Routing | None:
+    """Its own, or that of the one bounded router or command to which it hands every call, as a lambda does."""
+    if (routing := marks.routing_of(runnable)) or not (function := _function(runnable)):
+        return routing
+    named = (value for value in _mentioned(function, None) if not _is_proxy(value) and callable(value))
+    routings = set(filter(None, map(marks.routing_of, named)))
+    return routings.pop() if len(routings) == 1 and not _has_branches(function.__code__) else None
+
+
+def _has_branches(code: CodeType) -> bool:
+    return any("_IF_" in instruction.opname for instruction in dis.get_instructions(code))
 
 
 def _is_helper(value: object, user: FunctionType) -> bool:

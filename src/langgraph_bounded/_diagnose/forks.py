@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from itertools import product
 
 from .cycles import Edge, Kind, by_source, components
 
@@ -18,9 +19,9 @@ def with_crowded_rounds(edges: Sequence[Edge], deferred: Collection[str]) -> lis
     """The edges, with `CROWDED` for the rounds of a router that one branch reaches while another is under way.
 
     The first branch's exit restarts the count for the second, which goes round and forks again. A join or a
-    deferred node brings the branches back into step.
+    deferred node that both branches lead to brings them back into step.
     """
-    free = [edge for edge in edges if not edge.joins and edge.target not in deferred]
+    free = [edge for edge in edges if not edge.joins]
     component = components(free)
     inner = [edge for edge in free if component[edge.source] == component[edge.target]]
     leaving = by_source(inner)
@@ -33,9 +34,12 @@ def with_crowded_rounds(edges: Sequence[Edge], deferred: Collection[str]) -> lis
     for one, other in pairs:
         if one == other or not (routers := in_step[component[one]]):
             continue
-        crowded |= routers & {one, other}
-        routers -= {one, other}
-        onward = {(a.target, b.target) for a in leaving[one] for b in leaving[other]} - seen
+        # A deferred node waits while the other branch goes on.
+        running = {one, other}.difference(deferred) or {one, other}
+        crowded |= routers & running
+        routers -= running
+        ones, others = ([edge.target for edge in leaving[node]] if node in running else [node] for node in (one, other))
+        onward = set(product(ones, others)) - seen
         seen |= onward
         pairs += onward
     return [e._replace(kind=Kind.CROWDED) if e.kind is Kind.ROUND and e.source in crowded else e for e in edges]

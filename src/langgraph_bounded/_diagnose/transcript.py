@@ -28,14 +28,24 @@ def shown(name: object) -> str:
     return printable(text if len(text) <= _LONGEST_NAME else f"{text[:_LONGEST_NAME]}...")
 
 
+def _plain(given: Any) -> Any:
+    """A provider's own reply, or its blocks, may be in the history as they came."""
+    data = given.model_dump(exclude_none=True) if isinstance(given, BaseModel) else given
+    if not (isinstance(data, Mapping) and "role" in data):
+        return data
+    content = data.get("content") or ""
+    return {**data, "content": [keys_of(block) or block for block in content] if isinstance(content, list) else content}
+
+
 def _message(given: Any, position: int) -> BaseMessage:
     try:
-        if isinstance(given, Mapping) and given.keys() == {"type", "data"}:
-            return messages_from_dict([dict(given)])[0]
+        data = _plain(given)
+        if isinstance(data, Mapping) and data.keys() == {"type", "data"}:
+            return messages_from_dict([dict(data)])[0]
         try:
-            return convert_to_messages([given])[0]
+            return convert_to_messages([data])[0]
         except JSONDecodeError:  # OpenAI's form, with arguments that are not JSON. This keeps the call as invalid.
-            return AIMessage("", additional_kwargs={"tool_calls": given["tool_calls"]})
+            return AIMessage("", additional_kwargs={"tool_calls": data["tool_calls"]})
     except (ValueError, TypeError, KeyError, AttributeError, NotImplementedError):
         pass  # Its text quotes the message, so it must not be the context of the error below.
     raise TypeError(
@@ -69,7 +79,32 @@ def messages_in(state: object) -> list[BaseMessage]:
         history = keys.get("messages") or next(filter(_is_history, keys.values()), ())
     if not isinstance(history, list | tuple):
         history = [history]
-    return [m if isinstance(m, BaseMessage) else _message(m, at) for at, m in enumerate(history, 1)]
+    messages = [m if isinstance(m, BaseMessage) else _message(m, at) for at, m in enumerate(history, 1)]
+    return [part for message in messages for part in _with_blocks_read(message)]
+
+
+def _blocks(message: BaseMessage, kind: str) -> list[dict[str, Any]]:
+    blocks = message.content if isinstance(message.content, list) else ()
+    return [block for block in blocks if isinstance(block, dict) and block.get("type") == kind]
+
+
+def _with_blocks_read(message: BaseMessage) -> list[BaseMessage]:
+    """In Anthropic's own form, calls are blocks of a reply, and results are blocks of a user's message."""
+    if isinstance(message, HumanMessage) and (results := _blocks(message, "tool_result")):
+        return [
+            ToolMessage(
+                str(block.get("content")),
+                tool_call_id=str(block.get("tool_use_id")),
+                status="error" if block.get("is_error") else "success",
+            )
+            for block in results
+        ]
+    if isinstance(message, AIMessage) and not (message.tool_calls or message.invalid_tool_calls):
+        calls = [
+            {"name": b.get("name"), "id": b.get("id"), "args": b.get("input")} for b in _blocks(message, "tool_use")
+        ]
+        return [message.model_copy(update={"tool_calls": calls})]
+    return [message]
 
 
 @dataclass

@@ -14,7 +14,7 @@ from .._budget import marks
 from .._budget.budget import Budget
 from .._budget.routing import Routing
 from .._langgraph import is_prebuilt_agent, node_defaults, nodes_of
-from .code import Callees, callees_of, commands_of, labels_of
+from .code import Callees, callees_of, commands_of, labels_of, routing_in
 from .cycles import Edge, Kind
 
 Builder = StateGraph[Any, Any, Any, Any]
@@ -138,7 +138,7 @@ class Wiring:
                 self.bad_labels.append(BadLabel((edge.source,), edge.target, None))
 
     def _read_code(self, name: str, runnable: object) -> Callees:
-        if marks.routing_of(runnable) or marks.destinations_of(runnable) or marks.is_stop_node(runnable):
+        if routing_in(runnable) or marks.destinations_of(runnable) or marks.is_stop_node(runnable):
             self.counting.add(name)
         elif marks.needs_tally(runnable):
             self.measuring.add(name)
@@ -159,7 +159,7 @@ class Wiring:
         if self.is_agent:
             self.handoffs += [None] * callees.to_parent
             return
-        routing, commands = marks.routing_of(node), commands_of(node)
+        routing, commands = routing_in(node), commands_of(node)
         own = marks.destinations_of(node) or commands.destinations
         # A handler's destinations are declared on its node, to have them drawn.
         drawn = _handler_destinations(handler) if handler else ()
@@ -210,7 +210,7 @@ class Wiring:
     def _read_router(self, name: str, router: object, outer: Ends | None) -> None:
         """`outer` is the map that LangGraph applies to what the router returns."""
         self._read_code(name, router)
-        routing = marks.routing_of(router)
+        routing = routing_in(router)
         labels = (routing and routing.labels) or labels_of(router)
         # Nothing leads back to START, so its router is in no cycle.
         if not (labels or outer) and name != START:
