@@ -16,8 +16,9 @@ def test_each_tool_call_gets_a_new_id(mode):
     assert first["id"] != second["id"]
 
 
-def test_a_scripted_exception_is_raised_and_serves_no_tokens(mode):
-    model = ScriptedModel([TimeoutError(), "ok"])
+@pytest.mark.parametrize("error", [TimeoutError(), TimeoutError])
+def test_a_scripted_exception_is_raised_and_serves_no_tokens(mode, error):
+    model = ScriptedModel([error, "ok"])
     with pytest.raises(TimeoutError):
         mode.invoke(model, "hi")
     assert (model.calls, model.tokens_served) == (1, 0)

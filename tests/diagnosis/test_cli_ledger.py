@@ -95,6 +95,12 @@ def test_a_result_must_be_given_and_readable(cli, shop):
     assert id in cli("ledger", "unknown", URL).out
 
 
+def test_an_option_may_stand_between_the_url_and_the_id(cli, shop):
+    assert cli("ledger", "resolve", URL, "--text", "receipt 77", shop.lose()).code == 0
+    assert shop.refund("A1") == "receipt 77"
+    assert "a write's ID" in cli("ledger", "release").refusal()
+
+
 def test_keys_stay_text(cli, shop):
     id = shop.lose("A\x1b[2J\n\u202e1")
     for ran in (cli("ledger", "unknown", URL), cli("ledger", "release", URL, id)):

@@ -24,9 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         action = actions.add_parser(name, help=purpose, description=purpose)
         action.set_defaults(run=run)
-        action.add_argument("url", nargs="?", metavar="URL", help=f"the ledger (default: ${_URL_VARIABLE})")
+        # Not nargs="?", which Python 3.11 gives up on at the first option. So a lone ID lands here.
+        url = action.add_argument("url", metavar="[URL]", help=f"the ledger (default: ${_URL_VARIABLE})")
+        url.required = False
         if run is not _unknown:
-            action.add_argument("id", metavar="ID", help="the write, as `ledger unknown` lists it")
+            action.add_argument("id", metavar="ID", help="the write, as `ledger unknown` lists it").required = False
         if run is _resolve:
             result = action.add_mutually_exclusive_group(required=True)
             result.add_argument("--result", metavar="JSON", help="what the function would have returned")
@@ -44,6 +46,8 @@ def _opened(arguments: argparse.Namespace) -> Ledger:
 
 
 def _id(arguments: argparse.Namespace) -> str:
+    if arguments.id is None:
+        arguments.url, arguments.id = None, arguments.url or ""
     try:
         return str(UUID(arguments.id.strip()))
     except ValueError:

@@ -12,7 +12,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.runnables import Runnable
 
-Reply = str | AIMessage | BaseException
+Reply = str | AIMessage | BaseException | type[BaseException]
 
 _counting = threading.Lock()
 
@@ -27,7 +27,7 @@ class ScriptedModel(BaseChatModel):
 
     Args:
         script: The replies in order, the last one for ever, or a function from the messages to a reply.
-            A reply is text, an `AIMessage`, or an exception to raise.
+            A reply is text, an `AIMessage`, or an exception, or its class, to raise.
         **fields: `input_tokens`, `output_tokens`, `model_name`, and the fields of any chat model.
     """
 
@@ -62,7 +62,7 @@ class ScriptedModel(BaseChatModel):
             self.calls += 1
         script = self.script
         reply = script(messages) if callable(script) else script[min(turn, len(script) - 1)]
-        if isinstance(reply, BaseException):
+        if isinstance(reply, BaseException | type):
             raise reply
         return ChatResult(generations=[ChatGeneration(message=self._serve(reply))])
 
