@@ -1,5 +1,7 @@
 """`@retrying` and `retry_policy` around `@idempotent`: the server counts what was sent."""
 
+from contextlib import suppress
+
 import pytest
 import requests
 
@@ -52,6 +54,21 @@ def test_not_applied_from_a_transient_error_is_repeated(mode, waits):
     with Server(reply(503), reply(200)) as server:
         assert mode.call(guard()(retrying(mode.node(vouch))), server.url) == {"answer": "ok"}
     assert server.requests == 2
+
+
+@pytest.mark.parametrize(("status", "sent"), [(503, 1), (429, 2)])
+def test_a_retry_policy_inside_a_guard_repeats_only_what_would_release(mode, status, sent):
+    with Server(reply(status), reply(200)) as server:
+        graph = one_node(lambda state: post(server.url), retry_policy=retry_policy(initial_interval=0.01, jitter=False))
+
+        async def ainvoke(url):
+            return await graph.ainvoke({})
+
+        with suppress(requests.HTTPError):
+            mode.call(
+                guard(single_request=True)(ainvoke if mode.is_async else lambda url: graph.invoke({})), server.url
+            )
+    assert server.requests == sent
 
 
 def test_retries_around_a_guard_stop_at_its_refusal(mode, waits):

@@ -97,13 +97,18 @@ class _Call:
     def _obstacle(self, state: RetryCallState) -> str | None:
         if state.attempt_number >= self._loop.max_attempts:
             return "max_attempts"
-        if (guard := open_guard.get()) is not None and not guard.would_release(_error_of(state)):
+        if may_repeat_a_write(_error_of(state)):
             return "may_have_applied"
         if (self._failure.retry_after or 0) > self._loop.max_retry_after:
             return "max_retry_after"
         if (left := seconds_left()) is not None and state.upcoming_sleep >= left:
             return "deadline"
         return None
+
+
+def may_repeat_a_write(error: BaseException) -> bool:
+    """Whether another attempt would be inside a guard, after an error that proves nothing."""
+    return (guard := open_guard.get()) is not None and not guard.would_release(error)
 
 
 def log_failure(

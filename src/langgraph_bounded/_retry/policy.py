@@ -11,13 +11,14 @@ from .._langgraph import failed_attempt
 from .arguments import check_backoff
 from .classifier import classify
 from .failure import Rule, checked_rules
-from .loop import log_failure
+from .loop import log_failure, may_repeat_a_write
 
 
 def retry_policy(*, rules: Iterable[Rule] = (), **kwargs: Any) -> RetryPolicy:
     """A `RetryPolicy` that retries only what is transient, for `add_node(..., retry_policy=...)`.
 
-    LangGraph does the waiting, so a `Retry-After` is not honoured. For that, use `retrying`.
+    LangGraph does the waiting, so a `Retry-After` is not honoured. For that, use `retrying`. In a graph that
+    a guarded write calls, it repeats only what would release the record.
 
     Args:
         rules: Your own rules, asked first. See `classify`.
@@ -33,11 +34,13 @@ def retry_policy(*, rules: Iterable[Rule] = (), **kwargs: Any) -> RetryPolicy:
 
     def retry_on(error: Exception) -> bool:
         failure = classify(error, own_rules)
-        if failure.transient:
-            node, attempt = failed_attempt(error)
-            is_last = attempt is not None and attempt >= policy.max_attempts
-            log_failure(node, error, failure, attempt, "max_attempts" if is_last else None)
-        return failure.transient
+        if not failure.transient:
+            return False
+        node, attempt = failed_attempt(error)
+        is_last = attempt is not None and attempt >= policy.max_attempts
+        obstacle = "max_attempts" if is_last else "may_have_applied" if may_repeat_a_write(error) else None
+        log_failure(node, error, failure, attempt, obstacle)
+        return obstacle != "may_have_applied"
 
     policy = RetryPolicy(**kwargs, retry_on=retry_on)
     check_backoff(
