@@ -15,7 +15,7 @@ from uuid import UUID
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import CONFIG_KEYS, var_child_runnable_config
-from langgraph.runtime import Runtime
+from langgraph.runtime import Runtime, get_runtime
 from langgraph.store.base import BaseStore
 from langgraph.types import StreamWriter
 
@@ -43,6 +43,14 @@ def _is_named(value: object, *names: str) -> bool:
     return any(base.__name__ in names for base in type(value).__mro__)
 
 
+def _is_previous(value: object) -> bool:
+    """What the running `@entrypoint` returned last time."""
+    try:
+        return value is get_runtime().previous
+    except (RuntimeError, KeyError, AttributeError):  # Outside a graph.
+        return False
+
+
 # These are also injected without a hint. The value tells them from a shop called `store`.
 _INJECTED_VALUES: dict[str, Callable[[Any], bool]] = {
     "config": _is_config,
@@ -51,6 +59,7 @@ _INJECTED_VALUES: dict[str, Callable[[Any], bool]] = {
     "runtime": lambda value: isinstance(value, Runtime) or _is_named(value, "ToolRuntime"),
     "callbacks": lambda value: _is_named(value, "BaseCallbackManager"),
     "run_manager": lambda value: _is_named(value, "BaseRunManager"),
+    "previous": _is_previous,
     "tool_call_id": lambda value: True,
 }
 
@@ -66,7 +75,7 @@ def _evaluated(hint: Any, function: Callable[..., Any]) -> Any:
 
 
 def _type_names(hint: Any) -> Iterator[str]:
-    """The names of the types that a hint is made of, their bases and its `Annotated` marks included."""
+    """The names of the frameworks' types that a hint is made of, their bases and its `Annotated` marks included."""
     if isinstance(hint, typing.ForwardRef):
         hint = hint.__forward_arg__
     origin = typing.get_origin(hint)
@@ -82,7 +91,7 @@ def _type_names(hint: Any) -> Iterator[str]:
         for member in typing.get_args(hint):
             yield from _type_names(member)
     elif isinstance(kind := origin or hint, type):
-        yield from (base.__name__ for base in kind.__mro__)
+        yield from (base.__name__ for base in kind.__mro__ if base.__module__.startswith(("langchain", "langgraph")))
 
 
 class Parameters:
