@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import hashlib
 from collections.abc import Callable, Mapping
+from pprint import pformat
 from typing import Any, TypeVar, cast
 from uuid import uuid4
 
@@ -23,6 +25,7 @@ Message = BaseMessage | dict[str, Any]
 UNMISTAKABLE_ID = 8
 
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
+_ROLES = ("human", "user", "ai", "assistant", "system", "developer", "function", "tool")
 _CALL_ID_FIELDS = frozenset({"id", "call_id", "tool_call_id", "tool_use_id", "toolUseId"})
 _CALL_HOLDERS = ("tool_calls", "invalid_tool_calls", "tool_call_chunks", "content", "additional_kwargs")
 
@@ -67,7 +70,7 @@ def refreshed(result: T, tool_call_id: str | None = None, ids: Mapping[str, str]
             return len(part) >= UNMISTAKABLE_ID and part in known
         return isinstance(part, dict) and part.get("type") == "tool_call" and str(part.get("id")) in known
 
-    result = _map_parts(result, refresh, _is_message)
+    result = _map_parts(result, refresh, is_message)
     # A node may hand a call, or its id, to the next one beside the message.
     return cast("T", _map_parts(result, follow, quotes_id)) if known else result
 
@@ -80,7 +83,7 @@ def messages_in(value: object) -> list[Message]:
         found.append(message)
         return message
 
-    _map_parts(value, collect, _is_message)
+    _map_parts(value, collect, is_message)
     return found
 
 
@@ -94,12 +97,31 @@ def tool_call_ids(value: object) -> list[str]:
     return [call for message in messages_in(value) for call in _call_ids(message)]
 
 
-def open_call_ids(value: object) -> list[str]:
-    """The ids of the latest tool calls in `value` that no message answers."""
-    waiting: list[str] = []
+def open_calls(value: object) -> dict[str, str]:
+    """By id, the latest tool calls in `value` that no message answers, each as `"<name>:<digest of arguments>"`."""
+    waiting: list[dict[str, Any]] = []
     for message in messages_in(value):
-        waiting = _call_ids(message) or [id_ for id_ in waiting if id_ != _field(message, "tool_call_id")]
-    return waiting
+        waiting = _calls(message) or [call for call in waiting if call["id"] != _field(message, "tool_call_id")]
+    return {call["id"]: _signature(call.get("function", call)) for call in waiting}
+
+
+def _signature(call: Mapping[str, Any]) -> str:
+    arguments = pformat(call.get("args", call.get("arguments")))  # It sorts a dict's keys.
+    return f"{call.get('name')}:{hashlib.sha256(arguments.encode()).hexdigest()[:16]}"
+
+
+def paired_calls(first: Mapping[str, str], current: Mapping[str, str]) -> dict[str, str]:
+    """For each first call, the current one that is the same, else one to the same tool, else the next in order."""
+    pairs: dict[str, str] = {}
+    for length in (2, 1, 0):
+        for old, signature in first.items():
+            wanted = signature.rsplit(":", 1)[:length]
+            free = (new for new in current if new not in pairs.values())
+            if old not in pairs and (
+                new := next((n for n in free if current[n].rsplit(":", 1)[:length] == wanted), "")
+            ):
+                pairs[old] = new
+    return pairs
 
 
 def _field(message: Message, name: str) -> Any:
@@ -107,8 +129,12 @@ def _field(message: Message, name: str) -> Any:
 
 
 def _call_ids(message: Message) -> list[str]:
+    return [call["id"] for call in _calls(message)]
+
+
+def _calls(message: Message) -> list[dict[str, Any]]:
     calls = [*(_field(message, "tool_calls") or ()), *(_field(message, "invalid_tool_calls") or ())]
-    return [call["id"] for call in calls if isinstance(call, dict) and call.get("id")]
+    return [call for call in calls if isinstance(call, dict) and call.get("id")]
 
 
 def _rename(value: Any, calls: Mapping[str, str]) -> Any:
@@ -126,12 +152,13 @@ def _rename(value: Any, calls: Mapping[str, str]) -> Any:
     return renamed
 
 
-def _is_message(value: Any, field: object) -> bool:
+def is_message(value: Any, field: object) -> bool:
     if not isinstance(value, dict):
         return isinstance(value, BaseMessage)
     # Elsewhere, a dict with a role and an id is the user's own data, such as the row that was saved.
     kind = value.get("role", value.get("type"))
-    if not isinstance(kind, str) or "content" not in value or not isinstance(value.get("id"), str | None):
+    has_role = isinstance(kind, str) and kind in _ROLES
+    if not has_role or "content" not in value or not isinstance(value.get("id"), str | None):
         return False
     return (kind == "tool" and "tool_call_id" in value) or str(field).endswith("messages")
 
@@ -146,7 +173,7 @@ def _map_parts(
     """Apply `change` to each wanted part, copying only the containers on the way to one that it replaced."""
     if wanted(value, field):
         return change(value)
-    if type(value) in _ATOMS or id(value) in path or _is_message(value, field):
+    if type(value) in _ATOMS or id(value) in path or is_message(value, field):
         return value
     path = (*path, id(value))
     is_sequence = isinstance(value, list | tuple)

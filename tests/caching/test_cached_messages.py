@@ -154,3 +154,14 @@ def test_a_tool_that_returns_the_history_never_gives_it_to_another_user(mode, fu
         request = AIMessage("", tool_calls=[{"name": "search", "args": {"query": "a"}, "id": f"{user}-call"}])
         messages = mode.invoke(graph, {"messages": [HumanMessage(user), request]})["messages"]
         assert [message.content for message in messages] == [user, "", "Found"]
+
+
+def test_each_result_of_a_hit_answers_its_own_call(mode, cache):
+    def answer(state):
+        calls = state["messages"][-1].tool_calls
+        return {"messages": [ToolMessage(str(call["args"]["n"]), tool_call_id=call["id"]) for call in calls]}
+
+    swapped = history("bob")
+    swapped[-1].tool_calls.reverse()
+    messages, calls = twice(mode, cache, "question", answer, swapped)
+    assert ({m.tool_call_id: m.content for m in messages[2:]}, calls) == ({"bob-call-1": "1", "bob-call-2": "2"}, 1)

@@ -13,7 +13,7 @@ from pathlib import Path
 import psycopg
 import pytest
 import redis
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, ToolMessage
 
 from langgraph_bounded import KeyConflict, LedgerError, OutcomeUnknown, ResultUnavailable, open_ledger
 from langgraph_bounded.ledgers._open import open_existing_ledger
@@ -48,6 +48,31 @@ def restore(url):
                 client.execute_command(*(word.encode("latin-1") for word in json.loads(line)))
     else:
         execute(url, (FORMATS / f"1.{url.partition(':')[0]}.sql").read_text())
+
+
+def answer(ledger, *orders):
+    @guard(ledger, key=lambda messages: "A1", compare=())
+    def node(messages):
+        return [
+            ToolMessage(f"paid {call['args']['order']}", tool_call_id=call["id"]) for call in messages[0].tool_calls
+        ]
+
+    calls = [{"name": "refund", "args": {"order": order}, "id": f"call {n}"} for n, order in enumerate(orders)]
+    return node([AIMessage("", tool_calls=calls)])
+
+
+def test_a_format_1_result_that_answers_tool_calls_is_read(tmp_path):
+    """The fixture is what `answer(ledger, "A", "B")` stored."""
+    url = f"sqlite:///{tmp_path}/writes.db"
+    with open_ledger(url) as ledger:
+        answer(ledger, "C")
+        execute(url, f"UPDATE bounded_writes SET result = X'{(FORMATS / '1.answers.hex').read_text().strip()}'")
+        replay = answer(ledger, "B", "A")
+    assert [(message.content, message.tool_call_id) for message in replay] == [
+        ("paid A", "call 1"),
+        ("paid B", "call 0"),
+    ]
+    assert "status" not in replay[0].model_fields_set
 
 
 def test_format_1_is_read(url):

@@ -68,6 +68,7 @@ RESULTS = [
     Doubling(amount=1),
     Command(update={"pair": (1, 2)}, goto=[Send("pay", (3,))], graph=Command.PARENT),
     {"role": "admin", "content": "a row of the user's own", "id": "7"},
+    {"messages": [{"type": "sms", "content": "a provider's receipt", "id": "SM1"}]},
 ]
 
 
@@ -152,6 +153,44 @@ def test_a_replayed_node_answers_the_open_tool_call(ledger, mode, whole_history)
     messages = two_turns(mode, guarded_node(ledger, mode, answer), asking("c1"), asking("c2"))
     ids = [message.tool_calls[0]["id"] if message.type == "ai" else message.tool_call_id for message in messages]
     assert ids == ["c1", "c1", "c2", "c2"]
+
+
+def asking_for(turn, *calls):
+    return AIMessage("", tool_calls=[{"name": n, "args": {"order": o}, "id": f"{n}-{o}-{turn}"} for n, o in calls])
+
+
+@pytest.mark.parametrize(
+    ("repeat", "answered"),
+    [
+        ([("refund", "B"), ("refund", "A")], ["refund-A-2", "refund-B-2"]),
+        ([("lookup", "A"), ("refund", "B"), ("refund", "a")], ["refund-a-2", "refund-B-2"]),
+    ],
+)
+def test_each_replayed_result_answers_its_own_call(ledger, mode, repeat, answered):
+    node = guarded_node(ledger, mode, lambda h: [ToolMessage("paid", tool_call_id=c["id"]) for c in h[-1].tool_calls])
+    messages = two_turns(mode, node, asking_for(1, ("refund", "A"), ("refund", "B")), asking_for(2, *repeat))
+    assert [message.tool_call_id for message in messages[-2:]] == answered
+
+
+def test_a_node_that_appends_to_its_input_is_replayed_as_any_other(ledger, mode):
+    def answer(history):
+        history.append(ToolMessage("paid", tool_call_id=history[-1].tool_calls[0]["id"], id="m"))
+        return history[-1:]
+
+    messages = two_turns(mode, guarded_node(ledger, mode, answer), asking("c1"), asking("c2"))
+    assert [message.tool_call_id for message in messages[1::2]] == ["c1", "c2"]
+
+
+class Order(BaseModel):
+    order_id: str | None = None
+    note: str | None = None
+    receipt: str | None = None
+
+
+def test_a_replayed_model_does_not_write_its_defaults_over_the_state(ledger, mode):
+    node = guard(ledger, compare=())(mode.node(lambda state: Order(receipt="r1")))
+    given = {"order_id": "A1", "note": "kept"}
+    assert [mode.invoke(one_node(node, Order), given) for _ in range(2)] == [given | {"receipt": "r1"}] * 2
 
 
 def test_replayed_tool_calls_get_new_ids_with_their_answers(ledger, mode):

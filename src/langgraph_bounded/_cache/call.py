@@ -10,7 +10,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 from .. import _clock
 from .._arguments import MISSING, Arguments
 from .._errors import UsageError
-from .._replay import Message, message_ids, messages_in, open_call_ids, refreshed
+from .._replay import Message, message_ids, messages_in, open_calls, paired_calls, refreshed
 from .keys import Key, make_key
 from .state import fields_of, is_copy, is_own, updates_in, with_own_payloads, without_own_keys
 
@@ -31,7 +31,7 @@ class Entry(TypedDict):
     kept_ids: list[str]
     """The same for messages in the form of dicts, whose ids count in the key."""
     call_ids: list[str]
-    open_calls: list[str] | None
+    open_calls: dict[str, str] | None
     """The tool calls that were waiting in the state, if the result answers one that the key lacks."""
 
 
@@ -70,7 +70,7 @@ class Call:
         has_dicts = any(isinstance(message, dict) for message in messages)
         keyed = self._keyed(echoed) if has_dicts else {}
         answers = {_field(message, "tool_call_id") for message in messages} - {None, *key.call_ids}
-        waiting = open_call_ids(self._state) if answers and not self._tool_call_id else []
+        waiting = open_calls(self._state) if answers and not self._tool_call_id else {}
         return Entry(
             result=frozen,
             stored_at=_clock.now(),
@@ -106,10 +106,10 @@ class Call:
             return MISSING
         ids = dict(zip(entry["call_ids"], key.call_ids, strict=False))
         if entry["open_calls"] is not None:
-            waiting = open_call_ids(self._state)
+            waiting = open_calls(self._state)
             if len(waiting) != len(entry["open_calls"]):
                 return MISSING
-            ids.update(zip(entry["open_calls"], waiting, strict=True))
+            ids.update(paired_calls(entry["open_calls"], waiting))
         originals = {old_id: key.messages[position] for old_id, position in entry["messages"].items()}
         ids.update({old_id: message.id for old_id, message in originals.items() if message.id})
         ids.update({id_: id_ for id_ in entry["kept_ids"]})

@@ -28,7 +28,7 @@ from .compare import Comparer, differing
 from .keys import KeyReader, record_id
 from .lease import Lease
 from .options import Options
-from .replay import replayed, to_store
+from .replay import as_given, replayed, to_store
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
 _SETTLE = "Find out what happened, then call ledger.resolve() or ledger.release(), or give it a reconcile=."
@@ -65,6 +65,7 @@ class Call:
         self._guard, self._args, self._kwargs = guard, args, kwargs
         self._ledger = options.ledger
         self._arguments = guard.parameters.bind(args, kwargs)
+        self._given = as_given(self._arguments)
         self._key = guard.key.read(self._arguments, args, kwargs)
         scope = scope_of(options.scope, self._arguments)
         self._id = record_id(options.name, scope, self._key)
@@ -119,7 +120,8 @@ class Call:
         if not found.row.result:
             raise ResultUnavailable(
                 f"{self._subject()} is done and is not repeated, but its result could not be stored. "
-                "Return plain data, or a dataclass or Pydantic model defined at the top of a module."
+                "Return plain data, such as a model's model_dump(mode='json'), or a class that LangGraph's "
+                "serializer can rebuild, defined at the top of a module."
             )
         try:
             self.result = replayed(decode(found.row.result), self._arguments)
@@ -229,7 +231,7 @@ class Call:
 
     def _stored(self, result: Any) -> bytes:
         try:
-            return encode(to_store(result, self._arguments))
+            return encode(to_store(result, self._arguments, self._given))
         except Exception:  # The write has happened, so nothing may keep its result from the caller.
             message = "A write's result cannot be stored, so a repeat will raise ResultUnavailable"
             self._log(logging.WARNING, "result_not_stored", message, result_type=type(result).__name__)

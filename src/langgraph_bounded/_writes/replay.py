@@ -2,34 +2,62 @@
 
 from __future__ import annotations
 
+from itertools import zip_longest
 from typing import Any
 
 from .._arguments import Arguments
-from .._replay import message_ids, messages_in, open_call_ids, refreshed, tool_call_ids
+from .._replay import (
+    is_message,
+    message_ids,
+    messages_in,
+    named_parts,
+    open_calls,
+    paired_calls,
+    refreshed,
+    tool_call_ids,
+)
 from ..ledgers._results import Stored
 
 
-def to_store(result: Any, arguments: Arguments) -> Stored:
+def as_given(arguments: Arguments) -> dict[str, Any]:
+    """The arguments with their histories copied, before a function that appends to one has run."""
+    return {name: _with_lists_copied(value) for name, value in arguments.values.items()}
+
+
+def _with_lists_copied(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(value)
+    parts = named_parts(value)
+    lists = {name: list(part) for name, part in parts.items() if isinstance(part, list)}
+    return {**parts, **lists} if lists and not is_message(value, None) else value
+
+
+def to_store(result: Any, arguments: Arguments, given: dict[str, Any]) -> Stored:
     if not messages_in(result):
         return Stored(result)
-    given = set(message_ids(arguments.values))
-    return Stored(result, [id_ for id_ in message_ids(result) if id_ in given], _open_request(arguments))
+    given_ids = set(message_ids(given))
+    request, calls = _open_request(arguments, given)
+    passed_through = [id_ for id_ in message_ids(result) if id_ in given_ids]
+    return Stored(result, passed_through, [request, *calls] if calls else [], list(calls.values()))
 
 
 def replayed(stored: Stored, arguments: Arguments) -> Any:
     if not messages_in(stored.value):
         return stored.value
-    request = _open_request(arguments)
+    request, calls = _open_request(arguments, arguments.values)
     ids = {id_: id_ for id_ in stored.passed_through}
-    ids |= {old: new for old, new in zip(stored.answered, request, strict=False) if old and new}
-    only_call = request[1] if len(request) == 2 else None
+    if stored.answered and calls:
+        first_request, *first_calls = stored.answered
+        ids |= paired_calls(dict(zip_longest(first_calls, stored.signatures, fillvalue="")), calls)
+        if first_request and request:
+            ids[first_request] = request
+    only_call = next(iter(calls)) if len(calls) == 1 else None
     return refreshed(stored.value, arguments.tool_call_id() or only_call, ids)
 
 
-def _open_request(arguments: Arguments) -> list[str]:
-    """The id of the message whose tool calls are being answered, and then the ids of those calls."""
-    asking = [message for message in messages_in(arguments.values) if tool_call_ids({"messages": message})]
+def _open_request(arguments: Arguments, values: dict[str, Any]) -> tuple[str, dict[str, str]]:
+    """The id of the message whose tool calls are being answered, and those calls, as `open_calls` gives them."""
+    asking = [message for message in messages_in(values) if tool_call_ids({"messages": message})]
     message_id = next(iter(message_ids({"messages": asking[-1:]})), "")
-    if call_id := arguments.tool_call_id() or arguments.sent_tool_call_id():
-        return [message_id, call_id]
-    return [message_id, *calls] if (calls := open_call_ids(arguments.values)) else []
+    call_id = arguments.tool_call_id() or arguments.sent_tool_call_id()
+    return message_id, {call_id: ""} if call_id else open_calls(values)

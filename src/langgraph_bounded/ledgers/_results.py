@@ -30,6 +30,9 @@ class Stored(NamedTuple):
     value: Any
     passed_through: Sequence[str] = ()
     answered: Sequence[str] = ()
+    """The message that asked, and then its open calls."""
+    signatures: Sequence[str] = ()
+    """Of those calls."""
 
 
 class Unstorable(Exception):
@@ -115,7 +118,9 @@ def _pack_object(value: Any) -> list[Any]:
         for name, part in _fields(value).items()
         if not (_is_plain(part) and name in rebuilt and repr(rebuilt[name]) == repr(part))
     }
-    return ["object", type(value).__name__, value, _pack(doubtful)]
+    # As a state update, a model would write the defaults of these over the state.
+    unset = sorted(vars(value).keys() - value.model_fields_set) if isinstance(value, BaseModel) else []
+    return ["object", type(value).__name__, value, _pack(doubtful), *unset]
 
 
 def _fields(value: Any) -> Mapping[Any, Any]:
@@ -142,9 +147,12 @@ def _unpack(tree: Any) -> Any:
             kind: Any = reduce(getattr, name.split("."), sys.modules[module])
             if issubclass(kind, type(plain := _unpack(content))) and type(plain) in _FLATTENED:
                 return kind(plain)
-        case ["object", name, value, fields]:
+        case ["object", name, value, fields, *unset]:
             if type(value).__name__ == name:
-                return with_parts(value, changed) if (changed := _unpack(fields)) else value
+                value = with_parts(value, changed) if (changed := _unpack(fields)) else value
+                if unset:
+                    value.model_fields_set.difference_update(unset)
+                return value
         case [tag, *items]:
             return _COLLECTIONS[tag](map(_unpack, items))
     raise Unstorable(f"a {name} cannot be rebuilt")
