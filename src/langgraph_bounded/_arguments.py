@@ -20,6 +20,7 @@ from langgraph.store.base import BaseStore
 from langgraph.types import StreamWriter
 
 from ._errors import UsageError
+from ._langgraph import is_named
 
 Scope = Literal["global", "thread"] | Callable[[RunnableConfig], Any]
 
@@ -39,10 +40,6 @@ def _is_config(value: object) -> bool:
     return isinstance(value, Mapping) and ("configurable" in value or all(k in CONFIG_KEYS for k in value))
 
 
-def _is_named(value: object, *names: str) -> bool:
-    return any(base.__name__ in names for base in type(value).__mro__)
-
-
 def _is_previous(value: object) -> bool:
     """What the running `@entrypoint` returned last time."""
     try:
@@ -56,9 +53,9 @@ _INJECTED_VALUES: dict[str, Callable[[Any], bool]] = {
     "config": _is_config,
     "store": lambda value: isinstance(value, BaseStore),
     "writer": callable,
-    "runtime": lambda value: isinstance(value, Runtime) or _is_named(value, "ToolRuntime"),
-    "callbacks": lambda value: _is_named(value, "BaseCallbackManager"),
-    "run_manager": lambda value: _is_named(value, "BaseRunManager"),
+    "runtime": lambda value: isinstance(value, Runtime) or is_named(value, "ToolRuntime"),
+    "callbacks": lambda value: is_named(value, "BaseCallbackManager"),
+    "run_manager": lambda value: is_named(value, "BaseRunManager"),
     "previous": _is_previous,
     "tool_call_id": lambda value: True,
 }
@@ -210,14 +207,14 @@ class Arguments:
         for name, value in self.values.items():
             if name in self._parameters.call_id_names and isinstance(value, str):
                 return value
-            if self._is_injected(name, value) and _is_named(value, "ToolRuntime"):
+            if self._is_injected(name, value) and is_named(value, "ToolRuntime"):
                 return typing.cast("str | None", value.tool_call_id)
         return None
 
     def injected_states(self) -> dict[str, Any]:
         """By parameter, what a tool was given of the graph's state: the whole, or one field."""
         states = {name: self.values[name] for name in self._parameters._state_names if name in self.values}
-        return states | {name: value.state for name, value in self.values.items() if _is_named(value, "ToolRuntime")}
+        return states | {name: value.state for name, value in self.values.items() if is_named(value, "ToolRuntime")}
 
     def sent_tool_call_id(self) -> str | None:
         """The id of the tool call that is itself the first argument, as in `Send("pay", tool_call)`."""

@@ -68,6 +68,11 @@ def is_missing(checkpointed: object) -> bool:
     return checkpointed is MISSING
 
 
+def is_named(value: object, name: str) -> bool:
+    """`isinstance`, by the name of a class that is slow to import."""
+    return any(base.__name__ == name for base in type(value).__mro__)
+
+
 def as_runnable(call: Callable[..., Any], acall: Callable[..., Any], name: str) -> Runnable[Any, Any]:
     """A Runnable that adds no span to a trace, and in which LangGraph still finds a subgraph."""
     return RunnableCallable(call, acall, name=name, trace=False, recurse=False)
@@ -139,7 +144,7 @@ def updates_of(command: Any) -> Sequence[Write]:
 @_internals
 def tool_calls_given(node: Any, given: Any) -> tuple[str, list[Any]] | None:
     """A `ToolNode`'s key of messages, and the calls in its input: a state, or what a `Send` carries."""
-    if not any(base.__name__ == "ToolNode" for base in type(node).__mro__):
+    if not is_named(node, "ToolNode"):
         return None
     try:
         return node._messages_key, node._parse_input(given)[0]

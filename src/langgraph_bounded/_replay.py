@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import hashlib
+import operator
 from collections.abc import Callable, Mapping
 from pprint import pformat
 from typing import Any, TypeVar, cast
@@ -113,15 +114,17 @@ def _signature(call: Mapping[str, Any]) -> str:
 def paired_calls(first: Mapping[str, str], current: Mapping[str, str]) -> dict[str, str]:
     """For each first call, the current one that is the same, else one to the same tool, else the next in order."""
     pairs: dict[str, str] = {}
-    for length in (2, 1, 0):
-        for old, signature in first.items():
-            wanted = signature.rsplit(":", 1)[:length]
-            free = (new for new in current if new not in pairs.values())
-            if old not in pairs and (
-                new := next((n for n in free if current[n].rsplit(":", 1)[:length] == wanted), "")
-            ):
+    free = dict(current)
+    for is_alike in (operator.eq, _is_same_tool, lambda one, other: True):
+        for old in [id_ for id_ in first if id_ not in pairs]:
+            if new := next((id_ for id_, signature in free.items() if is_alike(first[old], signature)), None):
                 pairs[old] = new
+                del free[new]
     return pairs
+
+
+def _is_same_tool(signature: str, other: str) -> bool:
+    return signature.rpartition(":")[0] == other.rpartition(":")[0]
 
 
 def _field(message: Message, name: str) -> Any:
@@ -195,6 +198,11 @@ def named_parts(value: Any) -> Mapping[Any, Any]:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     return {}
+
+
+def unset_fields(model: BaseModel) -> list[str]:
+    """LangGraph's serializer sets them, and as an update the model would then write their defaults over the state."""
+    return sorted(vars(model).keys() - model.model_fields_set)
 
 
 def with_parts(value: Any, changed: dict[Any, Any]) -> Any:

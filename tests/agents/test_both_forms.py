@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import pytest
 from langchain.agents import create_agent
-from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
@@ -15,17 +14,22 @@ from langgraph.types import Command, interrupt
 from langgraph_bounded import Budget, UsageError, idempotent, open_ledger, report, set_price, spend
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
-from ..support.loops import QUESTION, as_agent, as_graph, figures, is_valid, runaway, thread, weather
+from ..support.loops import (
+    ASK,
+    HALF_PARSED,
+    PAIR,
+    QUESTION,
+    as_agent,
+    as_graph,
+    figures,
+    is_valid,
+    runaway,
+    thread,
+    weather,
+)
 
 set_price("scripted-priced", input=1000, output=1000)
 
-ASK = tool_call("weather", city="Oslo")
-PAIR = AIMessage("", tool_calls=ASK.tool_calls + tool_call("weather", city="Rome").tool_calls)
-HALF_PARSED = AIMessage(
-    "",
-    tool_calls=ASK.tool_calls,
-    invalid_tool_calls=[{"name": "weather", "args": "{", "id": "bad", "error": None}],
-)
 both_forms = pytest.mark.parametrize("form", [as_graph, as_agent])
 
 

@@ -3,23 +3,16 @@
 from typing import Literal
 
 import pytest
-from langchain_core.messages import AIMessage
 from langgraph.graph import END, START, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, Send
 
 from langgraph_bounded import Budget, bounded, bounded_command, metered, stop_node, tool_node
-from langgraph_bounded.testing import ScriptedModel, tool_call
+from langgraph_bounded.testing import ScriptedModel
 
-from ..support.loops import QUESTION, State, is_valid, model_node, verdict, weather
+from ..support.loops import HALF_PARSED, PAIR, QUESTION, State, is_valid, model_node, verdict, weather
 
 skipping = bounded(Budget(tokens=100), when_spent="skip")
-PAIR = AIMessage(
-    "", tool_calls=[*tool_call("weather", city="a").tool_calls, *tool_call("weather", city="b").tool_calls]
-)
-HALF_PARSED = AIMessage(
-    "", tool_calls=PAIR.tool_calls[:1], invalid_tool_calls=[{"name": "weather", "args": "{", "id": "x", "error": None}]
-)
 
 
 def one_by_one(state):

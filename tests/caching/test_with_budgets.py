@@ -81,9 +81,10 @@ def test_a_native_hit_does_not_replay_the_tokens(mode):
     assert (tokens, model.calls) == ([100, 0], 1)
 
 
-def after_wasting(node):
+def after_wasting(node, *, policy=None, **options):
     waste = metered(lambda state: spend(tokens=state["wasted"]))
-    return StateGraph(State).add_sequence([("waste", waste), ("node", node)]).add_edge(START, "waste").compile()
+    builder = StateGraph(State).add_node("waste", waste).add_node("node", node, cache_policy=policy)
+    return builder.add_edge(START, "waste").add_edge("waste", "node").compile(**options)
 
 
 @either_order
@@ -172,10 +173,8 @@ def test_a_whole_state_hits_whatever_its_tally(mode, cache, schema):
 
 def test_cache_policy_does_not_replay_a_skip_as_an_answer(mode):
     model = ScriptedModel(["Hello"])
-    builder = StateGraph(State).add_node("waste", metered(lambda state: spend(tokens=state["wasted"])))
     node = bounded(Budget(tokens=500), when_spent="skip")(mode.node(asking(model)))
-    builder.add_node("node", node, cache_policy=cache_policy("question")).add_edge("waste", "node")
-    graph = builder.add_edge(START, "waste").compile(cache=EvictingCache())
+    graph = after_wasting(node, policy=cache_policy("question"), cache=EvictingCache())
     results = [mode.invoke(graph, {"question": "a", "wasted": n}) for n in (500, 0, 0)]
     assert ([len(result["messages"]) for result in results], model.calls) == ([0, 1, 1], 1)
 

@@ -3,6 +3,7 @@
 from uuid import uuid4
 
 from langchain.agents import create_agent
+from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
 from langchain_openai.chat_models.base import _convert_message_to_dict
 from langgraph.graph import START, MessagesState, StateGraph
@@ -24,6 +25,13 @@ from langgraph_bounded.testing import ScriptedModel, tool_call
 from .provider import openai_fault
 
 QUESTION = {"messages": [("user", "What is the weather in Oslo?")]}
+ASK = tool_call("weather", city="Oslo")
+PAIR = AIMessage("", tool_calls=ASK.tool_calls + tool_call("weather", city="Rome").tool_calls)
+HALF_PARSED = AIMessage(
+    "",
+    tool_calls=ASK.tool_calls,
+    invalid_tool_calls=[{"name": "weather", "args": "{", "id": "bad", "error": None}],
+)
 
 
 class State(MessagesState, BoundedState):

@@ -66,10 +66,13 @@ def error_answer(call: Call, text: str) -> ToolMessage:
     return ToolMessage(text, tool_call_id=call["id"], name=call["name"], status="error")
 
 
+def _value_of(state: Any, key: str) -> Any:
+    return state.get(key) if isinstance(state, dict) else getattr(state, key, None)
+
+
 def answers_to_unparsed(state: Any, key: str) -> list[ToolMessage]:
     """For the last reply's calls that could not be parsed, which `ToolNode` passes over."""
-    messages = state.get(key) if isinstance(state, dict) else getattr(state, key, None)
-    batch = next(batches_backwards(messages or (), across_turns=True), None)
+    batch = next(batches_backwards(_value_of(state, key) or (), across_turns=True), None)
     return [error_answer(call, INVALID) for call in batch.open if "error" in call] if batch else []
 
 
@@ -130,7 +133,7 @@ def _history_key(task: Task, more: Sequence[Write]) -> str:
 def messages_of(task: Task, state: Any = None, more: Sequence[Write] = ()) -> tuple[str, Sequence[Any]]:
     """The loop's history with its key: the one that this task wrote, or one that waits for a tool, or `messages`."""
     key = _history_key(task, more)
-    seen = state.get(key) if isinstance(state, dict) else getattr(state, key, None)
+    seen = _value_of(state, key)
     if seen is None:
         seen = task.read([key], more).get(key)
     return key, seen if isinstance(seen, list | tuple) else ()

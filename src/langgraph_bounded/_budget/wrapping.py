@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from langchain_core.runnables import Runnable, RunnableConfig
 
-from .._langgraph import as_runnable
+from .._langgraph import as_runnable, is_named
 from .._wraps import looking_like
 
 
@@ -63,7 +63,7 @@ def declare_return(wrapper: Any, hint: Any) -> None:
 
 def wrapped(user: str, target: Any, around: Callable[[Any, Any], Around]) -> Any:
     """`target` with `around(wrapper, state)` put around each call. `user` is the public name, for errors."""
-    if any(base.__name__ == "BaseTool" for base in type(target).__mro__):
+    if is_named(target, "BaseTool"):
         raise TypeError(f"{user} would turn a tool into something else. Put it under @tool, next to the function.")
     if isinstance(target, Runnable):
         return _wrapped_runnable(target, around)

@@ -9,7 +9,7 @@ from langchain_core.load import Serializable
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from pydantic import BaseModel
 
-from .._replay import named_parts, with_parts
+from .._replay import named_parts, unset_fields, with_parts
 from .keys import make_key
 
 Path = tuple[int | str, ...]
@@ -46,13 +46,12 @@ def _parts(value: Any) -> list[tuple[int | str, Any, Any]]:
 def _losses(value: Any, path: list[int | str]) -> Iterator[list[Any]]:
     """What LangGraph's serializer forgets, and where.
 
-    A tuple becomes a list, though a tool's `(content, artifact)` must be a tuple. A model's unset fields
-    become set, and as an update it would then write their defaults over the state.
+    A tuple becomes a list, though a tool's `(content, artifact)` must be a tuple. A model's unset fields become set.
     """
     if type(value) is tuple:
         yield [path, []]
     elif isinstance(value, BaseModel) and not isinstance(value, Serializable):
-        yield [path, sorted(vars(value).keys() - value.model_fields_set)]
+        yield [path, unset_fields(value)]
     for step, _, part in _parts(value):
         if not isinstance(part, str | int | float | None):
             yield from _losses(part, [*path, step])

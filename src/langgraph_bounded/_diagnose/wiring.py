@@ -93,7 +93,7 @@ class Wiring:
         else:
             for name, node in builder.nodes.items():
                 self.order[name] = len(self.order)
-                self._read_code(name, node.bound)
+                self._read_code(name, node.bound, routing_in(node.bound))
 
     @property
     def meters(self) -> bool:
@@ -137,8 +137,8 @@ class Wiring:
             elif edge.target != END:
                 self.bad_labels.append(BadLabel((edge.source,), edge.target, None))
 
-    def _read_code(self, name: str, runnable: object) -> Callees:
-        if routing_in(runnable) or marks.destinations_of(runnable) or marks.is_stop_node(runnable):
+    def _read_code(self, name: str, runnable: object, routing: Routing | None) -> Callees:
+        if routing or marks.destinations_of(runnable) or marks.is_stop_node(runnable):
             self.counting.add(name)
         elif marks.needs_tally(runnable):
             self.measuring.add(name)
@@ -155,11 +155,12 @@ class Wiring:
 
     def _read_node(self, name: str, node: object, given: Sequence[str], handler: object, *, has_edges: bool) -> None:
         """`given` is what `add_node` was told, or found, of the node's destinations."""
-        callees = self._read_code(name, node)
+        routing = routing_in(node)
+        callees = self._read_code(name, node, routing)
         if self.is_agent:
             self.handoffs += [None] * callees.to_parent
             return
-        routing, commands = routing_in(node), commands_of(node)
+        commands = commands_of(node)
         own = marks.destinations_of(node) or commands.destinations
         # A handler's destinations are declared on its node, to have them drawn.
         drawn = _handler_destinations(handler) if handler else ()
@@ -209,8 +210,8 @@ class Wiring:
 
     def _read_router(self, name: str, router: object, outer: Ends | None) -> None:
         """`outer` is the map that LangGraph applies to what the router returns."""
-        self._read_code(name, router)
         routing = routing_in(router)
+        self._read_code(name, router, routing)
         labels = (routing and routing.labels) or labels_of(router)
         # Nothing leads back to START, so its router is in no cycle.
         if not (labels or outer) and name != START:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import BaseModel
 
-from .._replay import named_parts, with_parts
+from .._replay import named_parts, unset_fields, with_parts
 
 if TYPE_CHECKING:
     from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -118,8 +118,7 @@ def _pack_object(value: Any) -> list[Any]:
         for name, part in _fields(value).items()
         if not (_is_plain(part) and name in rebuilt and repr(rebuilt[name]) == repr(part))
     }
-    # As a state update, a model would write the defaults of these over the state.
-    unset = sorted(vars(value).keys() - value.model_fields_set) if isinstance(value, BaseModel) else []
+    unset = unset_fields(value) if isinstance(value, BaseModel) else []
     return ["object", type(value).__name__, value, _pack(doubtful), *unset]
 
 
