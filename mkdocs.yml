@@ -1,5 +1,5 @@
 site_name: langgraph-bounded
-site_description: Budgets, at-most-once writes, retries and caching for LangGraph loops.
+site_description: Budgets, quotas, at-most-once writes, retries and caching for LangGraph loops.
 
 theme:
   name: material
@@ -20,9 +20,13 @@ extra_css: [extra.css]
 nav:
   - Start: index.md
   - I got GraphRecursionError: recursion-error.md
+  - Recipes: recipes.md
   - Guides:
       - Budgets: budgets.md
-      - Prebuilt agents: agents.md
+      - Any graph: any-graph.md
+      - Agents: agents.md
+      - Routers: routers.md
+      - Quotas: quotas.md
       - Writes: writes.md
       - Ledgers: ledgers.md
       - Retries: retries.md
@@ -52,6 +56,7 @@ markdown_extensions:
   - pymdownx.superfences
   - toc:
       permalink: true
+      toc_depth: 3
 
 plugins:
   - search
@@ -70,4 +75,6 @@ plugins:
             show_overloads: false
             show_root_full_path: false
             show_root_heading: true
+            show_signature_annotations: true
             show_source: false
+            signature_crossrefs: true

@@ -30,7 +30,7 @@ from langgraph.prebuilt import ToolNode, tools_condition
 from typing_extensions import TypedDict
 
 import langgraph_bounded
-from langgraph_bounded import BoundedState, Budget, bounded_router, metered, report, set_price, stop_node
+from langgraph_bounded import BoundedState, Budget, bounded_router, metered, report, set_price, stop_node, with_budget
 from langgraph_bounded.middleware import BoundedMiddleware
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
@@ -63,6 +63,8 @@ class Counted(MessagesState):
 
 
 def graph(kind, rounds=ROUNDS, saver=None, is_async=False):
+    if kind == "with_budget":
+        return with_budget(graph("plain", rounds, saver, is_async), BUDGET)
     model = model_for(rounds)
 
     def update(reply):
@@ -105,6 +107,8 @@ class Idle(AgentMiddleware):
 
 
 def agent(kind, rounds=ROUNDS, saver=None, is_async=False):
+    if kind == "with_budget":
+        return with_budget(agent("plain", rounds, saver, is_async), BUDGET)
     middleware = {
         "plain": [],
         "limiters": [ModelCallLimitMiddleware(run_limit=10_000), ToolCallLimitMiddleware(run_limit=10_000)],
@@ -139,17 +143,18 @@ def ratio(samples, base):
 
 
 def print_loops(turns):
-    print("| Loop | Plain, ms a round | Ours | Peer | Middleware that does nothing |\n|---|--:|--:|--:|--:|")
+    print("| Loop | Plain, ms a round | `with_budget` | Router or middleware | Peer | Idle middleware |")
+    print("|---|--:|--:|--:|--:|--:|")
     for build, kinds in ((graph, ["counter"]), (agent, ["limiters", "idle"])):
         for is_async, has_saver in itertools.product((False, True), repeat=2):
             loops = [
                 build(kind, ROUNDS, InMemorySaver() if has_saver else None, is_async)
-                for kind in ["plain", "ours", *kinds]
+                for kind in ["plain", "with_budget", "ours", *kinds]
             ]
-            assert report(run(loops[1], is_async)).attempts == ROUNDS
+            assert [report(run(loop, is_async)).attempts for loop in loops[1:3]] == [ROUNDS] * 2
             plain, *others = cpu_times([lambda loop=loop, a=is_async: run(loop, a) for loop in loops], turns)
             name = f"{build.__name__}, {'async' if is_async else 'sync'}{', checkpointed' * has_saver}"
-            cells = [f"{ratio(samples, plain):.2f}" for samples in others] + [""] * (3 - len(others))
+            cells = [f"{ratio(samples, plain):.2f}" for samples in others] + [""] * (4 - len(others))
             print(f"| {name} | {1000 * statistics.median(plain) / ROUNDS:.2f} | {' | '.join(cells)} |")
 
 
@@ -174,9 +179,14 @@ def checkpoint_sizes(build, kind):
 
 def print_checkpoints():
     print("| Loop | Checkpoints, plain | Checkpoints, ours | Most bytes more in one |\n|---|--:|--:|--:|")
-    for build in (graph, agent):
-        plain, ours = checkpoint_sizes(build, "plain"), checkpoint_sizes(build, "ours")
-        print(f"| {build.__name__} | {len(plain)} | {len(ours)} | {max(map(operator.sub, ours, plain))} |")
+    for build, kind in itertools.product((graph, agent), ("with_budget", "ours")):
+        plain, ours = checkpoint_sizes(build, "plain"), checkpoint_sizes(build, kind)
+        print(f"| {name_of(build, kind)} | {len(plain)} | {len(ours)} | {max(map(operator.sub, ours, plain))} |")
+
+
+def name_of(build, kind):
+    way = "`with_budget`" if kind == "with_budget" else "router" if build is graph else "middleware"
+    return f"{build.__name__}, {way}"
 
 
 class Steady(TypedDict):
@@ -226,8 +236,8 @@ def print_growth(turns):
 def print_memory(runs):
     marks = (runs // 10, runs // 2, runs)
     print("| Loop |", " | ".join(f"KB after {mark:,} runs" for mark in marks), "|\n|---|--:|--:|--:|")
-    for build in (graph, agent):
-        loop, held = build("ours", rounds=2), []
+    for build, kind in ((agent, "with_budget"), (graph, "ours"), (agent, "ours")):
+        loop, held = build(kind, rounds=2), []
         tracemalloc.start()
         for done in range(1, runs + 1):
             run(loop)
@@ -235,10 +245,10 @@ def print_memory(runs):
                 gc.collect()
                 held.append(f"{tracemalloc.get_traced_memory()[0] / 1000:.0f}")
         tracemalloc.stop()
-        print(f"| {build.__name__} | {' | '.join(held)} |")
+        print(f"| {name_of(build, kind)} | {' | '.join(held)} |")
 
 
-def main(turns=40, runs=10_000):
+def main(turns=40, runs=2000):
     tables = (
         lambda: print_loops(turns),
         lambda: print_import(turns // 4 + 1),

@@ -22,8 +22,7 @@ from aws_lambda_powertools.utilities.idempotency.persistence.cache import CacheP
 from langgraph_bounded import idempotent, open_ledger
 from tests.support.servers import PostgresServer, RedisServer
 
-SIZES = (1_000, 100_000)
-BATCHES, BATCH = 40, 10
+BATCH = 10
 TTL = 86_400
 
 
@@ -61,10 +60,10 @@ def two_commits(connection, mark):
     return write
 
 
-def side_by_side(*contenders):
+def side_by_side(batches, *contenders):
     """For each contender, the microseconds of a first call and of a repeat. `False` skips its repeats."""
     samples = [([], []) for _ in contenders]
-    for batch in range(BATCHES + 1):
+    for batch in range(batches + 1):
         turns = list(zip(contenders, samples, strict=True))
         for (write, repeats), times in turns[:: 1 if batch % 2 else -1]:
             orders = [str(uuid4()) for _ in range(BATCH)]
@@ -86,21 +85,21 @@ def fill_sql(connection, table, mark, size):
     connection.execute("COMMIT")
 
 
-def sql_rows(store, ledger, connections, mark, tidy):
+def sql_rows(store, ledger, connections, mark, tidy, sizes, batches):
     write, bare = ours(ledger), two_commits(connections["bare"], mark)
     # Real calls, because a commit is slower until SQLite's log has reached its full size.
-    for _ in range(min(SIZES)):
+    for _ in range(min(sizes)):
         write(str(uuid4()))
         bare(str(uuid4()))
-    for size in SIZES:
+    for size in sizes:
         for table, connection in connections.items():
             fill_sql(connection, table, mark, size)
             connection.execute(tidy)
-        (first, replay), (commits,) = side_by_side((write, True), (bare, False))
+        (first, replay), (commits,) = side_by_side(batches, (write, True), (bare, False))
         yield f"| {store} | {size:,} | {first:.0f} | {commits:.0f} | {first / commits:.2f} | {replay:.0f} |"
 
 
-def sqlite_rows():
+def sqlite_rows(sizes, batches):
     with (
         tempfile.TemporaryDirectory() as directory,
         open_ledger(f"sqlite:///{directory}/writes.db") as ledger,
@@ -109,17 +108,17 @@ def sqlite_rows():
     ):
         bare.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
         connections = {"bounded_writes": records, "bare": bare}
-        yield from sql_rows("SQLite", ledger, connections, "?", "PRAGMA wal_checkpoint")
+        yield from sql_rows("SQLite", ledger, connections, "?", "PRAGMA wal_checkpoint", sizes, batches)
 
 
-def postgres_rows():
+def postgres_rows(sizes, batches):
     with (
         PostgresServer() as server,
         open_ledger(server.url) as ledger,
         psycopg.connect(server.url, autocommit=True) as connection,
     ):
         connections = dict.fromkeys(["bounded_writes", "bare"], connection)
-        yield from sql_rows("Postgres", ledger, connections, "%s", "VACUUM ANALYZE")
+        yield from sql_rows("Postgres", ledger, connections, "%s", "VACUUM ANALYZE", sizes, batches)
 
 
 def fill_redis(client, size):
@@ -131,7 +130,7 @@ def fill_redis(client, size):
         batch.execute()
 
 
-def redis_rows(fsync):
+def redis_rows(fsync, sizes, batches):
     with (
         RedisServer(appendfsync=fsync, auto_aof_rewrite_percentage=0) as server,
         open_ledger(server.url) as ledger,
@@ -140,26 +139,23 @@ def redis_rows(fsync):
         write, peer = ours(ledger), powertools(client)
         write("sample")
         peer("sample")
-        for size in SIZES:
+        for size in sizes:
             fill_redis(client, size)
-            mine, theirs = side_by_side((write, True), (peer, True))
+            mine, theirs = side_by_side(batches, (write, True), (peer, True))
             cells = (f"{a:.0f} | {b:.0f} | {a / b:.2f}" for a, b in zip(mine, theirs, strict=True))
             yield f"| {fsync} | {size:,} | {' | '.join(cells)} |"
 
 
-def main():
+def main(sizes=(1_000, 100_000), batches=40):
     print(f"Python {platform.python_version()}, {os.cpu_count()} cores. Microseconds per call.\n")
-    print("| Store | Records | First call | Two bare commits | Ratio (aim 1.5) | Replay |")
+    print("| Store | Records | First call | Two bare commits | Ratio | Replay |")
     print("|---|--:|--:|--:|--:|--:|")
-    print(*sqlite_rows(), *postgres_rows(), sep="\n")
-    print(
-        "\n| Redis `appendfsync` | Records | First call | Powertools | Ratio (aim 0.7) "
-        "| Replay | Powertools | Ratio (aim 0.4) |"
-    )
+    print(*sqlite_rows(sizes, batches), *postgres_rows(sizes, batches), sep="\n")
+    print("\n| Redis `appendfsync` | Records | First call | Powertools | Ratio | Replay | Powertools | Ratio |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Couldn't determine the remaining time")  # This is not a Lambda.
-        print(*redis_rows("everysec"), *redis_rows("always"), sep="\n")
+        print(*redis_rows("everysec", sizes, batches), *redis_rows("always", sizes, batches), sep="\n")
 
 
 if __name__ == "__main__":

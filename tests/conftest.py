@@ -3,6 +3,11 @@ import os
 import pytest
 
 from .support.modes import Mode
+from .support.offline import sitecustomize
+
+# Importing it has kept this process on loopback. This does the same for the Python processes that it starts.
+_paths = [os.path.dirname(sitecustomize.__file__), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
 
 @pytest.fixture(params=["sync", "async"])
@@ -32,7 +37,7 @@ def provider():
 @pytest.fixture
 def advance(monkeypatch):
     """Moves the library's clock on by some seconds."""
-    from langgraph_bounded import _clock
+    from langgraph_bounded._shared import clock as _clock
 
     monkeypatch.setattr(_clock, "offset", 0.0)
     return _clock.advance

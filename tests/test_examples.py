@@ -22,6 +22,7 @@ def outcomes(name, **variables):
 
 
 EXPECTED = {
+    "handoffs": [f"{LIMIT}: no_progress"],
     "tool_loop": [f"{LIMIT}: attempts", "completed"],
     "draft_and_validate": ["completed", f"{LIMIT}: attempts", "failed: reject"],
     "retrieve_and_grade": ["completed", f"{LIMIT}: attempts", f"{LIMIT}: tokens", "failed: error"],
@@ -35,6 +36,7 @@ def test_with_the_scripted_model(name):
     printed, found = outcomes(name)
     assert found == EXPECTED[name]
     assert ("Paid: [('A-17', 25.0)]" in printed) == name.startswith("refund")
+    assert ("Paid: ['A-17']" in printed) == (name == "handoffs")
 
 
 @pytest.mark.parametrize("name", EXPECTED)

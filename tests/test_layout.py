@@ -1,4 +1,4 @@
-"""Imports run one way and stay light, and only one file touches LangGraph's internals."""
+"""Imports run one way and stay light, and only one folder touches LangGraph's internals."""
 
 import ast
 import subprocess
@@ -7,8 +7,13 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 SOURCE = Path(__file__).parents[1] / "src"
-FEATURES = {"_budget": "budgets", "_writes": "writes", "ledgers": "writes", "_retry": "retries", "_cache": "caching"}
-ON_TOP = {"__init__", "__main__", "_cli", "_diagnose", "middleware", "testing"}
+# Each part uses only those before it.
+ORDER = [
+    *("_errors", "_langgraph", "_shared", "_history", "_budget"),
+    *("_retry", "ledgers", "_writes", "_cache", "_quotas"),
+    *("_tracking", "_metering", "_loops", "_nodes", "_any_graph"),
+    *("middleware", "_diagnose", "_cli", "testing", "__init__", "__main__"),
+]
 
 
 def imports():
@@ -26,24 +31,19 @@ def imports():
                 yield from ((part, alias.name.split(".")) for alias in node.names)
 
 
-def test_features_use_only_leaf_modules_and_the_classifier():
-    upward = {
-        (part, *name[1:3])
-        for part, name in imports()
-        if name[0] == "langgraph_bounded" and part not in ON_TOP
-        if name[1] in ON_TOP or FEATURES.get(name[1], FEATURES.get(part)) != FEATURES.get(part)
-    }
-    assert upward == {("_writes", "_retry", "classifier")}
+def test_each_folder_uses_only_those_before_it():
+    used = {(part, name[1]) for part, name in imports() if name[0] == "langgraph_bounded"}
+    assert {(part, other) for part, other in used if ORDER.index(other) > ORDER.index(part)} == set()
 
 
-def test_only_one_file_imports_what_is_private_to_langgraph():
+def test_nothing_private_to_langgraph_is_imported_before_its_first_use():
     private = {
         part
         for part, name in imports()
         if name[0].startswith(("langgraph", "langchain")) and name[0] != "langgraph_bounded"
         if any(piece.startswith("_") for piece in name)
     }
-    assert private == {"_langgraph"}
+    assert private == set()
 
 
 def test_importing_the_package_loads_little_that_langgraph_does_not():

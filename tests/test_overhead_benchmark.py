@@ -11,3 +11,9 @@ def test_it_prints_every_table():
     for row in checkpoints.splitlines()[2:]:
         plain, ours, more_bytes = map(int, row.strip("|").split("|")[1:])
         assert (ours, more_bytes < 1024) == (plain, True)
+
+
+def test_the_fan_out_benchmark_prints_every_shape():
+    code = "from benchmarks.fan_out import main; main(sizes=[3], turns=1)"
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1], text=True)
+    assert [row.count(" of ") for row in printed.splitlines()[2:]] == [2] * 6

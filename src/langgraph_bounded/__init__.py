@@ -1,14 +1,8 @@
-"""Budgets, at-most-once writes, retries and caching for LangGraph loops."""
+"""Budgets, quotas, at-most-once writes, retries and caching for LangGraph loops."""
 
+from ._any_graph.api import with_budget
 from ._budget.budget import Budget
-from ._budget.command import bounded_command
-from ._budget.left import remaining
-from ._budget.metering import bounded, metered, spend
-from ._budget.nodes import continue_node, failure_handler, start_node, stop_node, tool_node
-from ._budget.prices import set_price
 from ._budget.report import Report, report
-from ._budget.router import bounded_router
-from ._budget.state import BoundedDataclassState, BoundedPydanticState, BoundedState
 from ._cache import EvictingCache, cache_key, cache_policy, cached
 from ._diagnose import Problem, check_graph, explain
 from ._errors import (
@@ -23,7 +17,16 @@ from ._errors import (
     UsageError,
     WriteInProgress,
 )
+from ._loops.command import bounded_command
+from ._loops.progress import watch_calls
+from ._loops.router import bounded_router
+from ._metering.decorators import bounded, metered, spend
+from ._metering.prices import set_price
+from ._metering.remaining import remaining
+from ._nodes.ready import continue_node, failure_handler, start_node, stop_node, tool_node
+from ._quotas.quota import Quota
 from ._retry import Failure, classify, is_transient, retry_policy, retrying
+from ._tracking.state import BoundedDataclassState, BoundedPydanticState, BoundedState
 from ._writes import Ledger, WriteRecord, idempotent, open_ledger, write_key
 
 __all__ = [
@@ -41,6 +44,7 @@ __all__ = [
     "NotApplied",
     "OutcomeUnknown",
     "Problem",
+    "Quota",
     "Report",
     "ResultUnavailable",
     "RunFailed",
@@ -71,5 +75,7 @@ __all__ = [
     "start_node",
     "stop_node",
     "tool_node",
+    "watch_calls",
+    "with_budget",
     "write_key",
 ]

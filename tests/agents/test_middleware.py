@@ -437,3 +437,14 @@ def test_a_wrap_up_passes_through_other_middleware(mode, order):
     assert is_valid(prompts[1])
     assert [result["messages"][at].text for at in (0, -1)] == ["What is the weather in Oslo?", "Rain?"]
     assert figures(result) == (LIMIT, "attempts", 1, 200, 0)
+
+
+def test_a_tool_call_that_the_deadline_keeps_from_starting_is_answered_as_not_run(mode):
+    def budget(state):
+        return Budget(deadline=0 if state["messages"][-1].type == "ai" and model.calls else 60)
+
+    model = runaway()
+    answer = mode.invoke(create_agent(model, [weather], middleware=[BoundedMiddleware(budget)]), QUESTION)["messages"][
+        2
+    ]
+    assert answer.text.startswith("Not run")

@@ -22,7 +22,7 @@ LIMITS = ["attempts", "deadline", "tokens", "cost", "tool_calls", "repeats", "re
 
 
 def test_defaults_and_frozen():
-    assert dataclasses.asdict(Budget()) == dict.fromkeys(LIMITS) | {"attempts": 50, "reserve_steps": 1}
+    assert dataclasses.asdict(Budget()) == dict.fromkeys(LIMITS) | {"attempts": 50, "reserve_steps": 1, "quotas": ()}
     with pytest.raises(dataclasses.FrozenInstanceError):
         Budget().attempts = 1
 

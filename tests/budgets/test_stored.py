@@ -1,22 +1,36 @@
 """What is in a checkpoint opens in another process, and in every later release."""
 
+import base64
 import json
 import signal
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from langgraph_bounded import Budget, report
+from langgraph_bounded import Budget, Failure, report
 
 from ..support.loops import QUESTION, figures, looping, runaway, thread
 
 STORED = json.loads((Path(__file__).parent / "tally_v1.json").read_text())
 
 
-@pytest.mark.parametrize(("form", "kind"), [("graph", "sync"), ("graph", "async"), ("agent", "sync")])
+@pytest.mark.parametrize(
+    ("form", "kind"),
+    [
+        ("graph", "sync"),
+        ("graph", "async"),
+        ("agent", "sync"),
+        ("wrapped", "async"),
+        ("nested", "sync"),
+        ("nested", "async"),
+        ("own budget", "sync"),
+    ],
+)
 def test_a_killed_run_resumes_with_what_was_left(tmp_path, form, kind):
     def work(dies_at):
         command = [
@@ -31,7 +45,8 @@ def test_a_killed_run_resumes_with_what_was_left(tmp_path, form, kind):
         return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
     assert work(dies_at=5).returncode == -signal.SIGKILL
-    assert json.loads(work(dies_at=0).stdout) == [2, "limit_reached", "tokens", 6, 600, 5]
+    tool_calls = 5 if form in ("graph", "agent") else 6  # Under `with_budget` the last round is whole.
+    assert json.loads(work(dies_at=0).stdout) == [2, "limit_reached", "tokens", 6, 600, tool_calls]
 
 
 def test_a_stored_tally_of_version_1_is_reported_whole():
@@ -70,3 +85,20 @@ def test_an_unfinished_step_stored_in_version_1_resumes(mode):
     note = json.loads(json.dumps(STORED["unfinished step"]).replace("TASK", paused.tasks[0].id))
     saver.put_writes(paused.config, [("__no_writes__", note)], "kept")
     assert report(mode.invoke(graph, None, config)).tokens == 140
+
+
+def test_the_public_values_that_version_0_1_stored_load_as_their_classes():
+    stored = json.loads((Path(__file__).parent / "values_0_1.json").read_text())
+    serializer = JsonPlusSerializer(allowed_msgpack_modules=True)
+    values = {name: serializer.loads_typed(("msgpack", base64.b64decode(data))) for name, data in stored.items()}
+    assert [type(value).__name__ for value in values.values()] == list(stored)
+    assert values["Report"] == report({"bounded_tally": STORED["subgraph that was stopped"]})
+    assert values["Budget"] == Budget(attempts=3, deadline=timedelta(seconds=30), cost=0.5)
+    assert (values["Remaining"], values["Remaining"].fraction) == ((1.5, 200), None)
+    assert values["Failure"] == Failure(transient=True, retry_after=2)
+    assert (str(values["Problem"]), values["WriteRecord"].key) == ("unbounded-loop: Bound it.", "A1")
+    # They are still stored under the same paths, which a serializer's list of allowed classes may name.
+    for name, value in values.items():
+        assert type(value).__module__.encode() + bytes([0xA0 + len(name)]) + name.encode() in base64.b64decode(
+            stored[name]
+        )

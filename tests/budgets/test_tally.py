@@ -307,3 +307,9 @@ def test_a_tally_of_a_newer_format_is_refused_and_kept(mode):
         with pytest.raises(UsageError, match=r"version 2.*Upgrade langgraph-bounded"):
             read()
     assert saver.get_tuple(config).checkpoint["channel_values"]["bounded_tally"] == newer
+
+
+def test_the_result_and_the_thread_report_alike_at_an_approval(mode):
+    builder = StateGraph(State).add_node("ask", metered(mode.node(lambda state: interrupt("Sure?"))))
+    graph, config = builder.add_edge(START, "ask").compile(InMemorySaver()), thread()
+    assert report(mode.invoke(graph, QUESTION, config)) == report(graph.get_state(config))

@@ -6,17 +6,41 @@ import os
 import signal
 import sys
 
+from langchain.agents import create_agent
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+from langgraph.graph import START, MessagesState, StateGraph
 
-from langgraph_bounded import Budget
+from langgraph_bounded import Budget, with_budget
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
-from ..support.loops import QUESTION, as_agent, as_graph, figures
+from ..support.loops import QUESTION, as_agent, as_graph, figures, weather
 from ..support.modes import Mode
 
 CONFIG = {"configurable": {"thread_id": "one"}}
 BUDGET = Budget(tokens=650, repeats=9)
+
+
+def wrapped(mode, model, budget, checkpointer):
+    return with_budget(create_agent(model, [weather], checkpointer=checkpointer), budget)
+
+
+def nested(mode, model, budget, checkpointer):
+    agent = create_agent(model, [weather])
+
+    async def acall(state):
+        return await agent.ainvoke(state)
+
+    builder = StateGraph(MessagesState).add_node("a", acall if mode.is_async else lambda state: agent.invoke(state))
+    return with_budget(builder.add_edge(START, "a").compile(checkpointer), budget)
+
+
+def with_own_budget(mode, model, budget, checkpointer):
+    builder = StateGraph(MessagesState).add_node("a", as_agent(mode, model, Budget()))
+    return with_budget(builder.add_edge(START, "a").compile(checkpointer), budget)
+
+
+FORMS = {"own budget": with_own_budget, "graph": as_graph, "agent": as_agent, "wrapped": wrapped, "nested": nested}
 
 
 def main(path, form, kind, dies_at):
@@ -26,7 +50,7 @@ def main(path, form, kind, dies_at):
         return tool_call("weather", city="Oslo")
 
     model, mode = ScriptedModel(reply), Mode(kind == "async")
-    build, given = {"graph": as_graph, "agent": as_agent}[form], QUESTION if int(dies_at) else None
+    build, given = FORMS[form], QUESTION if int(dies_at) else None
 
     async def arun():
         async with AsyncSqliteSaver.from_conn_string(path) as saver:

@@ -6,7 +6,8 @@ from langgraph.cache.memory import InMemoryCache
 from langgraph.cache.redis import RedisCache
 from langgraph.cache.sqlite import SqliteCache
 
-from langgraph_bounded import EvictingCache, _clock
+from langgraph_bounded import EvictingCache
+from langgraph_bounded._shared import clock as _clock
 
 from ..support.servers import redis_server  # noqa: F401
 

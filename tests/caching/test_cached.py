@@ -1,6 +1,7 @@
 import copy
 import functools
 import inspect
+import json
 import threading
 import typing
 from dataclasses import dataclass
@@ -420,3 +421,81 @@ def word(text: str):
 def test_bad_arguments(make, error, fix):
     with pytest.raises(error, match=fix):
         make()
+
+
+@pytest.mark.parametrize("caller", ["ToolNode", "a node", "no graph"])
+def test_data_is_kept_whole_whatever_its_keys_are_called(mode, cache, caller):
+    calls = []
+
+    @cached("city", cache=cache, name="rivers")
+    @mode.node
+    def rivers(city: str):
+        """Look it up."""
+        calls.append(city)
+        return {"bounded_by": "Elbe"}
+
+    ask = {
+        "ToolNode": lambda: json.loads(use_tool(mode, tool(rivers), "call", city="Hamburg").content),
+        "a node": lambda: one_node(lambda state: {"answer": mode.call(rivers, "Hamburg")}).invoke({})["answer"],
+        "no graph": lambda: mode.call(rivers, "Hamburg"),
+    }[caller]
+    assert ([ask(), ask()], calls) == ([{"bounded_by": "Elbe"}] * 2, ["Hamburg"])
+
+
+@pytest.mark.parametrize("field", ["state", "name"])
+def test_such_a_key_in_a_tools_argument_does_not_reach_another_caller(mode, field):
+    calls = []
+
+    @tool
+    @cached(field)
+    @mode.node
+    def describe(state: dict):
+        """Describe it."""
+        calls.append(1)
+        return {**state, "country": "Germany"}
+
+    for river in ("Elbe", "Elbe", "Rhine"):
+        request = {"name": "describe", "args": {"state": {"name": "Hesse", "bounded_by": river}}, "id": "call"}
+        state = mode.invoke(one_node(ToolNode([describe]), Chat), {"messages": [AIMessage("", tool_calls=[request])]})
+        assert json.loads(state["messages"][-1].content)["bounded_by"] == river
+    assert len(calls) == 2
+
+
+def test_a_partial_of_an_object_hits(mode):
+    calls = []
+
+    class Search:
+        @mode.node
+        def __call__(self, query, limit):
+            calls.append(query)
+            return [query] * limit
+
+    search = cached("query")(functools.partial(Search(), limit=2))
+    assert ([mode.call(search, "a") for _ in range(2)], calls) == ([["a", "a"]] * 2, ["a"])
+    assert search.__name__ == "Search"
+
+
+@pytest.mark.parametrize(
+    "unfinished",
+    [
+        AIMessage("", response_metadata={"finish_reason": "MALFORMED_FUNCTION_CALL"}),
+        AIMessage("", response_metadata={"finish_reason": "length"}),
+        AIMessage("", response_metadata={"finish_reason": "content_filter"}),
+        AIMessage("Searching", response_metadata={"stop_reason": "pause_turn"}),
+        AIMessage("", invalid_tool_calls=[{"name": "pay", "args": "{", "id": "a", "error": None}]),
+    ],
+)
+@pytest.mark.parametrize("shape", [lambda m: m, lambda m: {"messages": [m]}, lambda m: Command(update={"messages": m})])
+def test_an_unfinished_reply_is_not_cached(mode, unfinished, shape):
+    replies = [unfinished, AIMessage("Done"), AIMessage("Never asked for")]
+    function = cached("x")(mode.node(lambda x: shape(replies.pop(0))))
+    for _ in range(3):
+        mode.call(function, 1)
+    assert len(replies) == 1
+
+
+def test_an_unfinished_reply_that_was_made_good_does_not_prevent_caching(mode):
+    calls = []
+    replies = [AIMessage("", response_metadata={"finish_reason": "length"}), AIMessage("Done")]
+    function = cached("x")(mode.node(lambda x: calls.append(x) or {"messages": replies}))
+    assert ([mode.call(function, 1)["messages"][-1].content for _ in range(2)], calls) == (["Done"] * 2, [1])

@@ -1,7 +1,7 @@
 import runpy
 from pathlib import Path
 
-from langgraph_bounded import _clock
+from langgraph_bounded._shared import clock as _clock
 
 ROOT = Path(__file__).parents[2]
 

@@ -5,6 +5,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+from collections import Counter, OrderedDict
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -84,6 +85,8 @@ def test_redis_is_given_the_ttl_and_none_of_the_input(mode, redis_client):
         b"bytes",
         ("content", {"pairs": [(1, (2, 3))], 5: ()}),
         Pair((1,), [2]),
+        Counter("abba"),
+        {"counts": Counter("abba"), "order": OrderedDict(b=1, a=2)},
         Point(Colour.RED, (Decimal("1.50"), datetime(2026, 1, 1, tzinfo=UTC), {1, 2})),
         [Document("a", metadata={"box": (1, 2)})],
         Command(update={"a": Overwrite([1])}, goto=[Send("work", {"span": (1, 2)})]),
@@ -172,3 +175,10 @@ def test_redis_clients_that_could_never_hit_are_refused(redis_server):
         cached("x", cache=RedisCache(redis.asyncio.Redis.from_url(redis_server.url)), name="a")
     with pytest.raises(ValueError, match="decode_responses"):
         cached("x", cache=RedisCache(redis.Redis.from_url(redis_server.url, decode_responses=True)), name="a")
+
+
+def test_an_entry_of_format_1_is_a_quiet_miss(mode, tmp_path, events):
+    with closing(sqlite3.connect(tmp_path / "cache.db")) as connection:
+        connection.executescript((Path(__file__).parent / "formats/1.sqlite.sql").read_text())
+    function = counting(mode, SqliteCache(path=str(tmp_path / "cache.db")))
+    assert ([mode.call(function, 1) for _ in range(2)], events("cache_error")) == ([1, 1], [])

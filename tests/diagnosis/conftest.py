@@ -43,5 +43,5 @@ def cli(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     yield lambda *arguments: Ran(main(arguments), *capsys.readouterr())
     for name, module in list(sys.modules.items()):
-        if str(tmp_path) in repr(module):
+        if str(tmp_path) in str([getattr(module, "__dict__", {}).get(key) for key in ("__file__", "__path__")]):
             del sys.modules[name]

@@ -402,3 +402,10 @@ def test_a_history_in_a_providers_own_form(one_round):
     history = [{"role": "user", "content": SECRET}, *one_round("call_1"), *one_round("call_2"), *one_round("call_3")]
     assert causes(explain(history)) == [ASKED_AGAIN]
     assert "search (id call_3): answered" in explain(history)
+
+
+def test_a_budget_warning_is_no_new_turn(mode):
+    middleware = BoundedMiddleware(Budget(attempts=5), warn_at=0.5)
+    text = explain(mode.invoke(create_agent(ScriptedModel([ASK]), [search], middleware=[middleware]), QUESTION))
+    assert (text.count("budget warning"), text.count("human message")) == (1, 1)
+    assert f"{ASKED_AGAIN}, 4 times" in text

@@ -70,6 +70,9 @@ async def hand_over() -> Command:
     return Command(goto="a", graph=Command.PARENT)
 
 
+BOUNDED_AGENT = create_agent(MODEL, [hand_over], middleware=[BoundedMiddleware(BUDGET)])
+
+
 @tool
 def remember() -> Command:
     """Change the state."""
@@ -92,13 +95,14 @@ def delegate() -> str:
         ToolNode([Repeat(name="repeat", description="Go round.")]),
         ToolNode([remember, repeat]),
         tool_node([repeat]),
-        create_agent(MODEL, [hand_over], middleware=[BoundedMiddleware(BUDGET)]),
+        BOUNDED_AGENT,
         build("tools", nodes={"tools": ToolNode([hand_over])}).compile(),
     ],
 )
 def test_a_command_from_a_helper_or_a_tool_must_be_declared(node):
     assert both(build("a", nodes={"a": node})) == [("unknown-routes", "a")]
-    assert both(build("a", nodes={"a": {"action": node, "destinations": ("a",)}})) == [("unbounded-loop", "a")]
+    declared = both(build("a", nodes={"a": {"action": node, "destinations": ("a",)}}))
+    assert declared == ([] if node is BOUNDED_AGENT else [("unbounded-loop", "a")])
 
 
 def only_updates(state) -> Command:

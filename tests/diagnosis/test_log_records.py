@@ -11,11 +11,12 @@ import pytest
 from langchain.agents import create_agent
 from langchain_core.messages import AIMessage
 from langgraph.cache.memory import InMemoryCache
-from langgraph.graph import END
+from langgraph.graph import END, MessagesState, StateGraph
 
 import langgraph_bounded
 from langgraph_bounded import (
     Budget,
+    Quota,
     cached,
     classify,
     explain,
@@ -46,6 +47,8 @@ def logging_calls():
             match call:
                 case ast.Call(args=[ast.Attribute(ast.Name("logging"), level), ast.Constant(event), *_]):
                     yield event, level, {keyword.arg for keyword in call.keywords} - {None}
+                case ast.Call(func=ast.Attribute(attr="log_failure"), args=[ast.Constant(event), *_]):
+                    yield event, "WARNING", set()  # A lease logs these. The last test checks their level and fields.
 
 
 def test_the_page_has_every_event_of_the_source_and_explains_every_field():
@@ -77,6 +80,9 @@ def stops_and_retries(mode):
     agent = create_agent(model, [search], middleware=[BoundedMiddleware(Budget(repeats=2)), TransientRetryMiddleware()])
     for each in (graph, agent):
         assert SECRET not in explain(mode.invoke(each, question))
+    stuck = create_agent(ScriptedModel([tool_call("search", query=SECRET)]), [search])
+    calls_it = StateGraph(MessagesState).add_node("a", lambda state: fail(stuck.invoke(state))).set_entry_point("a")
+    mode.invoke(langgraph_bounded.with_budget(calls_it.compile(), Budget(attempts=2)), question)
     with suppress(ConnectionResetError):
         mode.call(retrying()(mode.node(fail)), SECRET)
     classify(ValueError(SECRET), [fail])
@@ -119,20 +125,28 @@ def writes(mode, caplog):
     twice(lose_the_ledger, lease=0.3)
 
 
+def quotas(mode):
+    with open_ledger("memory://") as ledger:
+        budget = Budget(quotas=[Quota("daily", ledger=ledger, scope="global", tokens=1000)])
+        model = ScriptedModel(lambda messages: ledger.close() or SECRET)
+        mode.invoke(create_agent(model, middleware=[BoundedMiddleware(budget)]), {"messages": [("user", SECRET)]})
+
+
 @pytest.fixture
 def records(mode, caplog):
     caplog.set_level(logging.DEBUG, "langgraph_bounded")
     with virtual_clock():
         stops_and_retries(mode)
     caching(mode)
+    quotas(mode)
     writes(mode, caplog)
     caplog.handler.filters.clear()
     return [record for record in caplog.records if record.name.startswith("langgraph_bounded")]
 
 
 def test_real_records_have_the_documented_fields_and_no_secret(records):
-    # That one needs a Redis server. Its fields are keywords, which the test above reads.
-    assert {record.bounded_event for record in records} == EVENTS.keys() - {"ledger_unsafe"}
+    # These two need a Redis server and a store under load. Their fields are keywords, which the test above reads.
+    assert {record.bounded_event for record in records} == EVENTS.keys() - {"ledger_unsafe", "leases_behind"}
     for record in records:
         fields = {name.removeprefix("bounded_") for name in vars(record) if name.startswith("bounded_")}
         assert (record.levelname, fields - {"event"}) == EVENTS[record.bounded_event]

@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from langgraph_bounded import _clock
+from langgraph_bounded._shared import clock as _clock
 
 
 @pytest.fixture

@@ -22,7 +22,8 @@ from langgraph.errors import GraphDrained, GraphInterrupt, NodeCancelledError, P
 from langgraph.types import Command
 
 import langgraph_bounded as bounded
-from langgraph_bounded import Failure, NotApplied, _clock, classify, is_transient
+from langgraph_bounded import Failure, NotApplied, classify, is_transient
+from langgraph_bounded._shared import clock as _clock
 
 from .corpus.case import error_from
 from .helpers import caused, http_error, post
@@ -219,3 +220,16 @@ print(json.dumps([sorted(before), sorted(set(sys.modules) - before)]))
     # LangGraph itself may have loaded these.
     assert not added & {"google", "httpx", "httpx2", "requests", "urllib3"}
     assert added - before - sys.stdlib_module_names <= {"langgraph_bounded", "cachetools", "tenacity"}
+
+
+@pytest.mark.parametrize(
+    ("body", "not_applied"),
+    [
+        ({"message": "Statement timeout"}, False),
+        ({"message": "Database returned more than the allowed response size limit"}, False),
+        ({"code": "ResponseTooLargeException"}, False),
+        ({"message": "timeout must be a number"}, True),
+    ],
+)
+def test_a_400_proves_nothing_if_it_speaks_of_work_that_began(body, not_applied):
+    assert classify(http_error(400, body=body)).not_applied is not_applied

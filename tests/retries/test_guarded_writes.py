@@ -4,9 +4,11 @@ from contextlib import suppress
 
 import pytest
 import requests
+import sqlalchemy
 
 from langgraph_bounded import NotApplied, OutcomeUnknown, idempotent, open_ledger, retry_policy, retrying
 
+from .corpus.databases import sqlite_file, with_orm
 from .helpers import asks_to_wait, one_node, post
 from .server import Server, hang_up, refusing, reply
 from .test_classify import retry_everything
@@ -17,7 +19,7 @@ def guard(**options):
 
 
 def test_a_rejected_single_request_is_repeated(mode, waits):
-    pay = guard(single_request=True)(retrying(mode.node(post)))
+    pay = guard(single_request=True)(retrying(jitter=False)(mode.node(post)))
     with Server(asks_to_wait(5), reply(200)) as server:
         assert mode.call(pay, server.url) == mode.call(pay, server.url) == {"answer": "ok"}
     assert (waits, server.requests) == ([5], 2)
@@ -78,3 +80,16 @@ def test_retries_around_a_guard_stop_at_its_refusal(mode, waits):
         with pytest.raises(OutcomeUnknown):
             mode.invoke(one_node(node, retry_policy=retry_policy()), {})
     assert (len(waits), server.requests) == (1, 1)
+
+
+def test_a_failed_read_after_the_commit_does_not_release_the_record(mode, waits):
+    orders = iter([2, 3])
+    save = guard(single_request=True)(
+        retrying(mode.node(lambda url: with_orm(lambda session, row: row.id, url, next(orders))))
+    )
+    with sqlite_file() as path:
+        with pytest.raises(sqlalchemy.exc.TimeoutError):
+            mode.call(save, path)
+        with pytest.raises(OutcomeUnknown):
+            mode.call(save, path)
+    assert list(orders) == [3]

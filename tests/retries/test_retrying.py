@@ -4,8 +4,10 @@ import inspect
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from typing import Literal
 
+import numpy as np
 import openai
 import pytest
 import requests
@@ -22,14 +24,14 @@ from langgraph.types import Command, StreamWriter, interrupt
 from langgraph_bounded import Failure, NotApplied, classify, retrying
 
 from .corpus.case import error_from
-from .helpers import Failing, State, asks_to_wait, caused, one_node, post
+from .helpers import Failing, State, asks_to_wait, caused, http_error, one_node, post
 from .server import Server, refusing, reply
 from .test_classify import NEVER_RETRIED, retry_everything
 
 
 def test_it_waits_as_long_as_the_server_asks(mode, waits):
     with Server(asks_to_wait(7), asks_to_wait(30), reply(200)) as server:
-        graph = one_node(retrying()(mode.node(lambda state: post(server.url))))
+        graph = one_node(retrying(jitter=False)(mode.node(lambda state: post(server.url))))
         assert mode.invoke(graph, {}) == {"answer": "ok"}
     assert (waits, server.requests) == ([7, 30], 3)
 
@@ -40,6 +42,20 @@ def test_it_gives_up_at_once_on_a_wait_past_the_cap(mode, waits, logged, asked, 
         mode.call(retrying(**settings)(mode.node(post)), server.url)
     assert (waits, server.requests) == ([], 1)
     assert [r.bounded_limit for r in logged("retry_gave_up")] == ["max_retry_after"]
+
+
+@pytest.mark.parametrize(("cap", "longest"), [(120, 60), (52, 52), (50, 50)])
+def test_jitter_lengthens_the_servers_wait_by_up_to_a_fifth_within_the_cap(mode, waits, cap, longest):
+    failing = Failing(*[http_error(429, {"Retry-After": "50"})] * 200)
+    mode.call(retrying(max_attempts=201, max_retry_after=cap)(mode.node(failing.run)))
+    assert 50 <= min(waits) <= max(waits) <= longest
+    assert max(waits) - min(waits) >= (longest - 50) / 2
+
+
+def test_settings_may_be_any_kind_of_number(waits):
+    retry = retrying(max_attempts=np.int64(3), initial_interval=timedelta(minutes=1), max_interval=np.inf, jitter=False)
+    retry(Failing(TimeoutError(), TimeoutError()).run)()
+    assert waits == [60, 120]
 
 
 def test_the_backoff_grows_to_its_cap(mode, waits):
@@ -164,7 +180,7 @@ def test_a_last_refusal_proves_nothing_after_an_attempt_that_may_have_landed(mod
 
 def test_each_retry_is_logged_without_content(mode, waits, logged):
     with Server(asks_to_wait(7), reply(200)) as server:
-        mode.call(retrying(mode.node(post)), f"{server.url}/secret")
+        mode.call(retrying(jitter=False)(mode.node(post)), f"{server.url}/secret")
 
     [record] = logged("retry")
     assert {name: value for name, value in vars(record).items() if name.startswith("bounded_")} == {
@@ -228,7 +244,7 @@ def test_methods_partials_and_callable_objects(waits):
 def test_an_async_sdk_method_that_looks_sync(waits):
     async def ask(url):
         async with openai.AsyncOpenAI(base_url=url, api_key="dummy", max_retries=0) as client:
-            return await retrying(client.chat.completions.create)(model="m", messages=[])
+            return await retrying(jitter=False)(client.chat.completions.create)(model="m", messages=[])
 
     with Server(asks_to_wait(3), reply(200, {"id": "done"})) as server:
         assert asyncio.run(ask(server.url)).id == "done"

@@ -10,13 +10,14 @@ ROOT = Path(__file__).parents[2]
 
 
 def variables(**more):
-    """Without what would lead to the checkout, a real model or a tracing service."""
+    """Without what would lead to the checkout, a real model, a tracing service or any host but loopback."""
     unwanted = ("PYTHONPATH", "OPENAI_", "LANGSMITH_", "LANGCHAIN_", "LANGGRAPH_", "LEDGER_URL")
-    return {name: value for name, value in os.environ.items() if not name.startswith(unwanted)} | more
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
+    return kept | {"PYTHONPATH": str(ROOT / "tests/support/offline")} | more
 
 
-def run(*command, cwd, exits=0):
-    done = subprocess.run(command, cwd=cwd, env=variables(), capture_output=True, text=True, check=False)
+def run(*command, cwd, exits=0, **more):
+    done = subprocess.run(command, cwd=cwd, env=variables(**more), capture_output=True, text=True, check=False)
     assert done.returncode == exits, f"{command}\n{done.stdout}\n{done.stderr}"
     return done.stdout
 
@@ -28,7 +29,8 @@ def new_environment(directory):
 
 
 def pip(programs, *arguments):
-    return run(programs / "pip", *arguments, cwd=programs.parents[1])
+    """The one command that may leave loopback, for the package index."""
+    return run(programs / "pip", *arguments, cwd=programs.parents[1], PYTHONPATH="")
 
 
 def samples(page, fence="python"):

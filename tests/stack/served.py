@@ -67,6 +67,11 @@ async_agent = create_agent(
 )
 
 
+helper = create_agent(model, [refund])
+team = StateGraph(MessagesState).add_node("helper", helper).add_edge(START, "helper").compile()
+wrapped = lb.with_budget(team, budget)
+
+
 class Effects(TypedDict, total=False):
     calls: dict
     payments: list

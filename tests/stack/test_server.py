@@ -51,7 +51,9 @@ class DevServer(Server):
             shutil.copy(source, self.directory)
         config = json.loads((ROOT / "examples/langgraph.json").read_text())
         # By module, not by file: the server would run a file once for each graph.
-        config["graphs"] |= {name: f"served:{name}" for name in ("async_graph", "async_agent", "effects", "blocking")}
+        config["graphs"] |= {
+            name: f"served:{name}" for name in ("async_graph", "async_agent", "wrapped", "effects", "blocking")
+        }
         (self.directory / "langgraph.json").write_text(json.dumps(config))
 
     def environment(self):
@@ -198,3 +200,13 @@ def test_the_deployment_guides_client(server, tmp_path):
     code = samples("deployment.md", 'python title="needs the server"')
     printed = run(sys.executable, "-c", code.replace("http://127.0.0.1:2024", server.url), cwd=tmp_path)
     assert printed.startswith("limit_reached: no_progress, after 4 attempts, 400 tokens")
+
+
+def test_with_budget_holds_a_nested_agent_through_a_pause_and_a_second_turn(client):
+    thread = Thread(client, "wrapped")
+    client.runs.wait(thread.id, "wrapped", input=QUESTION, interrupt_before=["helper"])
+    for request in ({}, {"input": QUESTION}):
+        result = thread.run(**request)
+        assert figures(result) == ("limit_reached", "attempts", 3, 300, 3)
+        assert "bounded" in result["messages"][-1]["response_metadata"]
+    assert effects(client)["calls"]["pay"] == 1

@@ -76,11 +76,11 @@ class Worker:
         return asdict(report(result)), resumed
 
 
-def work(url):
+def work(url, ledger_url):
     with (
         psycopg.connect(url, autocommit=True) as queue,
         psycopg.connect(url, autocommit=True) as bank,
-        open_ledger(url) as ledger,
+        open_ledger(ledger_url) as ledger,
         PostgresSaver.from_conn_string(url) as saver,
     ):
         worker = Worker(bank, ledger, saver)

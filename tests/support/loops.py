@@ -4,13 +4,14 @@ from uuid import uuid4
 
 from langchain.agents import create_agent
 from langchain_core.messages import AIMessage
-from langchain_core.tools import tool
+from langchain_core.tools import StructuredTool, tool
 from langchain_openai.chat_models.base import _convert_message_to_dict
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import tools_condition
 
 from langgraph_bounded import (
     BoundedState,
+    bounded,
     bounded_router,
     continue_node,
     metered,
@@ -18,6 +19,7 @@ from langgraph_bounded import (
     start_node,
     stop_node,
     tool_node,
+    with_budget,
 )
 from langgraph_bounded.middleware import BoundedMiddleware
 from langgraph_bounded.testing import ScriptedModel, tool_call
@@ -104,3 +106,24 @@ def as_graph(mode, model, budget, tools=(weather,), *, checkpointer=None, wrap_u
 
 def as_agent(mode, model, budget, tools=(weather,), *, checkpointer=None, **options):
     return create_agent(model, tools, middleware=[BoundedMiddleware(budget, **options)], checkpointer=checkpointer)
+
+
+def as_wrapped(mode, model, budget, tools=(weather,), *, checkpointer=None, **options):
+    return with_budget(create_agent(model, tools, checkpointer=checkpointer), budget, **options)
+
+
+def as_enforced(mode, model, budget, tools=(weather,), **options):
+    """The graph, with its model calls admitted as an agent's are."""
+    return as_graph(mode, model, budget, tools, meter=bounded(budget, when_spent="skip"), **options)
+
+
+def tool_that_runs(graph, name="research", config=None):
+    """A tool that hands a question to `graph`, sync or async."""
+
+    def ask():
+        return graph.invoke(QUESTION, config)["messages"][-1].text
+
+    async def aask():
+        return (await graph.ainvoke(QUESTION, config))["messages"][-1].text
+
+    return StructuredTool.from_function(ask, aask, name, "Delegate.")

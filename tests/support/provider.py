@@ -1,45 +1,54 @@
-"""A loopback server that speaks OpenAI's and Anthropic's chat APIs, and enforces their rules for tool calls."""
+"""A loopback server that speaks six providers' APIs to their real clients, and enforces their rules for a history."""
 
 import json
+import struct
 import threading
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from uuid import uuid4
 
 from langchain_anthropic import ChatAnthropic
 from langchain_openai import ChatOpenAI
 
-INPUT, OUTPUT = 80, 20
+from . import provider_replies as replies
+from . import provider_rules as rules
+from .provider_replies import INPUT, OUTPUT
+from .provider_rules import openai_fault
+
+__all__ = ["CLIENTS", "INPUT", "OUTPUT", "Provider", "openai_fault"]
+
+CLIENTS = ["openai", "responses", "anthropic", "gemini", "bedrock", "ollama"]
 
 
-def openai_fault(messages):
-    """Each call is answered once, by the messages right after it, and nothing else is answered."""
-    waiting = set()
-    for message in [*messages, {"role": "end"}]:
-        if message["role"] == "tool":
-            if message["tool_call_id"] not in waiting:
-                return "a tool message answers no open call"
-            waiting.remove(message["tool_call_id"])
-        elif waiting:
-            return "a tool call has no answer right after it"
-        else:
-            waiting = {call["id"] for call in message.get("tool_calls") or ()}
-    return None
+def _server_sent(event):
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n".encode()
 
 
-def anthropic_fault(messages):
-    """The results open the very next message, one for each use. No message is empty."""
-    waiting = []
-    for message in messages:
-        if not message["content"]:
-            return "a message is empty"
-        blocks = message["content"] if isinstance(message["content"], list) else [{"type": "text"}]
-        results = [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
-        if sorted(results) != sorted(waiting):
-            return "the tool results do not match the tool uses before them"
-        if any(block["type"] != "tool_result" for block in blocks[: len(results)]):
-            return "something stands before a tool result"
-        waiting = [block["id"] for block in blocks if block["type"] == "tool_use"]
-    return "a tool use has no result" if waiting else None
+def _json_line(event):
+    return json.dumps(event).encode() + b"\n"
+
+
+def _aws_frame(event):
+    [(name, payload)] = event.items()
+    fields = {":event-type": name, ":message-type": "event"}
+    headers = b"".join(
+        bytes([len(k)]) + k.encode() + struct.pack(">BH", 7, len(v)) + v.encode() for k, v in fields.items()
+    )
+    body = json.dumps(payload).encode()
+    prelude = struct.pack(">II", 16 + len(headers) + len(body), len(headers))
+    frame = prelude + struct.pack(">I", zlib.crc32(prelude)) + headers + body
+    return frame + struct.pack(">I", zlib.crc32(frame))
+
+
+# By a part of the path: the rules, a whole reply, a streamed one, and how an event is sent.
+_APIS = {
+    "/chat/completions": (rules.chat_fault, replies.chat_body, replies.chat_events, _server_sent),
+    "/responses": (rules.responses_fault, replies.responses_body, replies.responses_events, _server_sent),
+    "/messages": (rules.anthropic_fault, replies.anthropic_body, replies.anthropic_events, _server_sent),
+    "/models/": (rules.gemini_fault, replies.gemini_body, replies.gemini_events, _server_sent),
+    "/converse": (rules.bedrock_fault, replies.bedrock_body, replies.bedrock_events, _aws_frame),
+    "/api/chat": (rules.ollama_fault, replies.ollama_body, replies.ollama_events, _json_line),
+}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -49,80 +58,43 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server = self.server
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        is_anthropic = self.path.endswith("/messages")
-        if fault := (anthropic_fault if is_anthropic else openai_fault)(request["messages"]):
-            return self._send(400, json.dumps({"error": {"type": "invalid_request_error", "message": fault}}))
+        fault_in, whole, events, framed = next(api for part, api in _APIS.items() if part in self.path)
+        if fault := fault_in(request):
+            server.faults.append(fault)
+            error = {"type": "invalid_request_error", "code": 400, "message": fault}
+            return self._send(400, _json_line({"error": error, "message": fault}))
         server.requests.append(request)
-        reply = server.reply(request)
-        if is_anthropic:
-            return self._send(200, json.dumps(_anthropic_body(reply)))
-        if not request.get("stream"):
-            return self._send(200, json.dumps(_openai_body(reply)))
-        asked = "once" if request.get("stream_options", {}).get("include_usage") else None
-        events = [f"data: {json.dumps(chunk)}\n\n" for chunk in _openai_chunks(reply, server.stream_usage or asked)]
-        return self._send(200, "".join([*events, "data: [DONE]\n\n"]), "text/event-stream")
+        reply = {"stream_usage": server.stream_usage} | server.reply(request)
+        if not (request.get("stream") or "stream" in self.path):
+            return self._send(200, _json_line(whole(reply, request)))
+        return self._send(200, b"".join(map(framed, events(reply, request))), "text/event-stream")
 
     def _send(self, status, body, kind="application/json"):
         self.send_response(status)
         self.send_header("content-type", kind)
-        self.send_header("content-length", str(len(body.encode())))
+        self.send_header("content-length", str(len(body)))
         self.end_headers()
-        self.wfile.write(body.encode())
-
-
-def _usage(output=OUTPUT, cached=0):
-    counts = {"prompt_tokens": INPUT, "completion_tokens": output, "total_tokens": INPUT + output}
-    return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
-
-
-def _openai_message(reply):
-    calls = [
-        {
-            "index": i,
-            "id": f"call_{uuid4().hex}",
-            "type": "function",
-            "function": {"name": name, "arguments": args},
-        }
-        for i, (name, args) in enumerate(reply.get("calls", ()))
-    ]
-    return {"role": "assistant", "content": reply.get("text")} | ({"tool_calls": calls} if calls else {})
-
-
-def _openai_body(reply):
-    choice = {"index": 0, "message": _openai_message(reply), "finish_reason": reply.get("finish", "stop")}
-    head = {"id": uuid4().hex, "object": "chat.completion", "created": 1, "model": "gpt-4o-2024-08-06"}
-    return head | {"choices": [choice], "usage": _usage(cached=reply.get("cached", 0))}
-
-
-def _openai_chunks(reply, usage):
-    head = {"id": uuid4().hex, "object": "chat.completion.chunk", "created": 1, "model": "gpt-4o-2024-08-06"}
-    parts = [(_openai_message(reply), None, 5), ({"content": " "}, None, 12), ({}, "stop", OUTPUT)]
-    for delta, finish, so_far in parts:
-        chunk = head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
-        yield chunk | ({"usage": _usage(so_far)} if usage == "running" else {})
-    if usage == "once":
-        yield head | {"choices": [], "usage": _usage()}
-
-
-def _anthropic_body(reply):
-    content = [{"type": "text", "text": reply["text"]}] if "text" in reply else []
-    content += [
-        {"type": "tool_use", "id": f"toolu_{uuid4().hex}", "name": name, "input": json.loads(args)}
-        for name, args in reply.get("calls", ())
-    ]
-    cached = reply.get("cached", 0)
-    usage = {"input_tokens": INPUT - cached, "output_tokens": OUTPUT, "cache_read_input_tokens": cached}
-    head = {"id": uuid4().hex, "type": "message", "role": "assistant", "model": "claude-sonnet-4-5"}
-    return head | {"content": content, "stop_reason": "end_turn", "usage": usage}
+        self.wfile.write(body)
 
 
 class Provider(ThreadingHTTPServer):
-    """`reply` gives a dict for each request: `text`, `calls` as pairs of name and JSON, `finish`, `cached`."""
+    """`requests` has the bodies that were accepted, and `faults` says why each other one was not.
+
+    `reply` gives a dict for each request, with any of these keys:
+
+    - `text`, and `calls` as pairs of a name and its arguments as text. `call_id` is the id of all of them.
+    - `finish`: the provider's own word for the ending. With `None`, a stream just stops.
+    - `thinking`: whether the model thinks first. `refusal` is OpenAI's, and `blocked` Gemini's reason for a prompt.
+    - `cached` input tokens, or the provider's whole `usage`. `first_usage` is that of Gemini's first chunk.
+    - `blocks`: more of Anthropic's content, and `use`: more fields of its tool uses.
+    - `fields`: more fields of OpenAI's chat completion.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
         self.requests = []
+        self.faults = []
         self.reply = lambda request: {"text": "Fine."}
         self.stream_usage = None
 
@@ -134,8 +106,36 @@ class Provider(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
-    def openai(self, **fields):
-        return ChatOpenAI(model="gpt-4o", base_url=self.url, api_key="unused", max_retries=0, **fields)
+    def script(self, *replies):
+        """Serve `replies` in turn from now on, and the last one for ever."""
+        first = len(self.requests) + 1
+        self.reply = lambda request: replies[min(len(self.requests) - first, len(replies) - 1)]
 
-    def anthropic(self):
-        return ChatAnthropic(model="claude-sonnet-4-5", base_url=self.url, api_key="unused", max_retries=0)
+    def openai(self, model="gpt-4o", **fields):
+        return ChatOpenAI(model=model, **{"base_url": self.url, "api_key": "unused", "max_retries": 0} | fields)
+
+    def responses(self, **fields):
+        return self.openai(use_responses_api=True, **fields)
+
+    def anthropic(self, **fields):
+        return ChatAnthropic(model="claude-sonnet-4-5", base_url=self.url, api_key="unused", max_retries=0, **fields)
+
+    def gemini(self, **fields):
+        from langchain_google_genai import ChatGoogleGenerativeAI
+
+        address = {"base_url": self.url, "api_key": "unused", "vertexai": False}
+        return ChatGoogleGenerativeAI(model="gemini-2.5-flash", max_retries=1, **address, **fields)
+
+    def bedrock(self, **fields):
+        import boto3
+        from langchain_aws import ChatBedrockConverse
+
+        keys = {"aws_access_key_id": "unused", "aws_secret_access_key": "unused"}
+        client = boto3.client("bedrock-runtime", "us-east-1", endpoint_url=self.url, **keys)
+        model = "us.anthropic.claude-sonnet-4-5-20250929-v1:0"
+        return ChatBedrockConverse(model=model, client=client, bedrock_client=client, **fields)
+
+    def ollama(self, model="deepseek-r1:8b", **fields):
+        from langchain_ollama import ChatOllama
+
+        return ChatOllama(model=model, base_url=self.url, **fields)

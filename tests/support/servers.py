@@ -1,4 +1,4 @@
-"""Throwaway Postgres and Redis servers on loopback, as context managers and as session fixtures."""
+"""Throwaway Postgres, PgBouncer and Redis servers on loopback, as context managers and as session fixtures."""
 
 import os
 import secrets
@@ -131,6 +131,47 @@ class PostgresServer(Server):
         return subprocess.run(command, check=False).returncode == 0
 
 
+class PgBouncer(Server):
+    """In transaction mode, in front of a running `PostgresServer`. Keyword arguments are PgBouncer settings."""
+
+    def __init__(self, postgres, **settings):
+        self.program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+        if not self.program:
+            raise ProgramMissing("PgBouncer is not installed (apt-get install pgbouncer)")
+        self.postgres, self.user = postgres, postgres.user
+        # Taking turns, the server connections make sure that a client's transactions do not stay on one of them.
+        defaults = {"pool_mode": "transaction", "server_round_robin": 1, "max_client_conn": 500}
+        self.settings = defaults | settings
+
+    @property
+    def url(self):
+        return self.in_front_of(self.postgres.url)
+
+    def in_front_of(self, url):
+        """The URL that reaches the same database through this pooler."""
+        return url.replace(f":{self.postgres.port}/", f":{self.port}/")
+
+    def new_database(self):
+        return self.in_front_of(self.postgres.new_database())
+
+    def prepare(self):
+        if self.user:
+            shutil.chown(self.directory, self.user)
+
+    def command(self):
+        listening = {"listen_addr": "127.0.0.1", "listen_port": self.port, "unix_socket_dir": ""}
+        # Idle connections to the many test databases would use up those that Postgres allows.
+        settings = {**listening, "auth_type": "any", "server_idle_timeout": 3, **self.settings}
+        lines = ["[databases]", f"* = host=127.0.0.1 port={self.postgres.port} user=postgres", "[pgbouncer]"]
+        lines += [f"{name} = {value}" for name, value in settings.items()]
+        (self.directory / "pgbouncer.ini").write_text("\n".join(lines) + "\n")
+        return [self.program, "pgbouncer.ini"]
+
+    def is_ready(self):
+        command = [self.postgres.programs / "pg_isready", "-q", "-d", self.url]
+        return subprocess.run(command, check=False).returncode == 0
+
+
 class RedisServer(Server):
     """Durable by default. Keyword arguments are Redis settings, with `_` for `-`."""
 
@@ -167,6 +208,12 @@ def server_or_skip(kind, **settings):
 @pytest.fixture(scope="session")
 def postgres_server():
     with server_or_skip(PostgresServer) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(postgres_server):
+    with server_or_skip(PgBouncer, postgres=postgres_server) as server:
         yield server
 
 

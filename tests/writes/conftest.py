@@ -1,8 +1,9 @@
 import pytest
 
-from langgraph_bounded import _clock, open_ledger
+from langgraph_bounded import open_ledger
+from langgraph_bounded._shared import clock as _clock
 
-from ..support.servers import postgres_server, redis_server  # noqa: F401
+from ..support.servers import pgbouncer, postgres_server, redis_server  # noqa: F401
 from .support import DURABLE_STORES, Shop
 from .worker import Bank, processes
 
@@ -14,6 +15,8 @@ def new_url(request, tmp_path):
     def make(store):
         if store == "postgres":
             return request.getfixturevalue("postgres_server").new_database()
+        if store == "pgbouncer":
+            return request.getfixturevalue("pgbouncer").new_database()
         if store == "redis":
             import redis
 
@@ -31,7 +34,7 @@ def url(request, new_url):
     return new_url(request.param)
 
 
-@pytest.fixture(params=["memory", *DURABLE_STORES])
+@pytest.fixture(params=["memory", *DURABLE_STORES, "pgbouncer"])
 def any_ledger(request, new_url):
     with open_ledger(new_url(request.param)) as ledger:
         yield ledger

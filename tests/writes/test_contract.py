@@ -33,6 +33,12 @@ class NeverExpires(MemoryLedger):
         return super().replace(row._replace(ttl=None), token, updated_at)
 
 
+class KeepsTheFirstTtl(MemoryLedger):
+    def replace(self, row, token, updated_at=None):
+        old = self.get(row.id)
+        return super().replace(row._replace(ttl=(old and old.ttl) or row.ttl), token, updated_at)
+
+
 class CutsResults(MemoryLedger):
     def replace(self, row, token, updated_at=None):
         return super().replace(row._replace(result=row.result[:65_535]), token, updated_at)
@@ -55,6 +61,7 @@ class HasNoClock(MemoryLedger):
         (IgnoresTheToken, "replace accepted a wrong token"),
         (IgnoresRenewals, "delete ignored updated_at"),
         (NeverExpires, "get returned an expired row"),
+        (KeepsTheFirstTtl, "only the latest ttl counts"),
         (CutsResults, "changed a long binary result"),
         (ListsEverything, "did not list exactly"),
         (HasNoClock, "read_at is not the time"),

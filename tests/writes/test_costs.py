@@ -19,7 +19,7 @@ from .relay import Relay
 from .support import Shop, eventually, guard
 
 
-@pytest.mark.parametrize("store", ["postgres", "redis"])
+@pytest.mark.parametrize("store", ["postgres", "pgbouncer", "redis"])
 def test_a_first_call_takes_two_round_trips_and_a_replay_one(new_url, store, mode):
     with Relay(new_url(store)) as relay, open_ledger(relay.url) as ledger:
         refunds = [Shop(ledger, mode).refund(lease=3600, ttl=ttl) for ttl in (None, 600)]

@@ -22,7 +22,8 @@ from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, StreamWriter, interrupt
 from typing_extensions import TypedDict
 
-from langgraph_bounded import KeyConflict, NotApplied, OutcomeUnknown, UsageError, _run, idempotent, retrying
+from langgraph_bounded import KeyConflict, NotApplied, OutcomeUnknown, UsageError, idempotent, retrying
+from langgraph_bounded._shared import context as _run
 
 from ..support.servers import free_port
 from .support import Shop, guard, on_thread, one_node

@@ -1,7 +1,8 @@
 """Which parameters the default `compare` leaves out."""
 
+from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, TypedDict
 
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
@@ -40,3 +41,43 @@ def test_a_parameter_that_only_has_an_injected_name_is_compared(ledger, mode, ot
     mode.call(deploy, "A1")
     with pytest.raises(KeyConflict):
         mode.call(deploy, "A1", **other)
+
+
+def test_a_text_hint_that_names_a_local_class_is_compared(ledger, mode):
+    @dataclass
+    class ToolRuntime:
+        version: int
+
+    class BaseStore(TypedDict):
+        city: str
+
+    for name, first, second in [
+        ("runtime", ToolRuntime(1), ToolRuntime(2)),
+        ("runtime", None, ToolRuntime(2)),
+        ("shop", BaseStore(city="Oslo"), BaseStore(city="Rome")),
+        ("many", [ToolRuntime(1)], [ToolRuntime(2)]),
+    ]:
+
+        @guard(ledger, f"{name} {first}")
+        @mode.node
+        def deploy(
+            order_id, runtime: "ToolRuntime | None" = None, shop: "BaseStore" = None, many: "list[ToolRuntime]" = ()
+        ):
+            return "deployed"
+
+        assert [mode.call(deploy, "A1", **{name: first}) for _ in range(2)] == ["deployed"] * 2
+        with pytest.raises(KeyConflict, match=name):
+            mode.call(deploy, "A1", **{name: second})
+
+
+def test_a_text_hint_that_names_langgraphs_class_is_still_injected(ledger, mode):
+    from langgraph.prebuilt import ToolRuntime
+    from langgraph.runtime import Runtime as Theirs
+
+    @guard(ledger)
+    @mode.node
+    def deploy(order_id, given: "ToolRuntime"):
+        return "deployed"
+
+    stand_ins = [Theirs(context=1), object(), None, ToolRuntime({}, None, {}, print, "call", None)]
+    assert {mode.call(deploy, "A1", runtime) for runtime in stand_ins} == {"deployed"}

@@ -1,10 +1,12 @@
 """URLs as people write them, and stores that are not what they should be."""
 
 import logging
+import re
 import sqlite3
 import subprocess
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
@@ -18,7 +20,8 @@ from langgraph_bounded.ledgers._open import open_existing_ledger
 from langgraph_bounded.testing import check_ledger
 
 from ..support.servers import RedisServer, free_port, server_or_skip
-from .support import events, guard
+from .relay import Relay
+from .support import events, eventually, guard
 
 PASSWORD = "hun@ter/2#se:cr?et"
 
@@ -140,7 +143,8 @@ def test_a_url_is_text(url):
 
 @pytest.mark.parametrize(("extra", "module"), [("postgres", "psycopg_pool"), ("redis", "redis")])
 def test_a_missing_extra_is_named(extra, module, monkeypatch):
-    monkeypatch.delitem(sys.modules, f"langgraph_bounded.ledgers._{extra}", raising=False)
+    for name in [name for name in sys.modules if name.startswith(f"langgraph_bounded.ledgers._{extra}")]:
+        monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, module, None)
     refusal(f"{extra}://127.0.0.1:{free_port()}", LedgerError, rf"langgraph-bounded\[{extra}\]")
 
@@ -205,3 +209,51 @@ def test_a_password_that_reads_as_a_host_and_options_is_refused_unshown(scheme):
         open_ledger(f"{scheme}://me:p@127.0.0.1:1?hunter=2@127.0.0.1:2/0")
     assert "hunter" not in str(raised.value)
     assert "127.0.0.1:1" not in str(raised.value)
+
+
+@pytest.mark.parametrize("state", ["without slots", "serving"])
+@pytest.mark.parametrize("opener", [open_ledger, open_existing_ledger])
+def test_a_redis_cluster_is_refused(state, opener):
+    settings = {"cluster_enabled": "yes", "cluster_port": free_port()}
+    with server_or_skip(RedisServer, **settings) as server, redis.Redis.from_url(server.url) as admin:
+        if state == "serving":
+            admin.execute_command("CLUSTER", "ADDSLOTS", *range(16384))
+            eventually(lambda: "ok" in str(admin.execute_command("CLUSTER", "INFO"))[:40])
+        for url in (server.url, server.url.replace("/0", "/1")):
+            refusal(url, LedgerError, "Redis Cluster", opener)
+        assert admin.dbsize() == 0
+
+
+@pytest.mark.parametrize(
+    "command", ["TIME", "SCRIPT", "EVAL", "EVALSHA", "GET", "SET", "GETRANGE", "DEL", "SADD", "SREM", "SMEMBERS"]
+)
+def test_a_redis_user_who_lacks_a_command_is_refused(new_url, command):
+    with redis.Redis.from_url(url := new_url("redis")) as admin:
+        admin.execute_command(f"ACL SETUSER app reset on nopass ~bounded:* +@all -{command}")
+        refusal(url.replace("//", "//app:any@"), LedgerError, rf"(?i)\b{command}\b")
+        assert admin.keys() == []
+
+
+def test_the_documented_redis_permissions_are_enough(new_url):
+    [rules] = re.findall(
+        r"ACL SETUSER app on >password (.*)", (Path(__file__).parents[2] / "docs/ledgers.md").read_text()
+    )
+    with redis.Redis.from_url(url := new_url("redis")) as admin:
+        admin.execute_command(f"ACL SETUSER app reset on >password {rules}")
+        with open_ledger(url.replace("//", "//app:password@")) as ledger:
+            assert admin.keys() == [b"bounded:format"]
+            check_ledger(ledger)
+
+
+def test_a_full_redis_still_opens_for_replays():
+    with server_or_skip(RedisServer) as server, redis.Redis.from_url(server.url) as admin:
+        assert are_one_ledger(server.url)
+        admin.config_set("maxmemory", 1)
+        assert are_one_ledger(server.url, f"{server.url}?max_connections=1")
+
+
+def test_redis_gets_no_more_connections_than_the_url_allows(new_url):
+    with Relay(new_url("redis"), latency=0.005) as relay, open_ledger(f"{relay.url}?max_connections=3") as ledger:
+        with ThreadPoolExecutor(20) as threads:
+            assert list(threads.map(guard(ledger)(lambda order_id: order_id), range(60))) == [*range(60)]
+        assert relay.connections == 3

@@ -76,7 +76,7 @@ def test_the_caller_gets_its_result_though_it_cannot_be_saved(server, shop, requ
         refund("A1")
 
 
-@pytest.mark.parametrize("store", ["postgres", "redis"])
+@pytest.mark.parametrize("store", ["postgres", "pgbouncer", "redis"])
 def test_a_lost_reply_changes_nothing(new_url, store, mode, caplog):
     with Relay(new_url(store)) as relay, open_ledger(relay.url) as ledger:
         shop = Shop(ledger, mode)
@@ -225,4 +225,4 @@ def test_an_abandoned_coroutine_stops_renewing(moment):
         loop.run_forever()
         loop.close()
         closed.set()
-        eventually(lambda: (gc.collect(), not ledger._threads.get()._leases and ledger.unknown())[1])
+        eventually(lambda: (gc.collect(), not ledger._renewer.get()._leases and ledger.unknown())[1])

@@ -1,5 +1,8 @@
 """A replay is the first result again: its types, but ids that fit the conversation that it joins."""
 
+import os
+import subprocess
+import sys
 from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -17,7 +20,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, Send
 from pydantic import BaseModel, Field, field_validator
 
-from langgraph_bounded import ResultUnavailable
+from langgraph_bounded import ResultUnavailable, open_ledger
 
 from .support import events, guard, on_thread, one_node
 
@@ -215,3 +218,45 @@ def test_a_replayed_tool_answers_the_current_call(ledger, mode, wrap):
     _, first, _, second = two_turns(mode, ToolNode([refund]), asking("c1"), asking("c2"))
     assert (first.tool_call_id, second.tool_call_id) == ("c1", "c2")
     assert (second.content, second.artifact) == ("paid in c1", (1, 2))
+
+
+REPLAY_OWN_CLASSES = """
+import sys
+from langgraph.checkpoint.serde import _msgpack
+from langgraph_bounded import ResultUnavailable, open_ledger
+from tests.writes.support import guard
+from tests.writes.test_results import RESULTS
+
+_msgpack.STRICT_MSGPACK_ENABLED |= sys.argv[2] == "refusing by default"
+with open_ledger(sys.argv[1]) as ledger:
+    try:
+        print(guard(ledger)(lambda order_id: "ran again")("A1") == RESULTS)
+    except ResultUnavailable:
+        print("unavailable")
+"""
+
+
+@pytest.mark.parametrize("langgraph", ["as it is", "refusing by default", "strict"])
+def test_own_classes_replay_without_a_warning_unless_strict_mode_is_on(new_url, langgraph):
+    with open_ledger(url := new_url("sqlite")) as ledger:
+        guard(ledger)(lambda order_id: RESULTS)("A1")
+    ran = subprocess.run(
+        [sys.executable, "-c", REPLAY_OWN_CLASSES, url, langgraph],
+        env=os.environ | ({"LANGGRAPH_STRICT_MSGPACK": "true"} if langgraph == "strict" else {}),
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    if langgraph == "strict":
+        assert (ran.stdout, "Blocked deserialization" in ran.stderr) == ("unavailable\n", True)
+    else:
+        assert (ran.stdout, ran.stderr) == ("True\n", "")
+
+
+def test_a_stored_name_that_has_become_a_function_is_not_called(ledger, mode, monkeypatch):
+    replay, _ = returning(ledger, mode, Parcel(1))
+    called = []
+    monkeypatch.setitem(globals(), "Parcel", lambda content: called.append(content))
+    with pytest.raises(ResultUnavailable):
+        replay()
+    assert called == []

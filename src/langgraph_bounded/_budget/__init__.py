@@ -1,1 +1,1 @@
-"""Limits, the tally, routers, metering and node factories."""
+"""Values and pure verdicts: the budget, its limits, the stored tally and the report."""

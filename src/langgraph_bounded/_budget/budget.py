@@ -2,31 +2,16 @@
 
 from __future__ import annotations
 
-import math
-import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from decimal import Decimal
 from typing import Any
 
 from .._errors import UsageError
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a whole number, not {type(value).__name__}")
-    if not math.isfinite(value) or value < least or value % 1:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value}")
-    return int(float(value))
-
-
-def amount(name: str, value: Any, unit: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real | Decimal):
-        raise TypeError(f"{name} must be a number of {unit}, not {type(value).__name__}")
-    if not math.isfinite(value) or value < 0:
-        raise ValueError(f"{name} must be a finite number of {unit}, 0 or more, not {value}")
-    return float(value)
+from .._shared.checks import amount, whole_number
+from .._shared.context import call_with_runtime
+from .quota import BaseQuota, checked_quotas
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,10 +19,15 @@ class Budget:
     """Limits to hold against what a run has spent. `None` turns a limit off.
 
     A budget keeps no count of its own, so one can serve any number of graphs, loops and threads.
+
+    Example:
+        ```python
+        budget = Budget(attempts=20, tokens=200_000, deadline=120, repeats=3)
+        ```
     """
 
     attempts: int | None = 50
-    """Rounds of one loop, the first included. The count restarts once the loop's router has let it out."""
+    """Rounds of one loop, the first included. The count restarts once the loop has been left."""
 
     deadline: float | timedelta | datetime | None = None
     """The run's working time, in seconds or as a `timedelta`, or an instant as an aware `datetime`.
@@ -61,9 +51,13 @@ class Budget:
     """
 
     reserve_steps: int = 1
-    """How many nodes run after the loop's exit. They are kept free under `recursion_limit`."""
+    """How many nodes run after the loop's exit. A bounded router keeps them free under `recursion_limit`."""
+
+    quotas: Sequence[BaseQuota] = ()
+    """Limits that last over many runs, each a `Quota`. `with_budget`, the middleware and `@bounded` hold them."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "quotas", checked_quotas(self.quotas))
         for name, least in (("attempts", 1), ("tokens", 0), ("tool_calls", 0), ("repeats", 1)):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, whole_number(name, value, least))
@@ -82,7 +76,10 @@ class Budget:
             object.__setattr__(self, "deadline", amount("deadline", self.deadline, "seconds"))
 
 
-BudgetSource = Budget | Callable[[Any], Budget]
+BudgetSource = Budget | Callable[[Any], Budget] | Callable[[Any, Any], Budget]
+
+# A budget function may call `remaining()`, which must not then ask that function for its budget.
+resolving: ContextVar[bool] = ContextVar("bounded_resolving", default=False)
 
 
 def checked_source(source: BudgetSource) -> BudgetSource:
@@ -94,7 +91,14 @@ def checked_source(source: BudgetSource) -> BudgetSource:
 
 
 def resolved(source: BudgetSource, state: Callable[[], Any]) -> Budget:
-    budget = source if isinstance(source, Budget) else source(state())
+    """The budget itself, or what the budget function gives for `state()`."""
+    if isinstance(source, Budget):
+        return source
+    token = resolving.set(True)
+    try:
+        budget = call_with_runtime(source, state())
+    finally:
+        resolving.reset(token)
     if not isinstance(budget, Budget):
         raise UsageError(
             f"The budget function returned {type(budget).__name__}. It must return a Budget, and not be async."

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import MISSING, asdict, dataclass, field, fields
 from typing import Any
 
 from langgraph.types import StateSnapshot
 
 from .._errors import BudgetExceeded, RunFailed, UsageError
+from .._shared.fields import field_of
 from .tally import KEY, SEVERITY, Outcome, Tally, fresh, opened
 
 MIXINS = "BoundedState (or BoundedPydanticState, or BoundedDataclassState)"
@@ -37,16 +38,43 @@ class NodeReport:
 
 
 @dataclass(frozen=True)
+class ModelReport:
+    """One model's part of a `Report`."""
+
+    calls: int
+    """The calls that it served."""
+    input_tokens: int
+    """What it was sent, `cached_tokens` included."""
+    output_tokens: int
+    """What it wrote, reasoning included."""
+    cached_tokens: int
+    """The input that was read from the provider's cache."""
+    cost: float
+    """In USD."""
+
+
+@dataclass(frozen=True)
 class Report:
-    """How a run ended, and what it spent. `dataclasses.asdict` gives it as plain data."""
+    """How a run ended, and what it spent. `dataclasses.asdict` gives it as plain data.
+
+    Example:
+        ```python
+        ended = report(result)
+        if ended.outcome != "completed":
+            print("No answer:", ended.reason, ended.detail)
+        ```
+    """
 
     outcome: Outcome
     """`"completed"`, `"limit_reached"`, `"failed"`, or `"running"` while a loop is open."""
     reason: str | None
-    """For a limit: `"attempts"`, `"deadline"`, `"tokens"`, `"cost"`, `"tool_calls"`, `"no_progress"` or
-    `"steps"`. For a failure: `"error"`, `"write_unknown"`, or the label of the `failed` exit."""
+    """For a limit: `"attempts"`, `"deadline"`, `"tokens"`, `"cost"`, `"tool_calls"`, `"no_progress"`,
+    `"steps"` or `"quota"`. For a failure: `"error"`, `"write_unknown"`, `"no_answer"`, or the label of the `failed`
+    exit."""
     detail: str | None
-    """The node that stopped the run with the type of its error, or the name of the unknown write."""
+    """More about the ending: the failed node and its error's type, the unknown write, the quota, the tool whose
+    sub-agent used up `attempts`, or why there is no answer. `"prompt"`: the history alone passes the limit.
+    `"length"` on a completed run: the answer's text was cut off."""
     attempts: int
     """The rounds of all loops."""
     tokens: int
@@ -65,6 +93,8 @@ class Report:
     """By the node that the router follows. A subgraph's loop is `"subgraph/node"`."""
     nodes: dict[str, NodeReport]
     """By metered node, named in the same way."""
+    models: dict[str, ModelReport] = field(default_factory=dict)
+    """By the name of the model that served the calls. What `spend` adds is in none of them."""
 
     def __str__(self) -> str:
         verdict = f"{self.outcome}: {self.reason}" if self.reason else self.outcome
@@ -99,7 +129,9 @@ def report_of(tally: Tally) -> Report:
         outcome, reason, detail = stop["outcome"], stop["reason"], stop["detail"]
     elif loops:
         worst = max(tally["loops"].values(), key=lambda loop: (SEVERITY[loop["outcome"]], loop["step"]))
-        outcome, reason = worst["outcome"], worst["reason"]
+        outcome, reason, detail = worst["outcome"], worst["reason"], worst.get("detail")
+    if outcome == "completed":
+        detail = detail or tally.get("detail")
     elsewhere: Mapping[str, Any] = tally.get("parent", {})
     return Report(
         outcome=outcome,
@@ -114,6 +146,7 @@ def report_of(tally: Tally) -> Report:
         unpriced=list(tally.get("unpriced", ())),
         loops=loops,
         nodes={name: NodeReport(**node) for name, node in tally.get("nodes", {}).items()},
+        models={name: ModelReport(**model) for name, model in tally.get("models", {}).items()},
     )
 
 
@@ -122,22 +155,26 @@ def as_question(asked: Report) -> dict[str, Any]:
     return asdict(asked)
 
 
-def _field(holder: Any, name: str) -> Any:
-    return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
+_PARTS = {"loops": LoopReport, "nodes": NodeReport, "models": ModelReport}
+_FIELDS = {field.name for field in fields(Report)}
+# A question that an earlier release stored lacks the fields that were added since, which all have defaults.
+_REQUIRED_FIELDS = {field.name for field in fields(Report) if field.default is field.default_factory is MISSING}
 
 
 def _from_question(source: Any) -> Report | None:
-    """An agent asks before its step is saved, and a subgraph before its parent's, so the question is newer."""
-    interrupts = _field(source, "__interrupt__") or _field(source, "interrupts") or ()
+    """The report in a pending "continue?". It is newer than the tally, which lacks the step that is asking."""
+    interrupts = field_of(source, "__interrupt__") or field_of(source, "interrupts") or ()
     if isinstance(interrupts, Mapping):
         # A thread from LangGraph's server lists them by task.
         interrupts = [interrupt for of_task in interrupts.values() for interrupt in of_task]
     for interrupt in interrupts:
-        asked = _field(interrupt, "value")
-        if isinstance(asked, dict) and asked.keys() == {field.name for field in fields(Report)}:
-            loops = {name: LoopReport(**loop) for name, loop in asked["loops"].items()}
-            nodes = {name: NodeReport(**node) for name, node in asked["nodes"].items()}
-            return replace(Report(**asked), loops=loops, nodes=nodes)
+        asked = field_of(interrupt, "value")
+        if isinstance(asked, dict) and _REQUIRED_FIELDS <= asked.keys() <= _FIELDS:
+            parts: dict[str, Any] = {
+                part: {name: kind(**values) for name, values in asked.get(part, {}).items()}
+                for part, kind in _PARTS.items()
+            }
+            return Report(**(asked | parts))
     return None
 
 
@@ -154,16 +191,23 @@ def report(state_or_snapshot: Any) -> Report:
 
     Raises:
         UsageError: The state has no tally, or one of a newer format.
+
+    Example:
+        ```python
+        print(report(graph.invoke(question)))
+        # limit_reached: attempts, after 5 attempts, 18,900 tokens, 12.4 s
+        ```
     """
     source = state_or_snapshot
     if isinstance(source, StateSnapshot) and not source.values:
         raise UsageError("This thread has no state to report on. Check its thread_id.")
     # A snapshot has `values`, and the result of `invoke(..., version="v2")` has `value`.
-    state = next(filter(_holds_tally, (source, _field(source, "values"), _field(source, "value"))), None)
+    state = next(filter(_holds_tally, (source, field_of(source, "values"), field_of(source, "value"))), None)
     if state is None:
         raise UsageError(
-            f"There is no tally in this {type(source).__name__}. Let the graph's state, and its output_schema "
-            f"if it has one, inherit from {MIXINS}, or give the agent a BoundedMiddleware."
+            f"There is no tally in this {type(source).__name__}. Run the copy that with_budget(graph, budget) returns, "
+            "or give the agent a BoundedMiddleware, or let the graph's state, and its output_schema if it has one, "
+            f"inherit from {MIXINS}. An @entrypoint has no state: its figures are in the run_end log record."
         )
-    stored = _field(state, KEY)
+    stored = field_of(state, KEY)
     return _from_question(source) or report_of(fresh() if stored == {} else opened(stored))

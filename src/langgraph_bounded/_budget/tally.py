@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypedDict, cast
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, cast
 
 from .._errors import UsageError
 
@@ -24,6 +24,8 @@ class Stop(TypedDict):
     outcome: Outcome
     reason: str
     detail: str | None
+    # Which of the `with_budget` calls around the task has stopped its run, counted from the outermost.
+    net: NotRequired[int]
 
 
 class NodeRecord(TypedDict):
@@ -31,11 +33,84 @@ class NodeRecord(TypedDict):
     cost: float
 
 
+class ModelRecord(TypedDict):
+    calls: int
+    input_tokens: int
+    output_tokens: int
+    cached_tokens: int
+    cost: float
+
+
+# The tally stores the next five as lists. `Totals(*tally["grant"])` reads one, and `list(totals)` writes it.
+
+
+class Amount(NamedTuple):
+    """Tokens and their cost."""
+
+    tokens: float = 0
+    cost: float = 0.0
+
+    def plus(self, other: Amount) -> Amount:
+        return Amount(self.tokens + other.tokens, self.cost + other.cost)
+
+    def times(self, factor: float) -> Amount:
+        return Amount(self.tokens * factor, self.cost * factor)
+
+    def beyond(self, other: Amount) -> Amount:
+        """What is left of this after `other`, and at least nothing."""
+        return Amount(max(0, self.tokens - other.tokens), max(0.0, self.cost - other.cost))
+
+    def at_most(self, other: Amount) -> Amount:
+        return Amount(min(self.tokens, other.tokens), min(self.cost, other.cost))
+
+
+class Totals(NamedTuple):
+    """What a whole run has spent, subgraphs and running tasks included."""
+
+    tokens: int
+    cost: float
+    tool_calls: int
+    seconds: float
+
+    def since(self, earlier: Totals | None) -> Totals:
+        return Totals(*map(operator.sub, self, earlier)) if earlier else self
+
+
+class Odometer(NamedTuple):
+    """What a graph had spent at the end of a round. The next round's size is the difference."""
+
+    tokens: float = 0
+    cost: float = 0.0
+    metered: float = 0
+    """How often something had been metered."""
+
+    @property
+    def amount(self) -> Amount:
+        return Amount(self.tokens, self.cost)
+
+
+class CountedBatch(NamedTuple):
+    """A reply's tool calls, as they were added to `tool_calls`."""
+
+    key: str = ""
+    size: int = 0
+
+
+class LastCall(NamedTuple):
+    """A node's latest model call."""
+
+    prompt: int = 0
+    """The estimated tokens of the text that it was sent."""
+    tokens: int = 0
+    cost: float = 0.0
+
+
 class LoopRecord(TypedDict, total=False):
-    """A loop as its router last saw it. A subgraph's loop has only the first four fields, and `next`."""
+    """A loop as its router last saw it. A loop without a router here, such as a subgraph's, has the first five."""
 
     outcome: Outcome
     reason: str | None
+    detail: str
     rounds: int
     step: int
     # Rounds since the loop was entered, and whether the next one adds to them.
@@ -44,7 +119,7 @@ class LoopRecord(TypedDict, total=False):
     # The most steps that a round has taken, and the nodes where the next one begins.
     length: int
     next: list[str]
-    # This graph's tokens, cost and metered calls then, and the tokens and cost of the round that had ended.
+    # The `Odometer` then, and the `Amount` of the round that had ended.
     mark: list[float]
     last: list[float]
     # For `repeats`: the batch last watched, the latest digests, and the streak for each length of cycle.
@@ -53,15 +128,34 @@ class LoopRecord(TypedDict, total=False):
     streaks: list[int]
 
 
+class Walk(TypedDict, total=False):
+    """What `with_budget` knows of a graph's loops. A trail gives each of some nodes its first step and its count."""
+
+    # The trail of each node that waits to run, and that of a node of the last step.
+    waiting: dict[str, dict[str, list[int]]]
+    last: dict[str, list[int]]
+    # For each node on a trail: `mark` and what `repeats` needs, from its last entry.
+    visits: dict[str, LoopRecord]
+    # The keys of the last batches of tool calls that were let through, one for each history.
+    batches: list[str]
+    # The node that wrote the last unfinished reply.
+    replier: str
+    # After a stop with `on_exhausted`: the nodes that have run since.
+    way_out: list[str]
+    # The `Totals` when its own budget was last granted.
+    grant: list[Any]
+
+
 class Parent(TypedDict):
     """In a subgraph's tally: whose task it runs in, and what the rest of the run has spent."""
 
     task: str
     run: str
     attempts: int
-    tokens: int
-    cost: float
-    tool_calls: int
+    # The `COUNTERS`, from the subgraph's first step on.
+    tokens: NotRequired[int]
+    cost: NotRequired[float]
+    tool_calls: NotRequired[int]
 
 
 class Tally(TypedDict, total=False):
@@ -79,18 +173,39 @@ class Tally(TypedDict, total=False):
     estimated: bool
     unpriced: list[str]
     nodes: dict[str, NodeRecord]
+    models: dict[str, ModelRecord]
     loops: dict[str, LoopRecord]
-    # The last batch of tool calls that was counted: its key and size.
+    # The `LastCall` of each node whose calls are admitted.
+    last_calls: dict[str, list[Any]]
+    # Under quotas: the `Amount` of the run's last model call, and by node the names of the quotas that it has held.
+    last_spend: list[float]
+    quotas: dict[str, list[str]]
+    # The latest `CountedBatch`.
     batch: list[Any]
     stop: Stop
     # The nodes whose failure was recorded.
     handled: list[str]
-    # The run's tokens, cost, tool calls and seconds when a person last granted the budget again.
-    grant: list[float]
+    # The `Totals` when a person last granted the budget again.
+    grant: list[Any]
+    # The last step that wrote a reply which was unfinished or cut off.
+    unfinished_at: int
+    # What an agent would end without, if it ended now.
+    owed: str | None
+    # The kinds of warning that the model has been given.
+    warned: list[str]
+    # The guarded writes that are running or unknown: their names, by id.
+    open_writes: dict[str, str]
+    # The report's detail for a completed run that no router has judged.
+    detail: str
+    walk: Walk
 
 
-_SPEND = ("tokens", "cost", "metered", "estimated", "unpriced", "nodes")
-_SHARED = ("batch", "stop", "grant")
+# The counts that are added up over a whole run, and that a subgraph's `Parent` has too.
+COUNTERS = ("tokens", "cost", "tool_calls")
+# What still counts if a task runs again.
+_SPEND = ("tokens", "cost", "metered", "estimated", "unpriced", "nodes", "models", "last_spend")
+# What a subgraph takes over from its parent, and hands back.
+_SHARED = ("batch", "stop", "grant", "warned")
 
 
 def fresh() -> Tally:
@@ -98,6 +213,7 @@ def fresh() -> Tally:
 
 
 def opened(stored: object) -> Tally:
+    """`stored` as a tally, or an error if it is none that this release reads."""
     version = stored.get("version") if isinstance(stored, Mapping) else None
     if version == VERSION:
         return cast("Tally", stored)
@@ -117,24 +233,26 @@ def _only(tally: Tally, fields: tuple[str, ...]) -> Tally:
 
 
 def spend_of(entry: Tally) -> Tally:
-    """What stays true of a task that will run again."""
-    return _only(entry, _SPEND)
+    """The part of an entry that still counts if its task runs again: what it spent."""
+    return _only(entry, (*_SPEND, "last_calls"))
 
 
 def shared_part(tally: Tally) -> Tally:
-    """What a subgraph takes over from its parent, and hands back."""
     return _only(tally, _SHARED)
 
 
 def worse_stop(first: Stop | None, second: Stop) -> Stop:
-    return first if first and SEVERITY[first["outcome"]] >= SEVERITY[second["outcome"]] else second
+    """The stop with the worse outcome. In a tie it is the one that `with_budget` made, or else the first."""
+    return max(first or second, second, key=lambda stop: (SEVERITY[stop["outcome"]], "net" in stop))
 
 
-def _nodes_added(nodes: dict[str, NodeRecord], more: dict[str, NodeRecord]) -> dict[str, NodeRecord]:
-    result = nodes | more
-    for name in nodes.keys() & more:
-        had, spent = nodes[name], more[name]
-        result[name] = {"tokens": had["tokens"] + spent["tokens"], "cost": had["cost"] + spent["cost"]}
+def _records_added(records: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
+    result = records | more
+    for name in records.keys() & more:
+        record = more[name]
+        result[name] = dict(
+            zip(record, map(operator.add, record.values(), map(records[name].get, record)), strict=True)
+        )
     return result
 
 
@@ -142,13 +260,15 @@ def _union(names: list[str], more: list[str]) -> list[str]:
     return sorted({*names, *more})
 
 
-# How a field of an entry joins one that is there. `loops`, `stop` and `grant` depend on whose it is.
+# How a field of an entry joins one that is there. A field that is not here is dropped, but for `loops`, `stop` and
+# `grant`, which `combined` and `applied` each join in their own way.
 _JOIN: dict[str, Callable[[Any, Any], Any]] = {
-    **dict.fromkeys(("tokens", "cost", "tool_calls", "metered"), operator.add),
+    **dict.fromkeys((*COUNTERS, "metered"), operator.add),
     **dict.fromkeys(("seconds", "estimated"), max),
-    **dict.fromkeys(("unpriced", "handled"), _union),
-    "nodes": _nodes_added,
-    "batch": lambda earlier, later: later,
+    **dict.fromkeys(("unpriced", "handled", "warned"), _union),
+    **dict.fromkeys(("nodes", "models"), _records_added),
+    **dict.fromkeys(("batch", "owed", "last_spend"), lambda earlier, later: later),
+    **dict.fromkeys(("last_calls", "quotas"), operator.or_),
 }
 
 
@@ -160,9 +280,22 @@ def _added(tally: Tally, entry: Tally) -> Tally:
     return cast("Tally", result)
 
 
+def has_router(loop: LoopRecord) -> bool:
+    """Whether a router of this graph wrote the record. That of a subgraph's loop, or `with_budget`'s, has no count."""
+    return "count" in loop
+
+
+def attempts_used(loop: LoopRecord) -> int:
+    """The rounds that count against `attempts`. There are none once the loop has been left."""
+    return loop["count"] if loop.get("open") else 0
+
+
 def _side_by_side(first: LoopRecord, second: LoopRecord) -> LoopRecord:
+    """What two tasks of one step say of the same loop, as one record."""
     worse = max(second, first, key=lambda record: SEVERITY[record["outcome"]]).copy()
-    if "count" not in worse:
+    if has_router(first) != has_router(second):  # A router's own record is worth more than `with_budget`'s.
+        return first if has_router(first) else second
+    if not has_router(worse):
         worse["rounds"] = first["rounds"] + second["rounds"]
         return worse
     # Parallel tasks are one round, and while any of them goes round the count must not restart.
@@ -185,7 +318,8 @@ def combined(first: Tally, second: Tally) -> Tally:
     return result
 
 
-def _granted(tally: Tally, grant: list[float]) -> None:
+def _apply_grant(tally: Tally, grant: list[float]) -> None:
+    """Store the grant, and lift the stops that it answers."""
     tally["grant"] = grant
     tally.pop("handled", None)
     if (stop := tally.get("stop")) and stop["outcome"] == "limit_reached":
@@ -200,14 +334,14 @@ def _granted(tally: Tally, grant: list[float]) -> None:
 def reopened(record: LoopRecord) -> LoopRecord:
     """The loop after a grant, with nothing used of its attempts."""
     record = record | {"outcome": "running", "reason": None}
-    return record | {"count": 0, "open": False, "next": []} if "count" in record else record
+    return record | {"count": 0, "open": False, "next": []} if has_router(record) else record
 
 
 def applied(tally: Tally, entry: Tally) -> Tally:
-    """The tally after a step whose tasks added up to `entry`."""
+    """The tally after a step whose tasks' entries add up to `entry`."""
     result = _added(tally, entry)
     if "grant" in entry and entry["grant"] != tally.get("grant"):
-        _granted(result, entry["grant"])
+        _apply_grant(result, entry["grant"])
     if "loops" in entry:
         loops = result["loops"] = dict(result.get("loops", ()))
         for name, record in entry["loops"].items():
@@ -219,16 +353,13 @@ def applied(tally: Tally, entry: Tally) -> Tally:
 
 def as_entry(subgraph: Tally, node: str, step: int) -> Tally:
     """What a subgraph's own tally adds to its parent's, under the name of the node that ran it."""
-    entry = _only(subgraph, (*_SPEND, *_SHARED, "tool_calls", "seconds"))
+    entry = _only(subgraph, (*_SPEND, *_SHARED, *COUNTERS, "seconds"))
     if "nodes" in subgraph:
         entry["nodes"] = {f"{node}/{name}": record for name, record in subgraph["nodes"].items()}
-    entry["loops"] = {
-        f"{node}/{name}": {
-            "outcome": loop["outcome"],
-            "reason": loop["reason"],
-            "rounds": loop["rounds"],
-            "step": step,
-        }
-        for name, loop in subgraph.get("loops", {}).items()
-    }
+    entry["loops"] = {f"{node}/{name}": _verdict_of(loop, step) for name, loop in subgraph.get("loops", {}).items()}
     return entry
+
+
+def _verdict_of(loop: LoopRecord, step: int) -> LoopRecord:
+    verdict: LoopRecord = {"outcome": loop["outcome"], "reason": loop["reason"], "rounds": loop["rounds"], "step": step}
+    return verdict | {"detail": loop["detail"]} if "detail" in loop else verdict

@@ -1,3 +1,5 @@
+"""Caching: `@cached`, keys for LangGraph's own cache, and a cache with a size."""
+
 from .decorator import cached
 from .evicting import EvictingCache
 from .policy import cache_key, cache_policy

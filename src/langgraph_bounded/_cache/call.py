@@ -1,57 +1,85 @@
-"""One call of a `@cached` function: its key, what is stored for it, and whether an entry answers it."""
+"""One call of a `@cached` function: its key, the entry that is stored for it, and whether an entry answers it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any, TypedDict
+from collections.abc import Callable, Iterable
+from typing import Any, NotRequired, TypedDict
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from .. import _clock
-from .._arguments import MISSING, Arguments
 from .._errors import UsageError
-from .._replay import Message, message_ids, messages_in, open_calls, paired_calls, refreshed
+from .._history.fresh_ids import message_ids, messages_in, open_calls, paired_calls, refreshed
+from .._history.unfinished import why_unfinished
+from .._shared import clock
+from .._shared.arguments import MISSING, Arguments
+from .._shared.fields import field_of, fields_of
 from .keys import Key, make_key
-from .state import fields_of, is_copy, is_own, updates_in, with_own_payloads, without_own_keys
+from .state import (
+    has_commands,
+    is_copy,
+    updates_in,
+    with_library_keys_in_sends,
+    without_library_keys,
+    without_library_updates,
+)
 
 _SCALARS = (str, bytes, int, float, type(None), tuple, frozenset)
 
 
-class Entry(TypedDict):
-    """A stored result, and how it refers to its input. All but `result` is plain data."""
+class CacheEntry(TypedDict):
+    """A stored result, and how it refers to the input that it was computed from."""
 
     result: Any
     stored_at: float
     echoed: list[str]
-    """Fields outside the key that the result hands back. It answers only where they are the same."""
+    """The fields of the state that are not in the key, but that the result hands back. A hit needs them equal too."""
     digest: str
-    """Of the key's fields and the echoed ones."""
+    """The digest of the key's fields and the echoed ones together."""
     messages: dict[str, int]
-    """The result's messages that came from the input: for each id, its position there."""
+    """For the id of each message that the result took from the input, its position among the input's messages."""
     kept_ids: list[str]
-    """The same for messages in the form of dicts, whose ids count in the key."""
+    """The ids of such messages that are dicts. They count in the key, so they are the same at a hit."""
     call_ids: list[str]
+    """The ids of the input's tool calls, in order."""
     open_calls: dict[str, str] | None
-    """The tool calls that were waiting in the state, if the result answers one that the key lacks."""
+    """The tool calls that were waiting in the state, if the result answers one that is not in the key."""
+    instance: NotRequired[Callable[[], object]]
+    """Keeps a method's object alive. Its `id` is in the key, and must not pass to another object."""
 
 
-class Call:
-    """Made before the function runs, which may change its arguments."""
+class CachedCall:
+    """What one call was given. It is read before the function runs, because the function may change its arguments.
 
-    def __init__(self, arguments: Arguments, values: dict[str, Any], state: object, context: object) -> None:
+    Args:
+        arguments: All the arguments.
+        values: Those that make the key, by name.
+        state: The first argument, unless it is itself in `values`.
+        context: What else belongs in the key, such as the scope.
+        instance: The object whose method this is, if it has results of its own.
+        is_node: Whether the result is an update to a graph's state, and not a tool's or a helper's data.
+    """
+
+    def __init__(
+        self,
+        arguments: Arguments,
+        values: dict[str, Any],
+        *,
+        state: object,
+        context: list[object],
+        instance: object,
+        is_node: bool,
+    ) -> None:
         self._tool_call_id = arguments.tool_call_id() or arguments.sent_tool_call_id()
         self._values = values
         self._state = state
-        self._context = context
+        self._context = [*context, None if instance is None else id(instance)]
+        self._instance = instance
+        self._is_node = is_node
         fields = dict(fields_of(state))
         for name, given in arguments.injected_states().items():
             if name not in values:
                 fields.update(fields_of(given) or {name: given})
-        self._others = {
-            name: value
-            for name, value in fields.items()
-            if isinstance(name, str) and name not in values and not is_own(name)
-        }
+        self._unkeyed = {name: value for name, value in fields.items() if isinstance(name, str) and name not in values}
         self._keyed_fields = values.keys() & fields.keys()
         self.key = self._key(())
 
@@ -59,21 +87,25 @@ class Call:
         return make_key(self._context, self._keyed(echoed).items(), list_messages=True)
 
     def _keyed(self, echoed: Iterable[str]) -> dict[str, Any]:
-        return self._values | {name: self._others[name] for name in echoed}
+        return self._values | {name: self._unkeyed[name] for name in echoed}
 
-    def entry(self, result: object, frozen: object) -> Entry:
+    def entry(self, result: object, freeze: Callable[[object], Any]) -> CacheEntry:
+        """What to store for `result`, which the function returned for this call."""
+        is_update = self._is_node or has_commands(result)
+        if is_update:
+            result = with_library_keys_in_sends(without_library_updates(result), None)
         messages = messages_in(result)
         ids = set(message_ids(result))
-        echoed = self._echoed(result, ids)
+        echoed = self._echoed(result, ids, is_update)
         key = self._key(echoed) if echoed else self.key
         positions = {m.id: position for position, m in enumerate(key.messages) if m.id and m.id in ids}
         has_dicts = any(isinstance(message, dict) for message in messages)
         keyed = self._keyed(echoed) if has_dicts else {}
-        answers = {_field(message, "tool_call_id") for message in messages} - {None, *key.call_ids}
+        answers = {field_of(message, "tool_call_id") for message in messages} - {None, *key.call_ids}
         waiting = open_calls(self._state) if answers and not self._tool_call_id else {}
-        return Entry(
-            result=frozen,
-            stored_at=_clock.now(),
+        entry = CacheEntry(
+            result=freeze(result),
+            stored_at=clock.now(),
             echoed=echoed,
             digest=key.digest,
             messages=positions,
@@ -81,23 +113,31 @@ class Call:
             call_ids=key.call_ids if messages else [],
             open_calls=waiting if answers.intersection(waiting) else None,
         )
+        if (instance := self._instance) is not None:
+            entry["instance"] = lambda: instance  # The cache does not copy a function.
+        return entry
 
-    def _echoed(self, result: object, ids: set[str]) -> list[str]:
-        """Replaying `{**state, "answer": ...}` would hand one caller's other fields to the next."""
-        echoed = {name for name, value in self._others.items() if ids and ids & set(message_ids({name: value}))}
+    def _echoed(self, result: object, ids: set[str], is_update: bool) -> list[str]:
+        """The fields outside the key that `result` hands back.
+
+        Without this, a hit on `{**state, "answer": ...}` would give one caller's other fields to the next.
+        """
+        unkeyed = without_library_keys(self._unkeyed) if is_update else self._unkeyed
+        echoed = {name for name, value in unkeyed.items() if ids and ids & set(message_ids({name: value}))}
+        required = without_library_keys(unkeyed).keys() | self._keyed_fields
         for update in updates_in(result):
-            is_whole_state = self._others.keys() <= update.keys() and self._keyed_fields <= update.keys()
-            for name, value in self._others.items():
-                if is_whole_state:
-                    is_echo = is_copy(update[name], value)
-                else:  # That a number or a text is the same object proves nothing.
+            has_every_field = required <= update.keys()
+            for name, value in unkeyed.items():
+                if has_every_field:
+                    is_echo = name in update and is_copy(update[name], value)
+                else:  # Python shares equal numbers and texts, so being the same object says nothing about those.
                     is_echo = update.get(name, MISSING) is value and not isinstance(value, _SCALARS)
                 if is_echo:
                     echoed.add(name)
         return sorted(echoed)
 
-    def replay(self, entry: Entry, result: Any) -> Any:
-        """`result`, a copy from `entry`, fitted to this call. `MISSING` if it does not answer this call."""
+    def replay(self, entry: CacheEntry, result: Any) -> Any:
+        """Fit `result`, a copy of the one in `entry`, to this call. It gives `MISSING` if the entry does not apply."""
         try:
             key = self._key(entry["echoed"]) if entry["echoed"] else self.key
         except (KeyError, UsageError):
@@ -116,26 +156,17 @@ class Call:
         for message in messages_in(result):
             if isinstance(message, BaseMessage):
                 _reset_metadata(message, originals.get(message.id or ""))
-        return with_own_payloads(refreshed(result, self._tool_call_id, ids), self._state)
-
-
-def key_values(arguments: Arguments, names: Iterable[str], states: frozenset[str]) -> dict[str, Any]:
-    """The named values. `states` are the parameters that hold a whole state."""
-    values = {name: arguments.require(name) for name in names}
-    return {name: without_own_keys(value) if name in states else value for name, value in values.items()}
+        return with_library_keys_in_sends(refreshed(result, self._tool_call_id, ids), self._state)
 
 
 def is_failure(result: object) -> bool:
-    """Whether `result` reports an error to the model in place of raising it."""
+    """Whether `result` ends in a tool's error, or its last reply is unfinished. Another call may do better."""
     messages = messages_in(result)
-    latest = []
-    while messages and _field(messages[-1], "tool_call_id"):  # Earlier ones are history, passed through.
-        latest.append(messages.pop())
-    return any(_field(message, "status") == "error" for message in latest)
-
-
-def _field(message: Message, name: str) -> Any:
-    return message.get(name) if isinstance(message, Mapping) else getattr(message, name, None)
+    while messages and field_of(messages[-1], "tool_call_id"):  # Tool results before these are history.
+        if field_of(messages.pop(), "status") == "error":
+            return True
+    reply = next((message for message in reversed(messages) if isinstance(message, AIMessage)), None)
+    return reply is not None and why_unfinished(reply) is not None
 
 
 def _reset_metadata(message: BaseMessage, original: BaseMessage | None) -> None:

@@ -1,24 +1,34 @@
-"""`@cached`: a cache inside the node."""
+"""`@cached`: a cache inside a node or a tool."""
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Callable, Generator
+import asyncio
+import logging
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 from langchain_core.runnables import Runnable
 from langgraph.cache.base import BaseCache
 
-from .._arguments import Scope, check_scope
-from .._wraps import looking_like
+from .._langgraph.task import has_resumed_interrupt
+from .._shared import clock
+from .._shared.arguments import MISSING, Parameters, Scope, check_scope, scope_of
+from .._shared.callables import is_async, is_generator, looking_like, name_of
+from .._shared.context import watching_stops
+from .._shared.fields import fields_of
+from .._shared.log import log_event
+from .call import CachedCall, CacheEntry, is_failure
 from .evicting import EvictingCache
-from .memo import Memo, Step
-from .settings import field_names, ttl_seconds
-from .shelf import Shelf, check_cache
+from .lookups import joining
+from .policy import field_names, ttl_seconds
+from .state import without_library_keys
+from .storage import Storage, check_cache
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# It is part of each key, so that releases that store entries differently can share one cache.
+_ENTRY_FORMAT = 2
 
 
 def cached(
@@ -33,7 +43,7 @@ def cached(
 
     The router after the node still runs. A hit is a copy, costs no tokens, and its messages have fresh
     ids. Concurrent misses in one process compute once. An error, an interrupt, the answer to an
-    interrupt and a result that a budget cut short are never stored.
+    interrupt, an unfinished reply and a result that a budget cut short are never stored.
 
     Args:
         field: What the result depends on: a parameter, else a field of the first argument.
@@ -58,28 +68,17 @@ def cached(
     _check_sharing(cache, name)
 
     def decorate(function: F) -> F:
-        is_async = _is_async(function)
-        label = name or _name_of(function)
-        memo = Memo(
-            function,
-            names,
-            shelf=Shelf(EvictingCache() if cache is None else cache, label, seconds),
-            name=label,
-            scope=audience,
-            ttl=seconds,
-            is_async=is_async,
-            is_shared=cache is not None,
-        )
+        _check_function(function)
+        storage = Storage(EvictingCache() if cache is None else cache, name or name_of(function), seconds)
+        cached_function = _CachedFunction(function, names, storage, audience, is_shared=cache is not None)
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return _take(memo.steps(args, kwargs))
+            return cached_function.call(args, kwargs)
 
         async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
-            return await _atake(memo.steps(args, kwargs))
+            return await cached_function.acall(args, kwargs)
 
-        shell = async_wrapper if is_async else wrapper
-        shell.__name__ = _name_of(function)  # For a partial or an object, which have none to copy.
-        return cast("F", looking_like(function, shell))
+        return cast("F", looking_like(function, async_wrapper if is_async(function) else wrapper))
 
     return decorate
 
@@ -95,13 +94,7 @@ def _check_sharing(cache: object, name: object) -> None:
             raise ValueError('A shared cache needs a name to keep functions apart: @cached(..., name="search")')
 
 
-def _name_of(function: object) -> str:
-    named = function.func if isinstance(function, functools.partial) else function
-    return getattr(named, "__name__", type(named).__name__)
-
-
-def _is_async(function: object) -> bool:
-    """Also refuses what cannot be cached."""
+def _check_function(function: object) -> None:
     if isinstance(function, Runnable | staticmethod | classmethod) or not callable(function):
         raise TypeError(
             f"@cached takes a function, not a {type(function).__name__}. Put it above the def and "
@@ -112,36 +105,102 @@ def _is_async(function: object) -> bool:
             "A hit would replay the route and skip the budget. Put @cached under @bounded_command, or on "
             "the node before the router."
         )
-    forms = (function, type(function).__call__)
-    if any(inspect.isgeneratorfunction(form) or inspect.isasyncgenfunction(form) for form in forms):
+    if is_generator(function):
         raise TypeError("@cached cannot store a generator. Return a list.")
-    return any(map(inspect.iscoroutinefunction, forms))
 
 
-def _take(steps: Generator[Step, Any, Any]) -> Any:
-    advance: Callable[[], Step] = steps.__next__
-    while True:
-        try:
-            step = advance()
-        except StopIteration as end:
-            return end.value
-        try:
-            advance = functools.partial(steps.send, step.take())
-        except StopIteration:  # Thrown into a generator, it would become a RuntimeError.
-            steps.close()
-            raise
-        except BaseException as error:
-            advance = functools.partial(steps.throw, error)
+class _CachedFunction:
+    """One decorated function. `call` and `acall` are the same but for their awaits."""
 
+    def __init__(
+        self, function: Callable[..., Any], fields: tuple[str, ...], storage: Storage, scope: Scope, *, is_shared: bool
+    ) -> None:
+        self._function = function
+        self._parameters = Parameters(function)
+        for field in fields:
+            self._parameters.check(field, "@cached")
+        self._fields = fields
+        self._storage = storage
+        self._scope = scope
+        self._is_per_instance = self._parameters.receiver is not None and not is_shared
 
-async def _atake(steps: Generator[Step, Any, Any]) -> Any:
-    advance: Callable[[], Step] = steps.__next__
-    while True:
-        try:
-            step = advance()
-        except StopIteration as end:
-            return end.value
-        try:
-            advance = functools.partial(steps.send, await step.atake())
-        except BaseException as error:
-            advance = functools.partial(steps.throw, error)
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = self._read_call(args, kwargs)
+        while True:
+            # A sync caller never waits for an async one, whose event loop it might be blocking.
+            with joining((self._storage.identity, call.key.digest, "sync")) as (lookup, is_leader):
+                if is_leader:
+                    lookup.entry = self._storage.get(call.key.digest)
+                elif not lookup.succeeded.result():
+                    continue  # The leader raised. One of those who waited leads next.
+                if (result := self._hit(call, lookup.entry)) is not MISSING:
+                    return result
+                with watching_stops() as stops:
+                    result = self._function(*args, **kwargs)
+                entry = self._entry(call, result, stops)
+                if is_leader:
+                    lookup.entry = entry
+                if entry:
+                    self._storage.set(call.key.digest, entry)
+                return result
+
+    async def acall(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = self._read_call(args, kwargs)
+        while True:
+            with joining((self._storage.identity, call.key.digest, "async")) as (lookup, is_leader):
+                if is_leader:
+                    lookup.entry = await self._storage.aget(call.key.digest)
+                elif not await asyncio.wrap_future(lookup.succeeded):
+                    continue
+                if (result := self._hit(call, lookup.entry)) is not MISSING:
+                    return result
+                with watching_stops() as stops:
+                    result = await self._function(*args, **kwargs)
+                entry = self._entry(call, result, stops)
+                if is_leader:
+                    lookup.entry = entry
+                if entry:
+                    await self._storage.aset(call.key.digest, entry)
+                return result
+
+    def _read_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CachedCall:
+        parameters = self._parameters
+        arguments = parameters.bind(args, kwargs)
+        first = arguments.values.get(parameters.first or "")
+        # LangGraph gives a node its state by position. A tool gets its arguments by keyword, or one text.
+        may_be_state = parameters.first not in kwargs and (isinstance(first, dict) or bool(fields_of(first)))
+        values = {name: arguments.require(name) for name in self._fields}
+        for name in values:
+            if name in parameters.injected or (name == "state" and name not in kwargs):
+                values[name] = without_library_keys(values[name])
+        return CachedCall(
+            arguments,
+            values,
+            state=None if parameters.first in self._fields else first,
+            context=[_ENTRY_FORMAT, scope_of(self._scope, arguments)],
+            instance=args[0] if self._is_per_instance and args else None,
+            is_node=may_be_state and "langgraph_node" in arguments.config().get("metadata", ()),
+        )
+
+    def _hit(self, call: CachedCall, entry: CacheEntry | None) -> Any:
+        """The result that `entry` holds for `call`, or `MISSING`."""
+        if entry is None:
+            return MISSING
+        storage = self._storage
+        with storage.logging_errors("read"):
+            age = clock.now() - entry["stored_at"]
+            if storage.ttl is not None and age >= storage.ttl:
+                return MISSING
+            if (result := call.replay(entry, storage.thaw(entry["result"]))) is not MISSING:
+                log_event(logging.INFO, "cache_hit", "Served from the cache", name=storage.name, age=round(age, 3))
+            return result
+        return MISSING
+
+    def _entry(self, call: CachedCall, result: object, stops: list[str]) -> CacheEntry | None:
+        """What to store for `result`, or `None` if it must not or cannot be stored."""
+        # One caller's spent budget, or one person's approval, must not answer for everyone who comes after.
+        if stops or has_resumed_interrupt():
+            return None
+        with self._storage.logging_errors("store"):
+            return None if is_failure(result) else call.entry(result, self._storage.freeze)
+        return None

@@ -10,7 +10,7 @@ from copy import deepcopy
 
 from langgraph.cache.base import BaseCache, FullKey, Namespace, ValueT
 
-from .. import _clock
+from .._shared import checks, clock
 
 
 class EvictingCache(BaseCache[ValueT]):
@@ -22,17 +22,19 @@ class EvictingCache(BaseCache[ValueT]):
     Args:
         maxsize: The most entries to hold, over all namespaces. When it is full, expired entries go first,
             then the least recently used.
+
+    Example:
+        ```python
+        graph = builder.compile(cache=EvictingCache(maxsize=10_000))
+        ```
     """
 
     def __init__(self, maxsize: int = 1024) -> None:
         from cachetools import TLRUCache
 
-        if isinstance(maxsize, bool) or not isinstance(maxsize, int):
-            raise TypeError(f"maxsize must be a whole number of entries, not {type(maxsize).__name__}")
-        if maxsize < 1:
-            raise ValueError(f"maxsize must be at least 1, not {maxsize}")
+        maxsize = checks.whole_number("maxsize", maxsize, 1)
         super().__init__()
-        self._entries: TLRUCache[FullKey, tuple[ValueT, float | None]] = TLRUCache(maxsize, _expiry, _clock.monotonic)
+        self._entries: TLRUCache[FullKey, tuple[ValueT, float | None]] = TLRUCache(maxsize, _expiry, clock.monotonic)
         self._lock = threading.Lock()
 
     def __len__(self) -> int:

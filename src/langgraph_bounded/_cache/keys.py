@@ -1,21 +1,53 @@
-"""From named values to a key."""
+"""Makes cache keys: digests that depend on the type and content of values, and on nothing else.
+
+Each value becomes one msgpack item. A short scalar is its own item. Anything else is packed, type first,
+and its item is a tag with those bytes, or with their hash if they are long. So no two shapes can be taken
+for each other, and since a long value is visited once, shared parts do not multiply the work.
+
+Only exact built-in scalars reach msgpack: it would write a tuple as a list, and an enum as its value.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum
+from functools import lru_cache
+from hashlib import sha256
+from operator import itemgetter
 from typing import Any, NamedTuple
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, RemoveMessage
+from langchain_core.messages.base import TextAccessor
+from ormsgpack import OPT_SORT_KEYS, Ext, MsgpackEncodeError, packb
 
+from .._budget.tally import KEY as TALLY_KEY
 from .._errors import UsageError
-from .encoder import Encoder, Unencodable, digest
-from .state import fields_of
+from .._shared.fields import fields_of
+from .kinds import kind_of
 
 _FORMAT = 1
+_MAX_DEPTH = 100
+_LONG = 1024
+
+_PACKED, _HASHED, _BIG_INT, _SURROGATES = range(4)
+_IN_PROGRESS = object()
+_all_text = frozenset({str}).issuperset
+_all_simple = frozenset({str, TextAccessor, int, bool, type(None)}).issuperset
+
+_IGNORED_MESSAGE_FIELDS = {"id", "response_metadata", "usage_metadata"}
+_CALL_LISTS = ("tool_calls", "invalid_tool_calls", "tool_call_chunks")
+_SPECIAL_MESSAGE_FIELDS = {"content", "additional_kwargs", "tool_call_id", *_CALL_LISTS}
+_USUAL_CALL = {"name", "args", "id", "type"}
+_CALL_ID_FIELDS = ("tool_call_id", "tool_use_id", "call_id")
+_CALL_BLOCK_ENDINGS = ("tool_use", "_call", "_call_chunk")
 
 
 class Key(NamedTuple):
-    """A digest and what it leaves out. Under equal digests, a position holds the same call or message."""
+    """A digest, with the tool call ids and the messages that were met on the way, whose ids do not count in it.
+
+    Two keys with one digest have the same call, or the same message, at each position of these lists.
+    """
 
     digest: str
     call_ids: list[str]
@@ -34,10 +66,11 @@ def make_key(context: object, values: Iterable[tuple[str, Any]], *, list_message
                 f"Cannot make a cache key from {_culprit(name, value)}: {problem}. Name only fields that "
                 "hold data, or keep an id for this value in a field of its own."
             ) from None
-    return Key(digest(items), list(encoder.call_numbers), encoder.messages or [])
+    return Key(sha256(_pack(items)).hexdigest(), list(encoder.call_numbers), encoder.messages or [])
 
 
 def _culprit(name: str, value: object) -> str:
+    """The name of the field that cannot be encoded, for the error's message."""
     if name:
         return repr(name)
     for field, part in fields_of(value).items():
@@ -46,3 +79,231 @@ def _culprit(name: str, value: object) -> str:
         except Unencodable:
             return repr(field)
     return "the input"
+
+
+class Unencodable(Exception):
+    """The value cannot be part of a key. The text says why, and holds none of its content."""
+
+
+class Encoder:
+    """Encodes the values of one key, numbering their tool calls as it meets them."""
+
+    def __init__(self, *, list_messages: bool = False) -> None:
+        self.call_numbers: dict[str, int] = {}
+        self.messages: list[BaseMessage] | None = [] if list_messages else None
+        self._items: dict[int, Any] = {}
+        self._alive: list[object] = []  # Keeps the objects in `_items` alive, so that no `id` is reused.
+
+    def item(self, value: Any, depth: int = 0) -> Any:
+        """The msgpack item that stands for `value`."""
+        cls = type(value)
+        if cls is str or cls is bytes:
+            if len(value) < _LONG:
+                return value
+        elif value is None or cls is int or cls is bool:
+            return value
+        elif cls is float:
+            return value if value == value else math.nan  # A NaN's sign and payload vary by platform.
+        elif cls is TextAccessor:  # What `message.text` gives: a str that can also be called.
+            return self.item(str(value))
+
+        if depth > _MAX_DEPTH:
+            raise Unencodable(f"it is nested more than {_MAX_DEPTH} levels deep")
+        if (item := self._items.get(id(value))) is not None:
+            if item is _IN_PROGRESS:
+                raise Unencodable("it contains itself, in a cycle")
+            return item
+        if cls is dict and TALLY_KEY in value:
+            return self.item(_without_tally(value), depth)
+        if cls is dict and _all_simple(map(type, value.values())) and _all_text(map(type, value)):
+            try:  # Most dicts are small and flat, and msgpack does those many times faster.
+                if len(packed := packb(value, option=OPT_SORT_KEYS)) < _LONG:
+                    return Ext(_PACKED, packed)
+            except MsgpackEncodeError:
+                pass
+
+        self._items[id(value)] = _IN_PROGRESS
+        self._alive.append(value)
+        listed = len(self.messages or ())
+        packed = _pack(self._contents(value, cls, depth + 1))
+        item = Ext(_PACKED, packed) if len(packed) < _LONG else Ext(_HASHED, sha256(packed).digest())
+        # A part that holds messages is encoded each time it is met, so that `self.messages` lists them each time.
+        self._items[id(value)] = item if len(self.messages or ()) == listed else None
+        return item
+
+    def _contents(self, value: Any, cls: type, depth: int) -> list[Any]:
+        """The type of `value`, then the items of what it holds."""
+        item = self.item
+        if cls is dict:
+            return ["dict", *self._pairs(value, depth)]
+        if cls is list or cls is tuple:
+            if value and BaseMessage in type(value[0]).__mro__:
+                return [cls.__name__, *self._message_items(value, depth)]
+            return [cls.__name__, *[item(member, depth) for member in value]]
+        if cls is set or cls is frozenset:
+            return [cls.__name__, *sorted([_pack([item(member, depth)]) for member in value])]
+        if cls is str or cls is bytes:
+            return [cls.__name__, value]
+        if BaseMessage in cls.__mro__:
+            return ["message", *self._message_items([value], depth)]
+        if isinstance(value, type):
+            return ["type", kind_of(value).name]
+
+        kind = kind_of(cls)
+        if isinstance(value, Enum):
+            # Flags, and members made by `_missing_`, are told apart only by their values.
+            return [kind.name, value.name, value.value if _all_simple([type(value.value)]) else None]
+        if kind.parts is None:
+            raise Unencodable(f"it holds a value of type {cls.__qualname__}, which cannot be encoded")
+        parts = [item(part, depth) for part in kind.parts(value)]
+        return [kind.name, parts, *self._pairs(_without_tally(kind.attributes(value)), depth)]
+
+    def _message_items(self, messages: Sequence[Any], depth: int) -> list[Any]:
+        return _MessageEncoder(self.item, self.call_numbers, self.messages).items(messages, depth)
+
+    def _pairs(self, mapping: dict[Any, Any], depth: int) -> list[Any]:
+        """The sorted keys, then their values. Tool calls are numbered as they are met, so the order is fixed."""
+        item = self.item
+        if _all_text(map(type, mapping)):
+            keys = sorted(mapping)
+            return [*keys, *[item(mapping[key], depth) for key in keys]]
+        labelled = [(_pack([item(key, depth)]), value) for key, value in mapping.items()]
+        labelled.sort(key=itemgetter(0))
+        return [label for label, _ in labelled] + [item(value, depth) for _, value in labelled]
+
+
+def _without_tally(fields: dict[Any, Any]) -> dict[Any, Any]:
+    """Leave out the tally, at any depth: a payload may hold a state. Other `bounded_` names there are user data."""
+    return {name: value for name, value in fields.items() if type(name) is not str or name != TALLY_KEY}
+
+
+def _pack(items: list[Any]) -> bytes:
+    try:
+        return packb(items)
+    except MsgpackEncodeError:
+        return packb(_escaped(items))
+
+
+def _escaped(item: Any) -> Any:
+    """Stand in for what msgpack has no form for: integers past 64 bits, and text with lone surrogates."""
+    if type(item) is list:
+        return [_escaped(member) for member in item]
+    if type(item) is int:
+        return Ext(_BIG_INT, b"%x" % item)
+    if type(item) is str:
+        return Ext(_SURROGATES, item.encode(errors="surrogatepass"))
+    return item
+
+
+class _Layout(NamedTuple):
+    """The fields of one class of message, sorted by how they are encoded."""
+
+    header: str
+    fields: frozenset[str]
+    plain: tuple[str, ...]
+    call_lists: tuple[str, ...]
+
+
+@lru_cache(maxsize=256)
+def _layout(cls: type) -> _Layout | None:
+    if not issubclass(cls, BaseMessage):
+        return None
+    fields = frozenset(cls.model_fields)
+    # The id of a RemoveMessage is its content.
+    ignored = _IGNORED_MESSAGE_FIELDS - {"id"} if issubclass(cls, RemoveMessage) else _IGNORED_MESSAGE_FIELDS
+    plain = sorted(fields - ignored - _SPECIAL_MESSAGE_FIELDS)
+    header = kind_of(cls).name
+    # Another process may know a user's class by the same name, with other fields.
+    header = cls.__name__ if header.startswith("langchain_core.messages.") else header + repr(plain)
+    return _Layout(header, fields, tuple(plain), tuple(name for name in _CALL_LISTS if name in fields))
+
+
+class _MessageEncoder:
+    """Encodes messages, and hands the values inside them to `item`.
+
+    A message's id and metadata do not count. A tool call's id is replaced by a number, so that all that counts is
+    which result answers which call.
+    """
+
+    def __init__(
+        self, item: Callable[[Any, int], Any], call_numbers: dict[str, int], listed: list[BaseMessage] | None
+    ) -> None:
+        self._listed = listed
+        self._item = item
+        self._numbers = call_numbers
+
+    def items(self, messages: Iterable[Any], depth: int) -> list[Any]:
+        """One item for each message. Histories are long, so this is one loop that skips what is empty."""
+        item, listed = self._item, self._listed
+        items: list[Any] = []
+        for message in messages:
+            cls: type = type(message)
+            if (layout := _layout(cls)) is None:
+                items.append(item(message, depth))
+                continue
+            if listed is not None:
+                listed.append(message)
+            header, fields, plain, call_lists = layout
+            values = message.__dict__
+            if type(content := values["content"]) is list:
+                content = [self._block(block, depth) for block in content]
+            elif type(content) is not str:
+                content = item(content, depth)
+            parts = [header, content]
+            for name in plain:
+                value = values[name]
+                parts.append(value if value is None or type(value) is str else item(value, depth))
+            for name in call_lists:
+                calls = values[name]
+                parts.append([self._call(call, depth) for call in calls] if calls else None)
+            if "tool_call_id" in values:
+                parts.append(self._number(values["tool_call_id"], depth))
+            kwargs = values["additional_kwargs"]
+            parts.append(self._provider_fields(kwargs, depth) if kwargs else None)
+            if message.__pydantic_extra__ or message.__pydantic_private__ or len(values) > len(fields):
+                parts += self._undeclared(message, fields, depth)
+            items.append(parts)
+        return items
+
+    def _number(self, call_id: object, depth: int) -> Any:
+        if type(call_id) is str and call_id:
+            return self._numbers.setdefault(call_id, len(self._numbers))
+        return [self._item(call_id, depth)]
+
+    def _call(self, call: Any, depth: int) -> Any:
+        if type(call) is not dict:
+            return self._item(call, depth)
+        if call.keys() == _USUAL_CALL and call["type"] == "tool_call" and type(name := call["name"]) is str:
+            return [self._number(call["id"], depth), self._item(call["args"], depth), name]
+        rest = call.copy()
+        number = self._number(rest.pop("id", None), depth)
+        return [number, self._item(rest.pop("args", None), depth), self._item(rest, depth)]
+
+    def _block(self, block: Any, depth: int) -> Any:
+        if type(block) is not dict:
+            return self._item(block, depth)
+        rest = block.copy()
+        parts: list[Any] = ["block"]
+        if type(own_id := rest.get("id")) is str:
+            kind = str(rest.get("type"))
+            if kind.endswith(_CALL_BLOCK_ENDINGS):
+                parts += "id", self._number(rest.pop("id"), depth)
+            elif kind == "text" or own_id.startswith("lc_"):  # Other ids, such as a file's, are content.
+                del rest["id"]
+        for name in _CALL_ID_FIELDS:
+            if name in rest:
+                parts += name, self._number(rest.pop(name), depth)
+        parts.append(self._item(rest, depth))
+        return parts
+
+    def _provider_fields(self, kwargs: dict[str, Any], depth: int) -> Any:
+        if type(kwargs.get("tool_calls")) is not list:
+            return self._item(kwargs, depth)
+        rest = kwargs.copy()
+        return [[self._call(call, depth) for call in rest.pop("tool_calls")], self._item(rest, depth)]
+
+    def _undeclared(self, message: BaseMessage, fields: frozenset[str], depth: int) -> list[Any]:
+        attributes = kind_of(type(message)).attributes(message)
+        added = {name: value for name, value in attributes.items() if name not in fields}
+        held = [message.__pydantic_extra__ or {}, message.__pydantic_private__ or {}, added]
+        return [self._item(held, depth)] if any(held) else []

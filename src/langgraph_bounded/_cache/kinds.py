@@ -1,4 +1,4 @@
-"""What makes a value of each class the value that it is."""
+"""Says, for each class, which parts of its instances count in a cache key."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Kind(NamedTuple):
     """The content, in order. `None` for a class that cannot be part of a key."""
     slots: tuple[str, ...]
     derived: frozenset[str]
-    """Attributes that appear with use, and say nothing new."""
+    """Attributes that do not count because they are computed on first use, such as a `cached_property`."""
 
     def attributes(self, value: object) -> dict[str, Any]:
         found = {name: getattr(value, name) for name in self.slots if hasattr(value, name)}
@@ -36,7 +36,7 @@ class Kind(NamedTuple):
 def _zone(zone: tzinfo | None) -> tuple[Any, ...]:
     if zone is None:
         return ()
-    if (offset := zone.utcoffset(None)) is None:  # Its rules decide what "a day later" is.
+    if (offset := zone.utcoffset(None)) is None:  # A zone with daylight saving time counts by its name.
         has_repr = type(zone).__repr__ is not object.__repr__
         return type(zone), repr(zone) if has_repr else None
     # Pydantic, zoneinfo and datetime each have a class and a default name for one fixed offset.
@@ -113,7 +113,7 @@ _PARTS: dict[str, Parts] = {
     "zoneinfo.ZoneInfo": _zone,
 }
 
-# The slots of these hold caches and bookkeeping, beside what `_PARTS` reads.
+# The slots of these packages' classes hold caches and bookkeeping, so only what `_PARTS` reads counts.
 _PACKAGES_WITH_DERIVED_SLOTS = {"pathlib", "uuid", "pydantic"}
 
 _kinds: WeakKeyDictionary[type, Kind] = WeakKeyDictionary()
@@ -153,7 +153,7 @@ def _package(cls: type) -> str:
 
 
 def _claim_name(cls: type) -> str:
-    """Its full name, which other processes know it by, unless another class has that name already."""
+    """The full name of `cls`, which is the same in other processes. A second class of that name gets a unique one."""
     module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
     name = f"{module}:{cls.__qualname__}"
     if name in _taken_names:

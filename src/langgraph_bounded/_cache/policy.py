@@ -1,19 +1,22 @@
-"""Keys for LangGraph's own node and task cache."""
+"""Keys for LangGraph's own node and task cache, and the checks on the fields and `ttl` that `@cached` shares."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, cast
 
 from langgraph.types import CachePolicy
 
-from .._arguments import MISSING
 from .._errors import UsageError
-from .encoder import Encoder, Unencodable
-from .keys import make_key
-from .settings import field_names, ttl_seconds
-from .state import fields_of, without_own_keys
+from .._shared import checks
+from .._shared.arguments import MISSING
+from .._shared.fields import field_of, fields_of
+from .keys import Encoder, Unencodable, make_key
+from .state import LIBRARY_PREFIX, is_library_key, without_library_keys
+
+# Far below the point where LangGraph's caches overflow a `datetime`.
+_LONGEST_TTL = timedelta(days=36_500).total_seconds()
 
 
 def cache_key(*fields: str, version: object = None) -> Callable[..., str]:
@@ -31,6 +34,11 @@ def cache_key(*fields: str, version: object = None) -> Callable[..., str]:
     Returns:
         A function from the input to its key. It raises `UsageError`, naming the field, if a field is
         missing or holds what cannot be encoded.
+
+    Example:
+        ```python
+        policy = CachePolicy(key_func=cache_key("question", version=2))
+        ```
     """
     names = field_names(fields, "cache_key")
     try:
@@ -43,7 +51,7 @@ def cache_key(*fields: str, version: object = None) -> Callable[..., str]:
         if names:
             values = [(name, _field(name, args, kwargs)) for name in names]
         else:
-            values = [("", without_own_keys(value)) for value in args] + sorted(kwargs.items())
+            values = [("", without_library_keys(value)) for value in args] + sorted(kwargs.items())
         return make_key(context, values).digest
 
     return key_func
@@ -62,6 +70,11 @@ def cache_policy(
         ttl: How long an entry lasts, in seconds or as a `timedelta`. `None` is until it is evicted.
             LangGraph's Redis cache takes whole seconds only.
         version: As for `cache_key`.
+
+    Example:
+        ```python
+        builder.add_node("retrieve", retrieve, cache_policy=cache_policy("question", ttl=300))
+        ```
     """
     key_func = cache_key(*field_names(fields, "cache_policy"), version=version)
     return CachePolicy(key_func=key_func, ttl=cast("int | None", ttl_seconds(ttl)))
@@ -71,7 +84,7 @@ def _field(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     if name in kwargs:
         return kwargs[name]
     first = args[0] if args else MISSING
-    value = first.get(name, MISSING) if isinstance(first, Mapping) else getattr(first, name, MISSING)
+    value = field_of(first, name, MISSING)
     if value is MISSING:
         kind = "a field of the node's input" if fields_of(first) else "a field of the input, or a keyword"
         raise UsageError(
@@ -79,3 +92,29 @@ def _field(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
             "the node's input schema, and that it is set before the node runs."
         )
     return value
+
+
+def field_names(fields: Sequence[object], function: str) -> tuple[str, ...]:
+    """The distinct names, in an order that does not depend on how they were listed."""
+    names = set()
+    for field in fields:
+        if not isinstance(field, str):
+            raise TypeError(
+                f'{function} takes field names, as in {function}("question", "language"), not a {type(field).__name__}'
+            )
+        if not field:
+            raise ValueError(f"{function} takes field names, and one of them is empty")
+        if is_library_key(field):
+            raise ValueError(f"Keys that begin with {LIBRARY_PREFIX!r} never count in a cache key: leave out {field!r}")
+        names.add(field)
+    return tuple(sorted(names))
+
+
+def ttl_seconds(ttl: float | timedelta | None) -> float | None:
+    """`ttl` in seconds, as an `int` if they are whole: Redis takes nothing else."""
+    if ttl is None:
+        return None
+    seconds = checks.seconds("ttl", ttl, may_be_infinite=True)
+    if not 0 < seconds <= _LONGEST_TTL:
+        raise ValueError(f"ttl must be above 0 and at most 100 years, not {ttl}. For no expiry, use None.")
+    return int(seconds) if seconds == int(seconds) else seconds

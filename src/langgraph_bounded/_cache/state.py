@@ -1,4 +1,4 @@
-"""Reads a state or an update, be it a mapping, a Pydantic model or a dataclass."""
+"""Finds the updates in what a node returned, and keeps the library's own state keys out of keys and entries."""
 
 from __future__ import annotations
 
@@ -9,32 +9,21 @@ from typing import Any
 from langgraph.types import Command, Send
 from pydantic import BaseModel
 
-from .._replay import with_parts
+from .._shared.fields import fields_of, with_parts
 
-OWN_PREFIX = "bounded_"
+LIBRARY_PREFIX = "bounded_"
 
 
-def is_own(name: object) -> bool:
+def is_library_key(name: object) -> bool:
     """Whether `name` is one of the library's state keys."""
-    return isinstance(name, str) and name.startswith(OWN_PREFIX)
-
-
-def fields_of(state: object) -> Mapping[Any, Any]:
-    """The fields of `state` by name. Empty for a value that has none."""
-    if isinstance(state, Mapping):
-        return state
-    if isinstance(state, BaseModel):
-        return vars(state) | (state.model_extra or {})
-    if dataclasses.is_dataclass(state) and not isinstance(state, type):
-        return {field.name: getattr(state, field.name, None) for field in dataclasses.fields(state)}
-    return {}
+    return isinstance(name, str) and name.startswith(LIBRARY_PREFIX)
 
 
 def is_copy(value: object, original: object) -> bool:
     """Whether `value` may be `original`, as it is or after `deepcopy`, `model_dump` or `asdict`."""
     try:
         return value is original or bool(_plain(value) == _plain(original))
-    except Exception:  # An array has no one answer, and a miss is the safe mistake.
+    except Exception:  # Arrays cannot be compared this way. Taking it for a copy costs a miss at worst.
         return True
 
 
@@ -46,10 +35,10 @@ def _plain(value: Any) -> Any:
     return {name: _plain(part) for name, part in fields_of(value).items()} or value
 
 
-def without_own_keys(state: Any) -> Any:
+def without_library_keys(state: Any) -> Any:
     """`state` less the library's keys. A model or a dataclass cannot lose a field, and gets its default."""
     fields = fields_of(state)
-    own = [name for name in fields if is_own(name)]
+    own = [name for name in fields if is_library_key(name)]
     if not own:
         return state
     if isinstance(state, Mapping):
@@ -66,7 +55,7 @@ def _default(state: Any, name: str) -> Any:
 
 def updates_in(result: Any) -> list[Mapping[Any, Any]]:
     """The state updates and `Send` payloads in what a node returned."""
-    if _is_commands(result):
+    if _is_command_list(result):
         return [update for part in result for update in updates_in(part)]
     if not isinstance(result, Command):
         return [fields_of(result)]
@@ -75,31 +64,31 @@ def updates_in(result: Any) -> list[Mapping[Any, Any]]:
     return [dict(update) if _is_pairs(update) else fields_of(update), *payloads]
 
 
-def without_own_updates(result: Any) -> Any:
+def without_library_updates(result: Any) -> Any:
     """What a node returned, less any update to the library's keys."""
-    if _is_commands(result):
-        return type(result)(map(without_own_updates, result))
+    if _is_command_list(result):
+        return type(result)(map(without_library_updates, result))
     if not isinstance(result, Command):
-        return without_own_keys(result)
+        return without_library_keys(result)
     update: Any = result.update
     if _is_pairs(update):
-        return dataclasses.replace(result, update=[pair for pair in update if not is_own(pair[0])])
-    return dataclasses.replace(result, update=without_own_keys(update))
+        return dataclasses.replace(result, update=[pair for pair in update if not is_library_key(pair[0])])
+    return dataclasses.replace(result, update=without_library_keys(update))
 
 
-def with_own_payloads(result: Any, state: object) -> Any:
-    """`result`, where a `Send` that carries the library's keys has those of `state`, or else `None`.
+def with_library_keys_in_sends(result: Any, state: object) -> Any:
+    """`result`, with the library's keys in each `Send` payload set to their values in `state`, or to `None`.
 
-    They cannot just be dropped: by them, a subgraph knows that it shares the run.
+    They cannot just be dropped, because a subgraph that is sent them knows from them that it shares the run.
     """
-    if _is_commands(result):
-        return type(result)(with_own_payloads(part, state) for part in result)
+    if _is_command_list(result):
+        return type(result)(with_library_keys_in_sends(part, state) for part in result)
     if not isinstance(result, Command):
         return result
 
     def renewed(target: Any) -> Any:
         payload = target.arg if isinstance(target, Send) else None
-        own = {name: fields_of(state).get(name) for name in fields_of(payload) if is_own(name)}
+        own = {name: fields_of(state).get(name) for name in fields_of(payload) if is_library_key(name)}
         return with_parts(target, {"arg": with_parts(payload, own)}) if own else target
 
     goto: Any = result.goto
@@ -112,7 +101,12 @@ def _targets(command: Command[Any]) -> Sequence[Any]:
     return command.goto if isinstance(command.goto, list | tuple) else [command.goto]
 
 
-def _is_commands(result: Any) -> bool:
+def has_commands(result: Any) -> bool:
+    """Whether `result` is a `Command`, or a list with one."""
+    return isinstance(result, Command) or _is_command_list(result)
+
+
+def _is_command_list(result: Any) -> bool:
     return type(result) in (list, tuple) and any(isinstance(part, Command) for part in result)
 
 

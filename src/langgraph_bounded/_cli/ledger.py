@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         action = actions.add_parser(name, help=purpose, description=purpose)
         action.set_defaults(run=run)
-        # Not nargs="?", which Python 3.11 gives up on at the first option. So a lone ID lands here.
+        # With nargs="?", Python 3.11 would not take an ID that follows an option. So both arguments are plain ones
+        # that are not required, and an ID without a URL arrives as `url`.
         url = action.add_argument("url", metavar="[URL]", help=f"the ledger (default: ${_URL_VARIABLE})")
         url.required = False
         if run is not _unknown:
@@ -51,7 +52,7 @@ def _id(arguments: argparse.Namespace) -> str:
     try:
         return str(UUID(arguments.id.strip()))
     except ValueError:
-        # Not quoted: with an argument missing, this is the URL.
+        # The value is not shown, because without an ID it is the URL, which may hold a password.
         raise BadInput("The last argument must be a write's ID, as `ledger unknown` lists it.") from None
 
 

@@ -1,23 +1,26 @@
-"""From `module:name` or `file.py:name` to a graph."""
+"""Loads the graph that `module:name` or `file.py:name` names, and calls it if it is a factory."""
 
 from __future__ import annotations
 
+import asyncio
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from langchain_core.runnables.base import RunnableBindingBase
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
-from .factories import made_by
+from .._langgraph.server import reading_runtime
 from .output import BadInput
 
 
@@ -26,7 +29,7 @@ def _is_graph(value: object) -> bool:
 
 
 class Loader:
-    """Runs each file once, however many graphs it has."""
+    """Loads graphs. It runs each file once, however many graphs it has."""
 
     def __init__(self) -> None:
         self._files: dict[Path, ModuleType] = {}
@@ -48,7 +51,7 @@ class Loader:
             raise BadInput(fault + (f" Try {' or '.join(graphs)}." if graphs else ""))
         if not _is_graph(value) and callable(value):
             with _users_code(f"The factory {source} failed", hint):
-                value = made_by(value, source)
+                value = _made_by(value, source)
         if not _is_graph(value):
             raise BadInput(f"{source} gives {type(value).__name__}, not a graph. Name a graph, or its factory.")
         return value
@@ -67,7 +70,7 @@ class Loader:
 
 
 def _run_file(path: Path, number: int) -> ModuleType:
-    """Under a name of its own, inside its package, so that it can import its neighbours in either way."""
+    """Import a file as a new module of its package, so that both relative and absolute imports work in it."""
     root, packages = path.parent, list[str]()
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         root, packages = root.parent, [root.name, *packages]
@@ -83,6 +86,7 @@ def _run_file(path: Path, number: int) -> ModuleType:
 
 @contextmanager
 def _users_code(subject: str, hint: str) -> Iterator[None]:
+    """Turn any error of the user's code into a one-line `BadInput`."""
     try:
         yield
     except (BadInput, KeyboardInterrupt):
@@ -98,3 +102,50 @@ def _place_of(error: BaseException) -> str:
     foreign = ("<", str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
     own = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(foreign)]
     return f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+
+
+def _made_by(factory: Callable[..., Any], source: str) -> object:
+    """Call `factory` as LangGraph's server does. It may be async, or give its graph as a context manager."""
+    positional, keywords = _arguments(factory, source)
+    made = factory(*positional, **keywords)
+    if inspect.isawaitable(made) or isinstance(made, AbstractAsyncContextManager):
+        return asyncio.run(_awaited(made))
+    if isinstance(made, AbstractContextManager):
+        with made as graph:
+            return graph
+    return made
+
+
+async def _awaited(made: Any) -> object:
+    if isinstance(made, AbstractAsyncContextManager):
+        async with made as graph:
+            return graph
+    return await made
+
+
+def _arguments(factory: Callable[..., Any], source: str) -> tuple[list[object], dict[str, object]]:
+    """What to call `factory` with: a runtime for the parameter that is annotated as one, and a config for one other."""
+    positional, keywords, has_config = [], {}, False
+    for name, parameter in inspect.signature(factory).parameters.items():
+        # As text, since the annotation may be imported only under TYPE_CHECKING.
+        annotation = str(parameter.annotation)
+        is_required = parameter.default is parameter.empty
+        value: object
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        if any(kind in annotation for kind in ("ServerRuntime", "langgraph_sdk.runtime.")):
+            value = reading_runtime()
+        elif not has_config and (is_required or name == "config" or "RunnableConfig" in annotation):
+            value, has_config = {"configurable": {}}, True
+        elif is_required:
+            raise BadInput(
+                f"The factory {source} needs {name!r}. A factory may take only a config and a ServerRuntime. "
+                "Give it a default, or name a function that calls it."
+            )
+        else:
+            continue
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            positional.append(value)
+        else:
+            keywords[name] = value
+    return positional, keywords

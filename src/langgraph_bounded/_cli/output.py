@@ -7,11 +7,11 @@ import re
 import sys
 from collections.abc import Sequence
 
-from .._log import printable
+from .._shared.log import printable
 
 FOUND_PROBLEMS, BAD_INPUT = 1, 2
 
-# In a URL, and as a setting. A password may hold a slash or an @ that was never escaped.
+# This matches a password in a URL, or as a setting. A password may hold a slash or an @ that was never escaped.
 _PASSWORD = re.compile(r"""(://[^\s:/]*:)\S+(?=@)|((?:password|pwd)\s*=\s*)(?:'[^']*'|"[^"]*"|[^\s&;]+)""", re.I)
 
 
@@ -25,7 +25,7 @@ def say(line: str = "") -> None:
 
 
 def warn(line: str) -> None:
-    """It may quote an argument, or an error from the user's code, and CI keeps what is printed."""
+    """Print to stderr with passwords masked. The line may quote an argument or an error, and CI keeps its logs."""
     line = _PASSWORD.sub(r"\1\2***", line)
     print(f"langgraph-bounded: {printable(line)}", file=sys.stderr)
 

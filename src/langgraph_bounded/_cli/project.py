@@ -10,7 +10,7 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
-from .._budget.routing import listed
+from .._budget.labels import listed
 from .output import BadInput, warn
 
 _JAVASCRIPT = (".ts", ".mts", ".cts", ".js", ".mjs", ".cjs")
@@ -18,6 +18,8 @@ _EXAMPLE = '{"graphs": {"agent": "./agent.py:graph"}}'
 
 
 class Project:
+    """The graphs, dependencies and environment that one `langgraph.json` names."""
+
     def __init__(self, path: Path) -> None:
         self._path = path = Path(os.path.expanduser(path))  # Path.expanduser raises for an unknown user.
         self.hint = ""
@@ -57,7 +59,7 @@ class Project:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """In the project's directory, with its local dependencies importable and its environment set."""
+        """Change to the project's directory, make its local dependencies importable, and set its environment."""
         with chdir(self._path.parent):
             dependencies = self._config.get("dependencies") or []
             if not (isinstance(dependencies, list) and all(isinstance(each, str) for each in dependencies)):

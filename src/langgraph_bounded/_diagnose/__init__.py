@@ -1,3 +1,5 @@
+"""Diagnosis: `check_graph` before a run, and `explain` after one."""
+
 from .check import check_graph
 from .explain import explain
 from .problem import Problem

@@ -1,8 +1,8 @@
-"""`check_graph`."""
+"""`check_graph`, and the messages of the problems that only it can find. The others are worded by the routers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from langchain_core.runnables import Runnable
@@ -10,15 +10,45 @@ from langchain_core.runnables.base import RunnableBindingBase
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
-from .._budget import steering
-from .._budget.channel import TallyChannel, missing_mixin
-from .._budget.marks import AGENT_KEY
-from .._budget.rounds import unmetered
+from .._budget.labels import listed
 from .._budget.tally import KEY
-from . import advice
+from .._loops import decision
+from .._loops.rounds import unmetered
+from .._tracking.channel import TallyChannel, missing_mixin
+from .._tracking.roles import AGENT_KEY
+from .cycles import EXITS, Edge, Kind
 from .loops import Loops
 from .problem import Problem, accepted
 from .wiring import Wiring, limits_spend
+
+_MOST_NAMES = 8
+
+_AGENT_LOOP = (
+    "This agent goes round for as long as its model asks for tools. "
+    "Wrap it in with_budget(agent, Budget(...)), or give create_agent middleware=[BoundedMiddleware(Budget(...))]."
+)
+
+# `with_budget` holds every cycle, wherever it leads, meters every call, and brings its own tally.
+_MENDED_BY_BUDGET = ("unbounded-loop", "unknown-routes", "unmetered", "missing-state")
+
+_UNDECLARED = {
+    "router": (
+        "The router after {} declares no destinations",
+        "Give it a Literal[...] return type, or a path_map.",
+    ),
+    "command": (
+        "The node {} returns a Command, itself or from a helper or a tool, but declares no destinations",
+        "Give it a Command[Literal[...]] return type, or pass destinations= to add_node.",
+    ),
+    "subgraph": (
+        "The subgraph at {} sends a Command to this graph, but its node declares no destinations",
+        "Pass destinations= to add_node.",
+    ),
+    "handler": (
+        "The error handler of {} returns a Command, but declares no destinations",
+        "Give it a Command[Literal[...]] return type.",
+    ),
+}
 
 
 def check_graph(
@@ -32,6 +62,12 @@ def check_graph(
 
     Returns:
         The problems. A sound graph gives none.
+
+    Example:
+        ```python
+        def test_wiring():
+            assert check_graph(graph) == []
+        ```
     """
     rules = accepted(ignore)
     graph = graph_or_builder
@@ -42,48 +78,130 @@ def check_graph(
             f"check_graph takes a StateGraph or a compiled graph, not {type(graph).__name__}."
             + " If this makes the graph, call it first." * callable(graph)
         )
-    problems = _with_subgraphs(Wiring(graph, {}), "", set(), in_meter=False)
+    problems = _with_subgraphs(Wiring(graph, {}), "", set(), in_meter=False, in_budget=False)
     return [problem for problem in dict.fromkeys(problems) if not any(rule.covers(problem) for rule in rules)]
 
 
-def _with_subgraphs(wiring: Wiring, prefix: str, seen: set[Wiring], *, in_meter: bool) -> Iterator[Problem]:
-    if wiring in seen or AGENT_KEY in wiring.channels:
+def _with_subgraphs(
+    wiring: Wiring, prefix: str, seen: set[tuple[Wiring, bool]], *, in_meter: bool, in_budget: bool
+) -> Iterator[Problem]:
+    """The problems of one graph and its subgraphs.
+
+    Args:
+        in_meter: Whether a metered node runs this graph.
+        in_budget: Whether it runs in a graph that `with_budget` holds.
+    """
+    in_budget = in_budget or wiring.has_budget
+    if (wiring, in_budget) in seen or AGENT_KEY in wiring.channels:
         return
-    seen.add(wiring)
+    seen.add((wiring, in_budget))
     where = f"In the subgraph {prefix[:-1]!r}: " if prefix else ""
     for found in _in_agent(wiring) if wiring.is_agent else _in_graph(wiring, in_meter=in_meter):
-        yield Problem(found.code, tuple(prefix + node for node in found.nodes), where + found.message)
+        if not (in_budget and found.code in _MENDED_BY_BUDGET):
+            yield Problem(found.code, tuple(prefix + node for node in found.nodes), where + found.message)
     for node, subgraphs in wiring.subgraphs.items():
-        is_metered = in_meter or node in wiring.measuring or (node in wiring.counting and node in wiring.metered)
+        is_metered = (
+            in_meter or node in wiring.may_need_tally or (node in wiring.always_need_tally and node in wiring.metered)
+        )
         for subgraph in subgraphs:
-            yield from _with_subgraphs(subgraph, f"{prefix}{node}/", seen, in_meter=is_metered)
+            yield from _with_subgraphs(subgraph, f"{prefix}{node}/", seen, in_meter=is_metered, in_budget=in_budget)
 
 
 def _in_agent(wiring: Wiring) -> Iterator[Problem]:
-    """Its wiring is LangChain's, and has one fix."""
-    if nodes := tuple(node for tangle, _ in Loops(wiring).unbounded() for node in tangle):
-        yield Problem("unbounded-loop", nodes, advice.AGENT_LOOP)
+    """The problems of a prebuilt agent. The user did not wire it, so all that it can lack is the middleware."""
+    if nodes := tuple(node for tangle, _ in Loops(wiring).unbounded(has_tally=False) for node in tangle):
+        yield Problem("unbounded-loop", nodes, _AGENT_LOOP)
 
 
 def _in_graph(wiring: Wiring, *, in_meter: bool) -> Iterator[Problem]:
     loops = Loops(wiring)
-    for tangle, cycle in loops.unbounded():
-        yield Problem("unbounded-loop", tuple(tangle), advice.unbounded_loop(cycle, len(tangle)))
+    has_tally = isinstance(wiring.channels.get(KEY), TallyChannel)
+    for tangle, cycle in loops.unbounded(has_tally=has_tally):
+        yield Problem("unbounded-loop", tuple(tangle), _unbounded_loop(cycle, len(tangle)))
     for node in dict.fromkeys(edge.source for edge in loops.bypasses):
-        yield Problem("bypassed-router", (node,), steering.bypassed(node))
+        yield Problem("bypassed-router", (node,), decision.bypassed(node))
     for nodes, label, ends in wiring.bad_labels:
-        message = steering.unknown_label(nodes[0], label, ends) if nodes else advice.edge_from_nowhere(label)
+        message = decision.unknown_label(nodes[0], label, ends) if nodes else _edge_from_nowhere(label)
         yield Problem("unknown-label", nodes or (str(label),), message)
     for loop in wiring.loops:
         if labels := loops.dead_ends(loop):
-            yield Problem("unnamed-exit", (loop.node,), advice.unnamed_exit(loop.node, labels))
+            yield Problem("unnamed-exit", (loop.node,), _unnamed_exit(loop.node, labels))
         if loop.node in wiring.cached:
-            yield Problem("cached-router", (loop.node,), steering.cached_source(loop.node))
+            yield Problem("cached-router", (loop.node,), decision.cached_source(loop.node))
         if limits_spend(loop.routing) and loops.is_unmetered(loop):
             yield Problem("unmetered", (loop.node,), unmetered(loop.node))
-    needy = wiring.counting if in_meter else wiring.counting | wiring.measuring
-    if needy and not isinstance(wiring.channels.get(KEY), TallyChannel):
-        nodes = tuple(node for node in wiring.order if node in needy)
+    needing_tally = wiring.always_need_tally if in_meter else wiring.always_need_tally | wiring.may_need_tally
+    if needing_tally and not has_tally:
+        nodes = tuple(node for node in wiring.order if node in needing_tally)
         yield Problem("missing-state", nodes, missing_mixin("The budget", nodes[0]))
     for nodes, what in wiring.undeclared:
-        yield Problem("unknown-routes", nodes, advice.unknown_routes(nodes, what))
+        yield Problem("unknown-routes", nodes, _unknown_routes(nodes, what))
+
+
+def _shortened(names: Sequence[str]) -> list[str]:
+    shown = [repr(name) for name in names]
+    return shown if len(shown) <= _MOST_NAMES else [*shown[: _MOST_NAMES - 2], "...", *shown[-2:]]
+
+
+def _unknown_routes(nodes: Sequence[str], what: str) -> str:
+    fault, fix = _UNDECLARED[what]
+    return f"{fault.format(', '.join(_shortened(nodes)))}, so cycles cannot be judged. {fix}"
+
+
+def _edge_from_nowhere(name: Hashable) -> str:
+    return f"An edge starts at {name!r}, which names no node. Correct the name, or add the node."
+
+
+def _unnamed_exit(node: str, labels: Sequence[Hashable]) -> str:
+    return (
+        f"After {node!r}, {listed(labels)} cannot lead back, but is in neither done nor failed. It would be held "
+        'to the budget, and the run would be reported as "running". Name it in done= or failed=.'
+    )
+
+
+def _unbounded_loop(cycle: Sequence[Edge], tangled: int) -> str:
+    """The message for `cycle`, which is one of the cycles among `tangled` nodes."""
+    way = " -> ".join(_shortened([*(edge.source for edge in cycle), cycle[0].source]))
+    cause, rewiring = _cause_and_rewiring(cycle)
+    more = f" It is one of several cycles among {tangled} nodes." if tangled > len(cycle) else ""
+    return (
+        f"The cycle {way} can go round for ever: {cause}. Wrap the compiled graph in with_budget(graph, Budget(...)), "
+        f"or mend its wiring. {rewiring}.{more}"
+    )
+
+
+def _cause_and_rewiring(cycle: Sequence[Edge]) -> tuple[str, str]:
+    if restarted := next((edge for edge in cycle if edge.kind is Kind.RESTARTED_ROUND), None):
+        return (
+            f"parallel branches reach {restarted.source!r} in different steps, and the exit of one restarts the count "
+            "of attempts for the other",
+            "Join them with add_edge([a, b], ...), or add the node where they meet with defer=True",
+        )
+    if handled := next((e for e in cycle if e.kind in (Kind.HANDLER, Kind.FAILURE)), None):
+        return (
+            f"when {handled.source!r} fails, its error handler goes to {handled.target!r} and skips its router",
+            "Send the handler out of the loop, such as to a stop_node() or END, or through a node with a "
+            "bounded_router",
+        )
+    if leaving := next((edge for edge in cycle if edge.kind in EXITS), None):
+        taken = "on_exhausted" if leaving.kind is Kind.EXHAUSTED else "an exit"
+        return (
+            f"it leaves {leaving.source!r} by {taken}, which is never refused and restarts the count of attempts",
+            "Lead that label out of the cycle, or put another bounded_router on the way back",
+        )
+    if handoff := next((edge for edge in cycle if edge.kind is Kind.HANDOFF), None):
+        return (
+            f"the agent {handoff.source!r} hands over, and this graph's state has nowhere to count that",
+            "Add BoundedState to the bases of the state schema, which create_swarm takes as state_schema=",
+        )
+    if all(edge.kind is Kind.STATIC for edge in cycle):
+        return (
+            "it has only static edges",
+            "Replace one of them with add_conditional_edges and bounded_router(route, Budget(...))",
+        )
+    chooser = next(edge.source for edge in cycle if edge.kind is not Kind.STATIC)
+    return (
+        "no budget holds it",
+        f"Wrap the router after {chooser!r} in bounded_router(route, Budget(...)), or decorate a node that returns a "
+        "Command with @bounded_command",
+    )

@@ -18,19 +18,20 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command
 from pydantic import BaseModel
 
-from .._budget import marks
-from .._budget.metering import spend
-from .._budget.routing import Routing
-from .._langgraph import callable_of
+from .._budget.labels import Routing
+from .._langgraph.nodes import callable_of
+from .._langgraph.tool_code import functions_of_tool
+from .._metering.decorators import spend
+from .._tracking import roles
 
 
 def _is_decorated(value: object) -> bool:
-    """By wrapt, as tracing libraries do: a proxy, but for a function that is already there."""
+    """Whether `value` is a function that wrapt has decorated, as tracing libraries do. That proxy is safe to read."""
     return type(value).__name__.endswith("FunctionWrapper")
 
 
 def _is_a(value: object, kind: Any) -> bool:
-    """`isinstance` reads `__class__`, which makes a proxy load what it stands for."""
+    """`isinstance`, but without reading `__class__`, which would make a lazy proxy load what it stands for."""
     return issubclass(value.__class__ if _is_decorated(value) else type(value), kind)
 
 
@@ -52,7 +53,7 @@ def _inside(target: Any) -> list[Any]:
         return target.steps
     if isinstance(target, RunnableParallel):
         return list(target.steps__.values())
-    if isinstance(target, runnables.RunnableWithFallbacks):  # Loaded here, at its first use.
+    if isinstance(target, runnables.RunnableWithFallbacks):  # Importing this name at the top would be slow.
         return list(target.runnables)
     if isinstance(target, RunnableLambda):
         return [getattr(target, "func", None) or target.afunc]
@@ -79,6 +80,8 @@ def _function(target: Any) -> FunctionType | None:
 
 
 class _Words(NamedTuple):
+    """The names that a function uses, and the keywords of its calls."""
+
     names: tuple[str, ...]
     keywords: frozenset[object]
 
@@ -97,7 +100,7 @@ class _Words(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _words(code: CodeType) -> _Words:
-    """The names that the code uses, and the keywords of its calls, inner functions included."""
+    """The words of `code` and of its inner functions."""
     codes = [code]
     for each in codes:
         codes += [constant for constant in each.co_consts if isinstance(constant, CodeType)]
@@ -113,7 +116,7 @@ def _words_of(target: object) -> _Words:
 
 
 def _return_hint(function: FunctionType | None) -> Any:
-    """Evaluated apart from the other hints, which may name a local class. Text if that fails."""
+    """The return type, or its text if it cannot be evaluated. Other hints are left out: they may name a local class."""
     hint = function and function.__annotations__.get("return")
     if function and hint:
         with suppress(NameError, TypeError, AttributeError, SyntaxError):
@@ -176,12 +179,15 @@ def _mentioned(function: FunctionType, owner: object) -> Iterator[Any]:
 
 
 def _is_plain_object(value: object) -> bool:
-    """Such as a service, or a holder of dependencies."""
+    """Whether `value` is an ordinary object whose attributes are safe to read, such as a service."""
     return type(value).__module__ != "builtins" and not (_is_a(value, Runnable | type) or _is_proxy(value))
 
 
 class Callees(NamedTuple):
+    """What a node calls, directly or through helpers and tools."""
+
     graphs: list[Pregel[Any, Any, Any, Any]]
+    """The graphs that it calls itself."""
     tool_graphs: list[Pregel[Any, Any, Any, Any]]
     """The graphs that its tools call."""
     meters: bool
@@ -198,18 +204,17 @@ def callees_of(node: object) -> Callees:
 
     direct = _reached([node])
     tools = [
-        getattr(function, "__func__", function) if name.startswith("_") else function
+        function
         for target in direct
         if _is_a(target, ToolNode)
         for tool in target.tools_by_name.values()
-        for name in ("func", "coroutine", "_run", "_arun")
-        if (function := getattr(tool, name, None))
+        for function in functions_of_tool(tool)
     ]
     words = [_words_of(target) for target in _reached([node, *tools], for_commands=True)]
     return Callees(
         graphs=[target for target in direct if _is_a(target, Pregel)],
         tool_graphs=[target for target in _reached(tools) if _is_a(target, Pregel)],
-        meters=any(target is spend or (not _is_proxy(target) and marks.is_metered(target)) for target in direct),
+        meters=any(target is spend or (not _is_proxy(target) and roles.is_metered(target)) for target in direct),
         with_goto=any(each.goes_to for each in words),
         to_parent=any({"Command", "PARENT"}.issubset(each.names) and not each.only_updates for each in words),
     )
@@ -231,7 +236,7 @@ def _reached(roots: Iterable[Any], *, for_commands: bool = False) -> list[Any]:
 
 
 def _identity(target: Any) -> Hashable:
-    """A method is a new object each time that it is read."""
+    """Like `id`, but the same for each read of a method, which makes a new object."""
     return (id(target.__func__), id(target.__self__)) if _is_a(target, MethodType) else id(target)
 
 
@@ -250,18 +255,18 @@ def _called_by(target: Any, *, for_commands: bool) -> Iterator[Any]:
             yield value
         elif _is_a(value, FunctionType | MethodType | functools.partial):
             routes = for_commands and _words_of(value).goes_to
-            if routes or value is spend or marks.is_metered(value) or _is_helper(value, function):
+            if routes or value is spend or roles.is_metered(value) or _is_helper(value, function):
                 yield value
-        elif _is_plain_object(value) and marks.needs_tally(type(value).__call__):
+        elif _is_plain_object(value) and roles.needs_tally(type(value).__call__):
             yield value
 
 
 def routing_in(runnable: object) -> Routing | None:
-    """Its own, or that of the one bounded router or command to which it hands every call, as a lambda does."""
-    if (routing := marks.routing_of(runnable)) or not (function := _function(runnable)):
+    """The settings of the bounded router or command that `runnable` is, or that it only wraps, as a lambda may."""
+    if (routing := roles.routing_of(runnable)) or not (function := _function(runnable)):
         return routing
     named = (value for value in _mentioned(function, None) if not _is_proxy(value) and callable(value))
-    routings = set(filter(None, map(marks.routing_of, named)))
+    routings = set(filter(None, map(roles.routing_of, named)))
     return routings.pop() if len(routings) == 1 and not _has_branches(function.__code__) else None
 
 

@@ -1,28 +1,37 @@
-"""Which cycles of a directed graph can go round for ever. Nothing here recurses."""
+"""Finds the cycles of a directed graph that can go round for ever. Nothing here recurses, as graphs can be large."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
+from itertools import product
 from typing import NamedTuple
 
 
 class Kind(Enum):
+    """What decides whether an edge is taken, and what limits how often."""
+
     STATIC = auto()
+    """It is always taken."""
     CHOSEN = auto()
-    """By a router or a command with no budget."""
+    """A router or a command with no budget chooses it."""
+    HANDOFF = auto()
+    """A bounded agent's tool hands over by it. That is counted only if the graph around the agent has a tally."""
     ROUND = auto()
-    """Held to a count of attempts, which each exit from the same node restarts."""
-    CROWDED = auto()
-    """A round whose count is restarted by a parallel branch."""
+    """A bounded router counts it as an attempt. Each exit from the same node restarts that count."""
+    RESTARTED_ROUND = auto()
+    """It is a round, but the exit of a parallel branch restarts its count."""
     HELD = auto()
-    """Held to something that nothing restarts: a total of the run, or a person's answer."""
+    """It is limited by something that nothing restarts: a total of the run, or a person's answer."""
     EXIT = auto()
+    """It is a bounded router's `done` or `failed` label."""
     EXHAUSTED = auto()
+    """It is a bounded router's `on_exhausted` label."""
     HANDLER = auto()
+    """The user's own error handler takes it."""
     FAILURE = auto()
-    """Through a `failure_handler`, which leaves the run stopped."""
+    """A `failure_handler` takes it, which leaves the run stopped."""
 
 
 EXITS = (Kind.EXIT, Kind.EXHAUSTED)
@@ -77,11 +86,11 @@ def components(edges: Iterable[Edge]) -> dict[str, str]:
     return component
 
 
-def _peeled(edges: Sequence[Edge]) -> list[Edge]:
-    """Less the edges that lead to no cycle, and the rounds of each router whose exits all lead to none.
+def _pruned(edges: Sequence[Edge]) -> list[Edge]:
+    """Remove the edges that lead to no cycle, and the rounds of each router whose exits all lead to none.
 
-    Such a router's count never restarts, which may free the next one. One pass clears a sound graph, however
-    deeply its loops nest.
+    Such a router's count never restarts, so its rounds end. Removing them may do the same for another router, so
+    one pass leaves nothing of a sound graph, however deeply its loops nest.
     """
     entering, rounds = defaultdict(list), defaultdict(list)
     for index, edge in enumerate(edges):
@@ -114,19 +123,19 @@ def _peeled(edges: Sequence[Edge]) -> list[Edge]:
 def endless(edges: Sequence[Edge]) -> list[Edge]:
     """The edges that lie on a cycle which no budget holds."""
     while True:
-        edges = _peeled(edges)
+        edges = _pruned(edges)
         component = components(edges)
         # A join fires again only if all of its nodes run again.
         joins = {edge.joins for edge in edges}
-        starved = {nodes for nodes in joins if len({component.get(node) for node in nodes}) > 1}
-        inner = [e for e in edges if component[e.source] == component[e.target] and e.joins not in starved]
+        broken_joins = {nodes for nodes in joins if len({component.get(node) for node in nodes}) > 1}
+        inner = [e for e in edges if component[e.source] == component[e.target] and e.joins not in broken_joins]
         if len(inner) == len(edges):
             return inner
         edges = inner
 
 
 def tangles(edges: Sequence[Edge]) -> list[list[Edge]]:
-    """Edges that all lie on cycles, grouped so that cycles which share a node are together."""
+    """Group edges that all lie on cycles into tangles. A tangle is a set of cycles that are linked by shared nodes."""
     component = components(edges)
     grouped = defaultdict(list)
     for edge in edges:
@@ -149,3 +158,41 @@ def way_back(node: str, first: Iterable[Edge], leaving: Mapping[str, Sequence[Ed
     while way and way[-1].source != node:
         way.append(reached_by[way[-1].source])
     return way[::-1]
+
+
+def _parallel_pairs(leaving: Sequence[Edge]) -> Iterator[tuple[str, str]]:
+    """Pairs of nodes that start together. Pairing each with the first is enough to see whether all keep in step."""
+    if static := [edge for edge in leaving if edge.kind is Kind.STATIC]:
+        yield from ((static[0].target, edge.target) for edge in leaving if edge.kind is not Kind.HANDLER)
+
+
+def with_restarted_rounds(edges: Sequence[Edge], deferred: Collection[str]) -> list[Edge]:
+    """Mark the rounds of each router that one parallel branch reaches while another is still under way.
+
+    The first branch's exit restarts the count for the second, which goes round and forks again. A join or a
+    deferred node that both branches lead to brings them back into step.
+    """
+    free = [edge for edge in edges if not edge.joins]
+    component = components(free)
+    inner = [edge for edge in free if component[edge.source] == component[edge.target]]
+    leaving = by_source(inner)
+    in_step = defaultdict(set)
+    for edge in inner:
+        if edge.kind is Kind.ROUND:
+            in_step[component[edge.source]].add(edge.source)
+    pairs = [pair for fork in leaving.values() for pair in _parallel_pairs(fork)]
+    seen, restarted = set(pairs), set()
+    for one, other in pairs:
+        if one == other or not (routers := in_step[component[one]]):
+            continue
+        # A deferred node waits while the other branch goes on.
+        running = {one, other}.difference(deferred) or {one, other}
+        restarted |= routers & running
+        routers -= running
+        ones, others = ([edge.target for edge in leaving[node]] if node in running else [node] for node in (one, other))
+        onward = set(product(ones, others)) - seen
+        seen |= onward
+        pairs += onward
+    return [
+        e._replace(kind=Kind.RESTARTED_ROUND) if e.kind is Kind.ROUND and e.source in restarted else e for e in edges
+    ]

@@ -7,17 +7,18 @@ from functools import cached_property
 
 from langgraph.constants import START
 
-from .._reach import reachable
-from .cycles import EXITS, Edge, Kind, by_source, components, endless, tangles, way_back
-from .forks import with_crowded_rounds
+from .._shared.reach import reachable
+from .cycles import EXITS, Edge, Kind, by_source, components, endless, tangles, way_back, with_restarted_rounds
 from .wiring import Loop, Wiring
 
-# No node's name has a colon.
+# An imaginary node that leads to every other. LangGraph allows no colon in a real node's name.
 _ANYWHERE = ":anywhere"
 _BOUNDED_CHOICES = (Kind.ROUND, Kind.HELD, Kind.EXIT)
 
 
 class Loops:
+    """Answers questions about the loops of one graph."""
+
     def __init__(self, wiring: Wiring) -> None:
         self._wiring = wiring
         # Where routes are unknown, any node may come next, so that nothing is reported on a guess.
@@ -36,12 +37,12 @@ class Loops:
 
     def dead_ends(self, loop: Loop) -> list[Hashable]:
         """The labels that are taken as rounds, but cannot lead back."""
-        return [label for label, target in loop.onward.items() if not self._leads_back(target, loop.node)]
+        return [label for label, target in loop.rounds.items() if not self._leads_back(target, loop.node)]
 
     def is_unmetered(self, loop: Loop) -> bool:
-        """Whether it can go round, and nothing on its way back is metered."""
+        """Whether `loop` can go round, and nothing on its way back is metered."""
         metered, node = self._wiring.metered, loop.node
-        body = [target for target in loop.onward.values() if self._leads_back(target, node)]
+        body = [target for target in loop.rounds.values() if self._leads_back(target, node)]
         if node in metered or not body:
             return False
         seen = {node, *body}
@@ -63,12 +64,12 @@ class Loops:
             edge for node in dict.fromkeys(loop.node for loop in self._wiring.loops) for edge in _bypasses(node, inner)
         ]
 
-    def unbounded(self) -> Iterator[tuple[list[str], list[Edge]]]:
+    def unbounded(self, *, has_tally: bool) -> Iterator[tuple[list[str], list[Edge]]]:
         """Each tangle of cycles that no budget holds: its nodes, and one of its cycles."""
         bypasses = set(self.bypasses)
-        edges = [edge for edge in self._wiring.edges if edge not in bypasses]
+        edges = [e for e in self._wiring.edges if e not in bypasses and not (has_tally and e.kind is Kind.HANDOFF)]
         repeatable = [edge for edge in edges if edge.kind not in (Kind.FAILURE, Kind.HELD)]
-        running = endless(with_crowded_rounds(repeatable, self._wiring.deferred))
+        running = endless(with_restarted_rounds(repeatable, self._wiring.deferred))
         # Once a failure_handler has stopped the run, every bounded router takes on_exhausted.
         after_stop = by_source(edge for edge in edges if edge.kind not in _BOUNDED_CHOICES)
         reached = reachable(
@@ -79,7 +80,7 @@ class Loops:
         position = self._wiring.order.__getitem__
         for tangle in tangles([*running, *stopped]):
             nodes = sorted({edge.source for edge in tangle}, key=position)
-            yield nodes, _telling_cycle(tangle, nodes[0])
+            yield nodes, _cycle_to_show(tangle, nodes[0])
 
 
 def _bypasses(node: str, leaving: dict[str, list[Edge]]) -> list[Edge]:
@@ -87,11 +88,11 @@ def _bypasses(node: str, leaving: dict[str, list[Edge]]) -> list[Edge]:
     return static if way_back(node, static, leaving) else []
 
 
-def _telling_cycle(tangle: list[Edge], first: str) -> list[Edge]:
+def _cycle_to_show(tangle: list[Edge], first: str) -> list[Edge]:
     """A cycle that shows the cause: one that passes no round if there is one, else one through an exit."""
     edges = [edge._replace(joins=frozenset()) for edge in tangle]
     counted = [edge for edge in edges if edge.kind is not Kind.ROUND]
-    if unheld := endless([edge for edge in counted if edge.kind is not Kind.CROWDED]) or endless(counted):
+    if unheld := endless([edge for edge in counted if edge.kind is not Kind.RESTARTED_ROUND]) or endless(counted):
         leaving = by_source(unheld)
         start = first if first in leaving else unheld[0].source
         return way_back(start, leaving[start], leaving)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._budget.routing import listed
+from .._budget.labels import listed
 
 CODES = (
     "unbounded-loop",
@@ -22,7 +22,14 @@ CODES = (
 
 @dataclass(frozen=True)
 class Problem:
-    """A fault in a graph's wiring. `dataclasses.asdict` gives it as plain data."""
+    """A fault in a graph's wiring. `dataclasses.asdict` gives it as plain data.
+
+    Example:
+        ```python
+        for problem in check_graph(graph):
+            print(problem.code, problem.nodes, problem.message)
+        ```
+    """
 
     code: str
     """Its kind, such as `"unbounded-loop"`."""

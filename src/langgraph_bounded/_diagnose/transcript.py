@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from json import JSONDecodeError
 from typing import Any
 
@@ -17,24 +17,30 @@ from langchain_core.messages import (
 )
 from pydantic import BaseModel
 
-from .._log import printable
+from .._history.calls import is_warning
+from .._shared.fields import fields_of
+from .._shared.log import printable
 
 _LONGEST_NAME = 80
+_KINDS = ("human", "ai", "tool")
 
 
-def shown(name: object) -> str:
-    """Names and ids come from a model, and may hold anything."""
+def safe_name(name: object) -> str:
+    """`name`, shortened and escaped. Names and ids come from a model, and may hold anything."""
     text = str(name)
     return printable(text if len(text) <= _LONGEST_NAME else f"{text[:_LONGEST_NAME]}...")
 
 
 def _plain(given: Any) -> Any:
-    """A provider's own reply, or its blocks, may be in the history as they came."""
+    """`given` as plain data. A history may hold a provider's own reply objects and blocks."""
     data = given.model_dump(exclude_none=True) if isinstance(given, BaseModel) else given
     if not (isinstance(data, Mapping) and "role" in data):
         return data
     content = data.get("content") or ""
-    return {**data, "content": [keys_of(block) or block for block in content] if isinstance(content, list) else content}
+    return {
+        **data,
+        "content": [fields_or_none(block) or block for block in content] if isinstance(content, list) else content,
+    }
 
 
 def _message(given: Any, position: int) -> BaseMessage:
@@ -54,12 +60,9 @@ def _message(given: Any, position: int) -> BaseMessage:
     )
 
 
-def keys_of(state: object) -> Mapping[str, Any] | None:
-    if isinstance(state, BaseModel):
-        return dict(state)
-    if is_dataclass(state):
-        return {each.name: getattr(state, each.name) for each in fields(state)}
-    return state if isinstance(state, Mapping) else None
+def fields_or_none(state: object) -> Mapping[str, Any] | None:
+    """The fields of `state`, or `None` if it is not the kind of value that has any."""
+    return fields_of(state) if isinstance(state, Mapping | BaseModel) or is_dataclass(state) else None
 
 
 def _is_history(value: object) -> bool:
@@ -69,13 +72,10 @@ def _is_history(value: object) -> bool:
     )
 
 
-_KINDS = ("human", "ai", "tool")
-
-
-def messages_in(state: object) -> list[BaseMessage]:
+def history_of(state: object) -> list[BaseMessage]:
     """The history of a list or a state: `messages`, or else the first key that holds messages."""
     history: Any = state
-    if (keys := keys_of(state)) is not None:
+    if (keys := fields_or_none(state)) is not None:
         history = keys.get("messages") or next(filter(_is_history, keys.values()), ())
     if not isinstance(history, list | tuple):
         history = [history]
@@ -89,7 +89,7 @@ def _blocks(message: BaseMessage, kind: str) -> list[dict[str, Any]]:
 
 
 def _with_blocks_read(message: BaseMessage) -> list[BaseMessage]:
-    """In Anthropic's own form, calls are blocks of a reply, and results are blocks of a user's message."""
+    """`message` in LangChain's form. In Anthropic's, calls are blocks of a reply, and results of a user's message."""
     if isinstance(message, HumanMessage) and (results := _blocks(message, "tool_result")):
         return [
             ToolMessage(
@@ -108,26 +108,28 @@ def _with_blocks_read(message: BaseMessage) -> list[BaseMessage]:
 
 
 @dataclass
-class Call:
+class RequestedCall:
+    """A tool call that the model asked for, and the results that answer it."""
+
     name: str
     id: str | None
     is_parsed: bool
     arguments: object = field(repr=False)
-    """Only ever compared."""
+    """They are compared, and never shown."""
     answers: list[ToolMessage] = field(default_factory=list, repr=False)
 
     def __str__(self) -> str:
-        return f"{shown(self.name)} (id {shown(self.id)})"
+        return f"{safe_name(self.name)} (id {safe_name(self.id)})"
 
 
 @dataclass
-class Entry:
-    """One message."""
+class Item:
+    """One message of the transcript."""
 
     message: BaseMessage = field(repr=False)
-    calls: list[Call]
+    calls: list[RequestedCall]
     """What a reply asks for."""
-    answered: Call | None
+    answered: RequestedCall | None
     """What a result answers."""
 
     @property
@@ -136,14 +138,14 @@ class Entry:
 
     @property
     def is_input(self) -> bool:
-        return isinstance(self.message, HumanMessage)
+        return isinstance(self.message, HumanMessage) and not is_warning(self.message)
 
     @property
     def is_stray(self) -> bool:
         return isinstance(self.message, ToolMessage) and self.answered is None
 
     @property
-    def unanswered(self) -> list[Call]:
+    def unanswered(self) -> list[RequestedCall]:
         return [call for call in self.calls if not call.answers]
 
     def __str__(self) -> str:
@@ -152,41 +154,43 @@ class Entry:
             return "model asks for " + "; ".join(f"{call}: {_fate(call)}" for call in self.calls)
         if isinstance(message, ToolMessage):
             result = "error result" if message.status == "error" else "result"
-            stray = f"id {shown(message.tool_call_id)}, which matches no call"
+            stray = f"id {safe_name(message.tool_call_id)}, which matches no call"
             return f"{result} for {self.answered or stray}"
         if isinstance(message, AIMessage):
             return "model replies, with no tool call" if self.is_reply else "last message of a stopped run"
-        return f"{shown(message.type)} message"
+        return "budget warning" if is_warning(message) else f"{safe_name(message.type)} message"
 
 
-def _fate(call: Call) -> str:
+def _fate(call: RequestedCall) -> str:
     times = len(call.answers)
     fate = "not answered" if not times else "answered" if times == 1 else f"answered {times} times"
     return fate if call.is_parsed else f"could not be parsed, {fate}"
 
 
-def transcript(messages: Sequence[BaseMessage]) -> list[Entry]:
-    """A result answers the latest call with its id, since some providers use an id again."""
-    latest: dict[str | None, Call] = {}
-    entries = []
+def transcript(messages: Sequence[BaseMessage]) -> list[Item]:
+    """Pair results with their calls. A result answers the latest call with its id, since some providers reuse ids."""
+    latest: dict[str | None, RequestedCall] = {}
+    items = []
     for message in messages:
-        entry = Entry(message, [], None)
+        item = Item(message, [], None)
         if isinstance(message, AIMessage):
-            entry.calls += [Call(c["name"], c["id"], True, c["args"]) for c in message.tool_calls]
-            entry.calls += [Call(c["name"] or "?", c["id"], False, c["args"]) for c in message.invalid_tool_calls]
-            latest.update((call.id, call) for call in entry.calls)
+            item.calls += [RequestedCall(c["name"], c["id"], True, c["args"]) for c in message.tool_calls]
+            item.calls += [
+                RequestedCall(c["name"] or "?", c["id"], False, c["args"]) for c in message.invalid_tool_calls
+            ]
+            latest.update((call.id, call) for call in item.calls)
         elif isinstance(message, ToolMessage) and (call := latest.get(message.tool_call_id)):
             call.answers.append(message)
-            entry.answered = call
-        entries.append(entry)
-    return entries
+            item.answered = call
+        items.append(item)
+    return items
 
 
-def last_turn(entries: Sequence[Entry]) -> Sequence[Entry]:
+def last_turn(items: Sequence[Item]) -> Sequence[Item]:
     """What follows the last input that the model replied to."""
     has_reply = False
-    for at in range(len(entries) - 1, -1, -1):
-        if entries[at].is_input and has_reply:
-            return entries[at:]
-        has_reply = has_reply or entries[at].is_reply
-    return entries
+    for at in range(len(items) - 1, -1, -1):
+        if items[at].is_input and has_reply:
+            return items[at:]
+        has_reply = has_reply or items[at].is_reply
+    return items

@@ -10,10 +10,13 @@ from langgraph.constants import END, START
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
-from .._budget import marks
+from .._any_graph.api import GatedTally
+from .._budget import limits
 from .._budget.budget import Budget
-from .._budget.routing import Routing
-from .._langgraph import is_prebuilt_agent, node_defaults, nodes_of
+from .._budget.labels import Routing
+from .._budget.tally import KEY
+from .._langgraph.nodes import is_prebuilt_agent, node_defaults, nodes_of
+from .._tracking import roles
 from .code import Callees, callees_of, commands_of, labels_of, routing_in
 from .cycles import Edge, Kind
 
@@ -26,25 +29,29 @@ class Loop(NamedTuple):
 
     node: str
     routing: Routing
-    onward: dict[Hashable, str]
+    rounds: dict[Hashable, str]
     """Where each label that goes round leads."""
 
 
 class BadLabel(NamedTuple):
+    """A label or an edge's end that names no node."""
+
     nodes: tuple[str, ...]
     label: Hashable
     ends: Ends | None
 
 
 class Undeclared(NamedTuple):
+    """Nodes whose routes cannot be known, and what it is that fails to declare them."""
+
     nodes: tuple[str, ...]
     what: Literal["router", "command", "subgraph", "handler"]
 
 
 def limits_spend(routing: Routing) -> bool:
-    """False for a budget function, which cannot be judged."""
+    """Whether the budget limits tokens or cost. A budget function cannot be judged, and counts as not."""
     budget = routing.budget
-    return isinstance(budget, Budget) and (budget.tokens is not None or budget.cost is not None)
+    return isinstance(budget, Budget) and limits.limits_spend(budget)
 
 
 def _round_kind(routing: Routing) -> Kind:
@@ -57,7 +64,7 @@ def _exits(routing: Routing) -> tuple[Hashable, ...]:
 
 
 def _handler_destinations(handler: object) -> tuple[str, ...]:
-    return marks.destinations_of(handler) or commands_of(handler).destinations
+    return roles.destinations_of(handler) or commands_of(handler).destinations
 
 
 class Wiring:
@@ -67,9 +74,11 @@ class Wiring:
         read: The graphs read so far. A subgraph may be used twice, and a node may name its own graph.
     """
 
-    def __init__(self, graph: Builder | Pregel[Any, Any, Any, Any], read: dict[int, Wiring]) -> None:
+    def __init__(self, graph: Builder | Pregel[Any, Any, Any, Any], read: dict[tuple[int, bool], Wiring]) -> None:
         builder = _builder_of(graph)
-        read[id(builder)] = self
+        read[_key_of(graph)] = self
+        self.has_budget = _has_budget(graph)
+        """Whether `with_budget` holds the graph, and all that runs in it."""
         self._read = read
         self.channels: Mapping[str, object] = builder.channels
         self.is_agent = is_prebuilt_agent(builder)
@@ -83,10 +92,11 @@ class Wiring:
         self.deferred: set[str] = set()
         # The nodes that are metered, or run something that is.
         self.metered: set[str] = set()
-        # The nodes that need the tally in the state, and those that need it unless their caller is metered.
-        self.counting: set[str] = set()
-        self.measuring: set[str] = set()
-        # One for each node that sends a command to the parent graph: its budget, if it has one.
+        # The nodes that need the tally in the state.
+        self.always_need_tally: set[str] = set()
+        # The nodes that need it only if no metered node runs this graph.
+        self.may_need_tally: set[str] = set()
+        # For each node that sends a command to the parent graph, its `bounded_command` settings or `None`.
         self.handoffs: list[Routing | None] = []
         if isinstance(builder, StateGraph):
             self._read_builder(builder, caches=isinstance(graph, StateGraph) or graph.cache is not None)
@@ -97,7 +107,7 @@ class Wiring:
 
     @property
     def meters(self) -> bool:
-        return bool(self.metered) or marks.AGENT_KEY in self.channels
+        return self.has_budget or bool(self.metered) or roles.AGENT_KEY in self.channels
 
     def _read_builder(self, builder: Builder, *, caches: bool) -> None:
         default_handler, default_policy = node_defaults(builder)
@@ -119,7 +129,7 @@ class Wiring:
             if spec.defer:
                 self.deferred.add(name)
             # A stop node does not fail, so a default handler that leads to it makes no cycle.
-            handler = None if marks.is_stop_node(spec.runnable) else own_handler or default_handler
+            handler = None if roles.is_stop_node(spec.runnable) else own_handler or default_handler
             given = tuple(spec.ends or ())
             if handler:
                 handled.setdefault(id(handler), (handler, {}))[1][name] = given
@@ -138,10 +148,11 @@ class Wiring:
                 self.bad_labels.append(BadLabel((edge.source,), edge.target, None))
 
     def _read_code(self, name: str, runnable: object, routing: Routing | None) -> Callees:
-        if routing or marks.destinations_of(runnable) or marks.is_stop_node(runnable):
-            self.counting.add(name)
-        elif marks.needs_tally(runnable):
-            self.measuring.add(name)
+        """Note what the code of a node or a router needs, meters and runs."""
+        if routing or roles.destinations_of(runnable) or roles.is_stop_node(runnable):
+            self.always_need_tally.add(name)
+        elif roles.needs_tally(runnable):
+            self.may_need_tally.add(name)
         callees = callees_of(runnable)
         inner = self._wirings(callees.graphs)
         self.subgraphs[name] += inner + self._wirings(callees.tool_graphs)
@@ -150,19 +161,20 @@ class Wiring:
         return callees
 
     def _wirings(self, graphs: Iterable[Pregel[Any, Any, Any, Any]]) -> list[Wiring]:
-        wirings = [self._read.get(id(_builder_of(graph))) or Wiring(graph, self._read) for graph in graphs]
+        wirings = [self._read.get(_key_of(graph)) or Wiring(graph, self._read) for graph in graphs]
         return [wiring for wiring in wirings if wiring is not self]
 
     def _read_node(self, name: str, node: object, given: Sequence[str], handler: object, *, has_edges: bool) -> None:
-        """`given` is what `add_node` was told, or found, of the node's destinations."""
+        """Add the edges by which a node routes itself. `given` is the destinations that `add_node` knows of."""
         routing = routing_in(node)
         callees = self._read_code(name, node, routing)
         if self.is_agent:
-            self.handoffs += [None] * callees.to_parent
+            if callees.to_parent:
+                self.handoffs.append(None)
             return
         commands = commands_of(node)
-        own = marks.destinations_of(node) or commands.destinations
-        # A handler's destinations are declared on its node, to have them drawn.
+        own = roles.destinations_of(node) or commands.destinations
+        # Users list a handler's destinations on its node so that they are drawn. They are not the node's own.
         drawn = _handler_destinations(handler) if handler else ()
         declared = list(dict.fromkeys((*own, *(end for end in given if end not in drawn))))
         if callees.to_parent:
@@ -171,13 +183,18 @@ class Wiring:
             if not declared:
                 return
         handoffs = [handoff for inner in self.subgraphs[name] for handoff in inner.handoffs]
-        holders = [routing] if routing else list(dict.fromkeys(filter(None, handoffs))) * all(handoffs)
+        # The node is held by its own `bounded_command`, or by those in its subgraphs if every handoff has one.
+        holders = [routing] if routing else list(dict.fromkeys(filter(None, handoffs))) if all(handoffs) else []
         for holder in holders:
-            self.counting.add(name)
+            self.always_need_tally.add(name)
             others = {label for other in holders if other is not holder for label in _exits(other)}
             self._read_loop(name, holder, [end for end in declared if end not in others], None)
         if not holders:
-            self._add(Edge(name, end, Kind.HELD if marks.asks_a_person(node) else Kind.CHOSEN) for end in declared)
+            kind = Kind.HELD if roles.asks_a_person(node) else Kind.CHOSEN
+            routes_itself = callees.with_goto or commands.hinted or commands.built
+            if not routes_itself and self._runs_only_bounded_agents(name):
+                kind = Kind.HANDOFF
+            self._add(Edge(name, end, kind) for end in declared)
         only_updates = commands.only_updates or (commands.built and has_edges)
         if not (declared or given):
             if handoffs:
@@ -185,19 +202,23 @@ class Wiring:
             elif routing or callees.with_goto or (commands.hinted and not only_updates):
                 self.undeclared.append(Undeclared((name,), "command"))
 
+    def _runs_only_bounded_agents(self, name: str) -> bool:
+        graphs = self.subgraphs[name]
+        return bool(graphs) and all(roles.AGENT_KEY in graph.channels for graph in graphs)
+
     def _read_handler(self, handler: object, given_by_node: Mapping[str, Sequence[str]]) -> None:
         names, destinations, commands = (
             tuple(given_by_node),
             _handler_destinations(handler),
             commands_of(handler),
         )
-        if marks.needs_tally(handler):
-            self.counting.update(names)
+        if roles.needs_tally(handler):
+            self.always_need_tally.update(names)
         callees = callees_of(handler)
         if callees.to_parent:
             self.handoffs.append(None)
             return
-        kind = Kind.FAILURE if marks.stops_the_run(handler) else Kind.HANDLER
+        kind = Kind.FAILURE if roles.stops_the_run(handler) else Kind.HANDLER
         for end in destinations:
             if end in self.order:
                 self._add(Edge(name, end, kind) for name in names)
@@ -209,7 +230,7 @@ class Wiring:
                 self.undeclared.append(Undeclared(silent, "handler"))
 
     def _read_router(self, name: str, router: object, outer: Ends | None) -> None:
-        """`outer` is the map that LangGraph applies to what the router returns."""
+        """Add a router's edges. `outer` is the `path_map` that LangGraph applies to what the router returns."""
         routing = routing_in(router)
         self._read_code(name, router, routing)
         labels = (routing and routing.labels) or labels_of(router)
@@ -238,7 +259,7 @@ class Wiring:
                 continue
             kind = Kind.EXHAUSTED if label in exhausted else Kind.EXIT
             if label not in exhausted and not routing.is_exit(label):
-                kind, loop.onward[label] = _round_kind(routing), target
+                kind, loop.rounds[label] = _round_kind(routing), target
             self._add([Edge(name, target, kind)])
 
     def _destination(self, name: str, label: Any, ends: Ends | None) -> str | None:
@@ -247,6 +268,14 @@ class Wiring:
             return target
         self.bad_labels.append(BadLabel((name,), label, ends or None))
         return None
+
+
+def _has_budget(graph: Builder | Pregel[Any, Any, Any, Any]) -> bool:
+    return isinstance(graph.channels.get(KEY), GatedTally)
+
+
+def _key_of(graph: Builder | Pregel[Any, Any, Any, Any]) -> tuple[int, bool]:
+    return id(_builder_of(graph)), _has_budget(graph)
 
 
 def _builder_of(graph: Any) -> Any:

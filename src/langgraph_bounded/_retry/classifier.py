@@ -9,12 +9,11 @@ from dataclasses import replace
 from langgraph.errors import GraphBubbleUp
 
 from .._errors import BoundedError, NotApplied
-from .._log import log_event
+from .._shared.log import log_event
 from .earlier_requests import follows_earlier_request
 from .facts import Facts
 from .failure import Failure, Rule
-from .retry_after import retry_after
-from .tables import row_for
+from .tables import recognise
 
 _UNKNOWN = Failure(transient=False, reason="unknown")
 _CONTROL_FLOW = Failure(transient=False, reason="control_flow")
@@ -41,16 +40,27 @@ def classify(exc: BaseException, rules: Iterable[Rule] = ()) -> Failure:
 
     Returns:
         The verdict.
+
+    Example:
+        ```python
+        classify(ConnectionRefusedError())  # Failure(transient=True, not_applied=True, ...)
+        ```
     """
     try:
-        # A lone rule must not make every error unknown, and this function may not raise to say so.
+        # A rule that is not in a list is accepted, because this function must not raise.
         return _Classifier(tuple(rules) if isinstance(rules, Iterable) else (rules,)).verdict(exc)
     except Exception:
         return _UNKNOWN
 
 
 def is_transient(exc: BaseException) -> bool:
-    """Whether the same call may succeed later: `classify(exc).transient`, for any `retry_on=`."""
+    """Whether the same call may succeed later: `classify(exc).transient`, for any `retry_on=`.
+
+    Example:
+        ```python
+        policy = RetryPolicy(retry_on=is_transient)
+        ```
+    """
     return classify(exc).transient
 
 
@@ -70,12 +80,12 @@ class _Classifier:
         chain = self.chain(error)
         if not chain:
             return _UNKNOWN
-        # What ends the chain may have a verdict that does not come from the tables.
+        # The innermost error may be a group, an interrupt or one of our refusals, which the tables do not cover.
         last = chain[-1]
         ending = _never_retried(last) or self._group_verdict(last.error)
         is_final = ending in (_CONTROL_FLOW, _REFUSAL)
         known = _from_tables(chain[:-1] if ending else chain, ending)
-        # A timeout is caused by a cancellation, but then `known` is the timeout's.
+        # No rule can overrule those two, unless an outer error decided: a timeout's cause is a cancellation.
         if is_final and known == ending:
             return known
         failure = self._from_rules(chain[:-1] if is_final else chain) or known
@@ -136,14 +146,17 @@ def _ask(rule: Rule, error: BaseException) -> Failure | None:
 
 
 def _from_tables(chain: list[Facts], ending: Failure | None) -> Failure:
-    """The outermost error that is known decides. A vague one leaves the last word to its causes."""
+    """The verdict of the outermost error that we know, or of its causes if it is vague.
+
+    `ending` is the verdict on what lies beyond the chain, if there is one.
+    """
     failure, not_applied = _UNKNOWN, False
     for facts in chain:
-        if (row := row_for(facts)) is None:
+        if (known := recognise(facts)) is None:
             continue
-        not_applied = not_applied or row.proves_not_applied(facts)
-        failure = Failure(row.transient, None, not_applied, row.reason)
-        if not row.vague:
+        not_applied = not_applied or known.proves_not_applied(facts)
+        failure = Failure(known.transient, None, not_applied, known.reason)
+        if not known.vague:
             break
     else:
         if ending is not None and (ending != _UNKNOWN or failure == _UNKNOWN):
@@ -151,5 +164,5 @@ def _from_tables(chain: list[Facts], ending: Failure | None) -> Failure:
     if failure.not_applied and follows_earlier_request(chain):
         failure = replace(failure, not_applied=False)
     # Some wrappers, such as Ollama's, leave the headers behind in their cause.
-    wait = next((seconds for seconds in map(retry_after, chain) if seconds is not None), None)
+    wait = next((facts.retry_after for facts in chain if facts.retry_after is not None), None)
     return failure if wait is None or failure in (_CONTROL_FLOW, _REFUSAL) else replace(failure, retry_after=wait)

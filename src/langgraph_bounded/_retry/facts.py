@@ -6,12 +6,17 @@ import errno
 import json
 import re
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import UTC
+from email.utils import parsedate_to_datetime
 from functools import cached_property
 from traceback import walk_tb
 from types import FrameType
 from typing import Any
+
+from .._shared import clock
 
 _MAX_TEXT = 64_000
 _FORKS = {"httpx2": "httpx", "httpcore2": "httpcore", "psycopg2": "psycopg"}
@@ -27,6 +32,19 @@ _STATUS_WITHOUT_RESPONSE = {
     "ollama.ResponseError",
     "urllib.HTTPError",
 }
+# Elsewhere a `status` could be anything, such as an exit code. Beside one of these attributes, it is HTTP's.
+_HTTP_ATTRIBUTES = ("uri", "url", "headers")
+# gRPC's codes, as the HTTP statuses that gRPC itself maps them to.
+_GRPC_STATUSES = {
+    "INVALID_ARGUMENT": 400, "FAILED_PRECONDITION": 400, "OUT_OF_RANGE": 400, "UNAUTHENTICATED": 401,
+    "PERMISSION_DENIED": 403, "NOT_FOUND": 404, "ALREADY_EXISTS": 409, "ABORTED": 409, "RESOURCE_EXHAUSTED": 429,
+    "CANCELLED": 499, "UNKNOWN": 500, "INTERNAL": 500, "UNIMPLEMENTED": 501, "UNAVAILABLE": 503,
+    "DEADLINE_EXCEEDED": 504,
+}  # fmt: skip
+# Where wrappers keep the error that they stand for.
+_CAUSE_PATHS = (
+    ("__cause__",), ("orig",), ("reason",), ("cause",), ("inner_exception",), ("original_exception",), ("args", 0),
+)  # fmt: skip
 # These translate an error inside an `except` block, without `from`.
 _TRANSLATING_PACKAGES = {"botocore", "ollama", "redis", "requests", "urllib3"}
 
@@ -91,7 +109,10 @@ class Facts:
 
     @cached_property
     def _code(self) -> object:
-        # Reading aiohttp's, an old name for the status, raises a DeprecationWarning.
+        if "grpc.RpcError" in self.types:
+            with suppress(Exception):
+                return dig(self.error, "code")().name
+        # In aiohttp it is an old name for the status, and reading it raises a DeprecationWarning.
         return None if "aiohttp.ClientResponseError" in self.types else dig(self.error, "code")
 
     @cached_property
@@ -111,9 +132,16 @@ class Facts:
 
     @cached_property
     def _own_status(self) -> int | None:
-        # Elsewhere `status` and `code` could be anything, such as an exit code.
-        others = (dig(self.error, "status"), self._code) if self.types & _STATUS_WITHOUT_RESPONSE else ()
-        return _first_status(dig(self.error, "status_code"), *others)
+        """The status that the error itself names. Its SDK may have made it up, or have sent the request twice."""
+        error = self.error
+        candidates = [dig(error, name) for name in ("status_code", "http_status", "http_status_code")]
+        if self.types & _STATUS_WITHOUT_RESPONSE:
+            candidates += dig(error, "status"), self._code
+        elif "grpc.RpcError" in self.types:
+            candidates.append(_GRPC_STATUSES.get(str(self._code)))
+        elif any(dig(error, name) is not None for name in _HTTP_ATTRIBUTES):
+            candidates += dig(error, "status"), dig(error, "errcode")
+        return _first_status(*candidates)
 
     @cached_property
     def status(self) -> int | None:
@@ -144,7 +172,10 @@ class Facts:
         """The error object in the server's reply."""
         if self._is_relayed:
             return dig(self.error, "args", 0)
-        for body in (dig(self.error, "body"), dig(self.error, "details"), dig(self.response, "Error")):
+        bodies = [dig(self.error, name) for name in ("body", "json_body", "details")]
+        if "slack_sdk.SlackApiError" in self.types:
+            bodies.append(dig(self.response, "data"))
+        for body in (*bodies, dig(self.response, "Error")):
             if isinstance(body, dict):
                 break
         else:
@@ -178,7 +209,7 @@ class Facts:
 
     @cached_property
     def codes(self) -> set[str]:
-        """Every machine-readable label, in lower case. Those not from a provider have a prefix."""
+        """Every machine-readable label, in lower case. Those that we derive have a prefix, as in `sqlstate:40`."""
         return {code.lower() for code in self._codes() if isinstance(code, str)}
 
     def _codes(self) -> Iterator[object]:
@@ -186,6 +217,8 @@ class Facts:
             yield self._code if field == "code" else dig(self.error, field)
             yield dig(self.body, field)
         yield dig(self.body, "Code")
+        if isinstance(word := dig(self.body, "error"), str) and word.isidentifier():  # Else it is a message.
+            yield word
         yield dig(self.body, "details", "error_code")
         if self._is_relayed and (named := _CODE_IN_TEXT.match(self.text)):
             yield named[1]
@@ -193,6 +226,18 @@ class Facts:
             yield "quota:per-day"
         if advice := self.headers.get("x-should-retry"):
             yield f"x-should-retry:{advice}"
+        if self.headers.get("stripe-should-retry") == "true":
+            yield "x-should-retry:true"
+        if self.retry_after is not None:
+            yield "retry-after:given"
+        if remaining := self.headers.get("x-ratelimit-remaining"):
+            yield f"x-ratelimit-remaining:{remaining}"
+        if self.types & {"mcp.McpError", "mcp.MCPError"}:
+            yield f"mcp:{dig(self.error, 'error', 'code')}"
+        if self.types & {"pymysql.MySQLError", "MySQLdb.MySQLError"}:
+            yield f"mysql:{dig(self.error, 'args', 0)}"
+        if isinstance(number := dig(self.error, "smtp_code"), int):
+            yield f"smtp:{number // 100}xx"
         for name in ("is_retryable", "retryable"):  # LangChain's and google-auth's.
             if isinstance(flag := dig(self.error, name), bool):
                 yield f"retryable:{flag}"
@@ -213,13 +258,52 @@ class Facts:
                     yield str(dig(violation, "quotaId") or dig(violation, "quota_id"))
 
     @cached_property
+    def retry_after(self) -> float | None:
+        """The seconds that the server asked to wait, by the most precise hint that makes sense."""
+        return next((seconds for seconds in self._waits() if seconds is not None), None)
+
+    def _waits(self) -> Iterator[float | None]:
+        yield _seconds(self.headers.get("retry-after-ms"), per_second=1000)
+        yield _seconds(self.headers.get("x-amz-retry-after"), per_second=1000)
+        yield _seconds(self.headers.get("retry-after"))
+        yield _seconds_until(self.headers.get("retry-after"))
+        for detail in self.details:
+            if isinstance(delay := dig(detail, "retryDelay"), str):
+                yield _seconds(delay.removesuffix("s"))
+            if isinstance(whole := dig(detail, "retry_delay", "seconds"), int):
+                yield _seconds(f"{whole}.{dig(detail, 'retry_delay', 'nanos')!s:0>9}")
+        for name in ("retry_after", "retry_after_seconds"):
+            if type(seconds := dig(self.error, name)) in (int, float):
+                yield _seconds(str(seconds))
+
+    @cached_property
     def cause(self) -> BaseException | None:
         """The error that this one stands for. Never one that was merely being handled at the time."""
-        for path in (("__cause__",), ("orig",), ("reason",), ("cause",), ("args", 0)):
+        for path in _CAUSE_PATHS:
             if isinstance(inner := dig(self.error, *path), BaseException):
                 return inner
         context: BaseException | None = dig(self.error, "__context__")
         caught_in = dig(context, "__traceback__", "tb_frame")
         if self.raised_in in _TRANSLATING_PACKAGES and caught_in is self.frames[-1]:
             return context
+        return None
+
+
+def _seconds(text: str | None, per_second: int = 1) -> float | None:
+    if text is None or "inf" in text.lower():
+        return None
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return min(value / per_second, sys.float_info.max) if value >= 0 else None
+
+
+def _seconds_until(text: str | None) -> float | None:
+    if text is None:
+        return None
+    try:
+        when = parsedate_to_datetime(text)
+        return max(0.0, when.replace(tzinfo=when.tzinfo or UTC).timestamp() - clock.now())
+    except Exception:  # Malformed dates raise several kinds of error, by Python version.
         return None

@@ -1,17 +1,19 @@
-"""Calls a function until it succeeds or another attempt would be pointless, unsafe or too late."""
+"""`@retrying`: calls a function until it succeeds, or another attempt would be pointless, unsafe or too late."""
 
 from __future__ import annotations
 
+import functools
+import inspect
 import logging
 import math
 import random
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast, overload
 
-from .. import _clock
-from .._log import log_event
-from .._run import open_guard, seconds_left
-from .arguments import check_backoff, check_number
+from .._shared import checks, clock
+from .._shared.callables import is_async, is_generator, looking_like, name_of
+from .._shared.context import open_guard, seconds_left
+from .._shared.log import log_event
 from .classifier import classify
 from .failure import Failure, Rule, checked_rules
 
@@ -19,61 +21,170 @@ if TYPE_CHECKING:
     from tenacity import RetryCallState
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The caller's own reason not to make another attempt after an error, as a word for the log, or `None`.
+Objection = Callable[[BaseException], str | None]
+
+
+@overload
+def retrying(function: F, /) -> F: ...
+@overload
+def retrying(
+    *,
+    max_attempts: int = ...,
+    rules: Iterable[Rule] = ...,
+    initial_interval: float = ...,
+    backoff_factor: float = ...,
+    max_interval: float = ...,
+    jitter: bool = ...,
+    max_retry_after: float = ...,
+) -> Callable[[F], F]: ...
+def retrying(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    max_attempts: int = 3,
+    rules: Iterable[Rule] = (),
+    initial_interval: float = 0.5,
+    backoff_factor: float = 2.0,
+    max_interval: float = 128.0,
+    jitter: bool = True,
+    max_retry_after: float = 120.0,
+) -> Any:
+    """Retry a function, sync or async, on transient errors, and wait as long as the server asks.
+
+    It gives up at once when the wait would pass the run's deadline or `max_retry_after`. Inside a
+    guarded write it repeats only what would release the record. It re-raises the last error itself.
+
+    Args:
+        function: The function, when the decorator is written without parentheses.
+        max_attempts: The most calls to make, the first included.
+        rules: Your own rules, asked first. See `classify`.
+        initial_interval: Seconds before the first retry, when the server names no wait.
+        backoff_factor: What that interval is multiplied by after each retry.
+        max_interval: The most that the interval grows to.
+        jitter: Whether to spread the retries of many callers. Each interval is shortened by up to half, and
+            a wait that the server asked for is lengthened by up to a fifth.
+        max_retry_after: The longest wait, in seconds, that a server may ask for.
+
+    Returns:
+        A decorator that keeps the function's signature, name, docstring and hints.
+
+    Example:
+        ```python
+        @retrying(max_attempts=5)
+        def fetch(state: State):
+            return {"page": httpx.get(state["url"]).raise_for_status().text}
+        ```
+    """
+    loop = RetryLoop(
+        max_attempts=max_attempts,
+        rules=rules,
+        initial_interval=initial_interval,
+        backoff_factor=backoff_factor,
+        max_interval=max_interval,
+        jitter=jitter,
+        max_retry_after=max_retry_after,
+    )
+    decorate = functools.partial(_wrap, loop)
+    return decorate if function is None else decorate(function)
+
+
+def _wrap(loop: RetryLoop, function: Callable[..., Any]) -> Callable[..., Any]:
+    if not callable(function) or isinstance(function, staticmethod):
+        raise TypeError(
+            f"@retrying wraps a function, not {type(function).__name__}. Put it directly above the `def`, "
+            "under @tool or @staticmethod; for a Runnable, wrap its `invoke`. Settings go by keyword."
+        )
+    name = name_of(function)
+    if is_generator(function):
+        raise TypeError(
+            f"@retrying cannot take back what {name}() has yielded. Put it on the function that consumes the generator."
+        )
+
+    async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
+        return await loop.acall(name, lambda: function(*args, **kwargs))
+
+    def sync_wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = loop.call(name, lambda: function(*args, **kwargs))
+        if not inspect.iscoroutine(result):
+            return result
+        # This is an async function under a sync wrapper, as in the OpenAI client. It fails only when it is awaited.
+        started = [result]
+        return loop.acall(name, lambda: started.pop() if started else function(*args, **kwargs))
+
+    wrapper: Callable[..., Any] = looking_like(function, async_wrapper if is_async(function) else sync_wrapper)
+    return wrapper
+
+
+def checked_backoff(
+    max_attempts: object, initial_interval: object, backoff_factor: object, max_interval: object, jitter: object
+) -> dict[str, Any]:
+    """The settings that the loop shares with LangGraph's `RetryPolicy`, by name and as plain values."""
+    return {
+        "max_attempts": checks.whole_number("max_attempts", max_attempts, 1),
+        "initial_interval": checks.seconds("initial_interval", initial_interval, may_be_infinite=True),
+        "backoff_factor": checks.amount("backoff_factor", backoff_factor, may_be_infinite=True),
+        "max_interval": checks.seconds("max_interval", max_interval, may_be_infinite=True),
+        "jitter": checks.flag("jitter", jitter),
+    }
 
 
 class RetryLoop:
-    """Checked settings, which any number of calls can share. `retrying` documents them."""
+    """Runs calls with retries. Any number of calls can share one. `retrying` documents the settings."""
 
     def __init__(
         self,
         *,
-        max_attempts: int = 3,
-        rules: Iterable[Rule] = (),
-        initial_interval: float = 0.5,
-        backoff_factor: float = 2.0,
-        max_interval: float = 128.0,
-        jitter: bool = True,
-        max_retry_after: float = 120.0,
+        max_attempts: int,
+        rules: Iterable[Rule],
+        initial_interval: float,
+        backoff_factor: float,
+        max_interval: float,
+        jitter: bool,
+        max_retry_after: float,
     ) -> None:
         import tenacity
 
-        check_backoff(max_attempts, initial_interval, backoff_factor, max_interval, jitter)
-        check_number("max_retry_after", max_retry_after, at_least=0)
-        if math.isinf(max_retry_after):
-            raise ValueError("max_retry_after must be finite, or one bad header could stall a run for good.")
-        self.max_attempts = max_attempts
-        self.rules = checked_rules(rules)
-        self.backoff = tenacity.wait_exponential(initial_interval, max_interval, backoff_factor)
+        checked = checked_backoff(max_attempts, initial_interval, backoff_factor, max_interval, jitter)
+        self.max_attempts: int = checked["max_attempts"]
+        self.backoff = tenacity.wait_exponential(
+            checked["initial_interval"], checked["max_interval"], checked["backoff_factor"]
+        )
         self.jitter = jitter
-        self.max_retry_after = max_retry_after
+        self.rules = checked_rules(rules)
+        # It must be finite, or one bad header could stall a run for good.
+        self.max_retry_after = checks.seconds("max_retry_after", max_retry_after)
 
-    def call(self, name: str, attempt: Callable[[], T]) -> T:
+    def call(self, name: str, attempt: Callable[[], T], objection: Objection | None = None) -> T:
         """Return what `attempt` returns, or raise its last error. `name` is for the log."""
         from tenacity import Retrying
 
-        return Retrying(sleep=_clock.sleep, **_Call(self, name).strategies())(attempt)
+        return Retrying(sleep=clock.sleep, **_Attempts(self, name, objection).strategies())(attempt)
 
-    async def acall(self, name: str, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def acall(self, name: str, attempt: Callable[[], Awaitable[T]], objection: Objection | None = None) -> T:
         """As `call`, for a function that returns an awaitable."""
         from tenacity import AsyncRetrying
 
         async def awaited() -> T:  # tenacity awaits only what is declared `async`.
             return await attempt()
 
-        return await AsyncRetrying(sleep=_clock.asleep, **_Call(self, name).strategies())(awaited)
+        return await AsyncRetrying(sleep=clock.asleep, **_Attempts(self, name, objection).strategies())(awaited)
 
 
-class _Call:
+class _Attempts:
     """The attempts of one call. After each failure tenacity asks `wait`, and then `__call__` whether to stop.
 
     Every reason to stop is in that one place, because `tenacity.TryAgain` bypasses a `retry=` predicate.
     """
 
-    def __init__(self, loop: RetryLoop, name: str) -> None:
+    def __init__(self, loop: RetryLoop, name: str, objection: Objection | None) -> None:
         self._loop = loop
+        self._objection = objection
         self._name = name
         self._failure = Failure(transient=False)
-        # The classifier finds this in the traceback: a last refusal does not undo an earlier timeout.
+        # The classifier reads this from the traceback, because a refused last attempt says nothing of earlier ones.
         self.may_have_applied = False
 
     def strategies(self) -> dict[str, Any]:
@@ -81,9 +192,18 @@ class _Call:
 
     def wait(self, state: RetryCallState) -> float:
         self._failure = classify(_error_of(state), self._loop.rules)
-        if self._failure.retry_after is not None:
-            return self._failure.retry_after
+        if (asked := self._failure.retry_after) is not None:
+            return asked + random.uniform(0, self._room_for_jitter(asked))
         return self._loop.backoff(state) * (random.uniform(0.5, 1) if self._loop.jitter else 1)
+
+    def _room_for_jitter(self, asked: float) -> float:
+        """How much longer than `asked` the wait may be, so that callers do not all return at once."""
+        if not self._loop.jitter or asked >= self._loop.max_retry_after:
+            return 0
+        left = seconds_left()
+        # Half of the time between the wait's end and the deadline is kept for the attempt itself.
+        before_deadline = math.inf if left is None else max(0, left - asked) / 2
+        return min(asked / 5, self._loop.max_retry_after - asked, before_deadline)
 
     def __call__(self, state: RetryCallState) -> bool:
         if not self._failure.transient:
@@ -95,6 +215,9 @@ class _Call:
         return obstacle is not None
 
     def _obstacle(self, state: RetryCallState) -> str | None:
+        """Why a transient error is not retried, as a word for the log."""
+        if self._objection and (objection := self._objection(_error_of(state))):
+            return objection
         if state.attempt_number >= self._loop.max_attempts:
             return "max_attempts"
         if may_repeat_a_write(_error_of(state)):
@@ -107,7 +230,7 @@ class _Call:
 
 
 def may_repeat_a_write(error: BaseException) -> bool:
-    """Whether another attempt would be inside a guard, after an error that proves nothing."""
+    """Whether this is inside a guarded write, and `error` does not prove that nothing was written."""
     return (guard := open_guard.get()) is not None and not guard.would_release(error)
 
 

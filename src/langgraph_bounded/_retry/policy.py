@@ -7,11 +7,10 @@ from typing import Any
 
 from langgraph.types import RetryPolicy
 
-from .._langgraph import failed_attempt
-from .arguments import check_backoff
+from .._langgraph.retries import failed_attempt
 from .classifier import classify
 from .failure import Rule, checked_rules
-from .loop import log_failure, may_repeat_a_write
+from .loop import checked_backoff, log_failure, may_repeat_a_write
 
 
 def retry_policy(*, rules: Iterable[Rule] = (), **kwargs: Any) -> RetryPolicy:
@@ -27,6 +26,11 @@ def retry_policy(*, rules: Iterable[Rule] = (), **kwargs: Any) -> RetryPolicy:
 
     Returns:
         The policy.
+
+    Example:
+        ```python
+        builder.add_node("call_model", call_model, retry_policy=retry_policy(max_attempts=4))
+        ```
     """
     if "retry_on" in kwargs:
         raise TypeError("retry_policy() sets retry_on itself. To change what is retried, pass rules=[...].")
@@ -42,12 +46,10 @@ def retry_policy(*, rules: Iterable[Rule] = (), **kwargs: Any) -> RetryPolicy:
         log_failure(node, error, failure, attempt, obstacle)
         return obstacle != "may_have_applied"
 
-    policy = RetryPolicy(**kwargs, retry_on=retry_on)
-    check_backoff(
-        policy.max_attempts,
-        policy.initial_interval,
-        policy.backoff_factor,
-        policy.max_interval,
-        policy.jitter,
+    given = RetryPolicy(**kwargs, retry_on=retry_on)
+    policy = given._replace(
+        **checked_backoff(
+            given.max_attempts, given.initial_interval, given.backoff_factor, given.max_interval, given.jitter
+        )
     )
     return policy

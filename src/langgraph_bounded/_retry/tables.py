@@ -1,12 +1,106 @@
-"""What each error means. The first row that matches decides, so the particular stands before the general.
+"""What each error means. The first line that matches decides, so the particular stands before the general.
 
-To teach the classifier an error, add a row here and a case to `tests/retries/corpus`.
+To teach the classifier an error, add a line here and a case to `tests/retries/corpus`.
 """
 
 from __future__ import annotations
 
-from .facts import Facts
-from .row import Effect, Row
+import re
+from collections.abc import Container
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum, auto
+from functools import cache
+
+from .facts import Facts, module_of
+
+# A timeout, a conflict, a failed dependency and a client that hung up may each follow real work.
+_REJECTIONS = frozenset(range(400, 500)) - {408, 409, 424, 499}
+# So may any other 4xx whose code or message says that the work was begun, and then broke off or went wrong.
+_CODE_OF_BEGUN_WORK = re.compile(
+    "time[d_]*out|deadline|internal|partial|in_?progress|interrupt|dependen|downstream|upstream|unexpected|failure"
+    "|execution_?(error|exception|failed)|unsupportedresult|response_?too_?large|invalidlambda(response|functionoutput)"
+)
+_TEXT_OF_BEGUN_WORK = (
+    "timed out", "statement timeout", "query timeout", "execution timeout", "timeout exceeded", "deadline exceeded",
+    "link failure", "partially", "response size", "response too large", "response is too large",
+)  # fmt: skip
+
+
+@cache
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+@cache
+def _lower_words(text: str) -> frozenset[str]:
+    return _words(text.lower())
+
+
+class Effect(Enum):
+    """What an error proves about the effect of its request."""
+
+    UNKNOWN = auto()
+    NONE = auto()
+    NONE_IF_REJECTED = auto()
+    """None, if the server answered with a 4xx that turns a request away before any work."""
+
+
+@dataclass(frozen=True)
+class Known:
+    """A kind of error that we know: its verdict, and how to recognise it.
+
+    Every condition that is given must hold, by any one of its values.
+
+    Attributes:
+        types: `package.Name` of the class or of a base, or `*.Name` for any package; split on spaces.
+        codes: Values of `Facts.codes`, in any case; split on spaces.
+        named: A regular expression that matches the name of the class or of a base.
+        code_like: A regular expression that matches one of `Facts.codes`.
+        statuses: HTTP statuses. `None` stands for an error without one.
+        starts: How the message begins, in lower case.
+        phrases: Parts of the message, in lower case.
+        through: Modules that the traceback passes through, by prefix.
+        raised_by: The qualified name of the function that raised the error.
+        vague: The error says little by itself, so a cause that we know overrules it.
+    """
+
+    reason: str
+    transient: bool
+    effect: Effect = Effect.UNKNOWN
+    _: KW_ONLY
+    types: str = ""
+    codes: str = ""
+    named: str = ""
+    code_like: str = ""
+    statuses: Container[int | None] = ()
+    starts: tuple[str, ...] = ()
+    phrases: tuple[str, ...] = ()
+    through: tuple[str, ...] = ()
+    raised_by: str = ""
+    vague: bool = False
+
+    def matches(self, facts: Facts) -> bool:
+        return (
+            (not self.types or not facts.types.isdisjoint(_words(self.types)))
+            and (not self.raised_by or any(f.f_code.co_qualname == self.raised_by for f in facts.frames[-1:]))
+            and (not self.statuses or facts.status in self.statuses)
+            and (not self.codes or not facts.codes.isdisjoint(_lower_words(self.codes)))
+            and (not self.named or any(re.fullmatch(self.named, name.partition(".")[2]) for name in facts.types))
+            and (not self.code_like or any(re.fullmatch(self.code_like, code[:200]) for code in facts.codes))
+            and (not self.starts or facts.text.startswith(self.starts))
+            and (not self.phrases or any(phrase in facts.text for phrase in self.phrases))
+            and (not self.through or any(module_of(f).startswith(self.through) for f in facts.frames))
+        )
+
+    def proves_not_applied(self, facts: Facts) -> bool:
+        if self.effect is Effect.NONE_IF_REJECTED:
+            return (
+                facts.wire_status in _REJECTIONS
+                and not any(map(_CODE_OF_BEGUN_WORK.search, facts.codes))
+                and not any(phrase in facts.text for phrase in _TEXT_OF_BEGUN_WORK)
+            )
+        return self.effect is Effect.NONE
+
 
 TRANSIENT, SYSTEMIC = True, False
 NOT_APPLIED, IF_REJECTED = Effect.NONE, Effect.NONE_IF_REJECTED
@@ -14,6 +108,7 @@ NOT_APPLIED, IF_REJECTED = Effect.NONE, Effect.NONE_IF_REJECTED
 _NO_MONEY = (
     "free trial quota", "usage quota", "usage limit", "spend limit", "spending limit", "spending cap",
     "credit balance", "credits are depleted", "insufficient balance", "free-models-per-day",
+    "budget has been exceeded", "exceeded budget", "exceededbudget", "crossed budget",
 )  # fmt: skip
 # How psycopg, and then psycopg2, begin the message of a failure to connect.
 _NO_CONNECTION = (
@@ -23,212 +118,244 @@ _NO_CONNECTION = (
 
 # fmt: off
 MODELS = (
-    Row("timeout", TRANSIENT, types="langgraph.NodeTimeoutError"),
-    Row("bad_reply", TRANSIENT, types="""
+    Known("timeout", TRANSIENT, types="langgraph.NodeTimeoutError"),
+    Known("bad_reply", TRANSIENT, types="""
         langchain_core.OutputParserException langchain.StructuredOutputValidationError
         langchain.MultipleStructuredOutputsError"""),
     # `with_structured_output` lets Pydantic's own error through.
-    Row("bad_reply", TRANSIENT, types="pydantic_core.ValidationError",
+    Known("bad_reply", TRANSIENT, types="pydantic_core.ValidationError",
         through=("langchain_core.output_parsers", "openai.lib._parsing", "anthropic.lib._parse")),
     # A stream that a gateway closed cleanly, but in the middle of a chunk or before the first.
-    Row("bad_reply", TRANSIENT, types="json.JSONDecodeError",
+    Known("bad_reply", TRANSIENT, types="json.JSONDecodeError",
         through=("openai._streaming", "anthropic._streaming", "ollama._client")),
-    Row("bad_reply", TRANSIENT, types="google.UnknownApiResponseError"),
-    Row("bad_reply", TRANSIENT, types="builtins.ValueError", starts=(
+    Known("bad_reply", TRANSIENT, types="google.UnknownApiResponseError"),
+    Known("bad_reply", TRANSIENT, types="builtins.ValueError", starts=(
         "no generation chunks were returned", "no generations found in stream",
         "no data received from ollama stream")),
-    Row("too_large", SYSTEMIC, IF_REJECTED, types="langchain_core.ContextOverflowError"),
-    Row("too_large", SYSTEMIC, types="openai.LengthFinishReasonError"),
-    Row("declined", SYSTEMIC, types="langchain_core.ModelRefusalError openai.ContentFilterFinishReasonError"),
+    Known("too_large", SYSTEMIC, IF_REJECTED, types="langchain_core.ContextOverflowError"),
+    Known("too_large", SYSTEMIC, types="openai.LengthFinishReasonError"),
+    Known("declined", SYSTEMIC, types="langchain_core.ModelRefusalError openai.ContentFilterFinishReasonError"),
 )
 
 PROVIDERS = (
     # Money and size, which often arrive as a 429.
-    Row("quota", SYSTEMIC, IF_REJECTED, codes="""
+    Known("quota", SYSTEMIC, IF_REJECTED, codes="""
         insufficient_quota credit_balance_exhausted billing_not_active billing_hard_limit_reached
-        usage_limit_exceeded usage_limit_reached organization_usage_limit_exceeded session_budget_exceeded
+        usage_limit_exceeded usage_limit_reached organization_usage_limit_exceeded
         organization_spend_limit_exceeded project_spend_limit_exceeded api_key_spend_limit_exceeded
         billing_error contract_spend_limit_reached enforced_spend_limit_reached
         linked_organization_spend_limit_reached linked_billing_required
         SetLimitExceeded AccountOverdueError ServiceQuotaExceededException quota:per-day"""),
-    Row("quota", SYSTEMIC, IF_REJECTED, statuses={402}),
-    Row("quota", SYSTEMIC, IF_REJECTED, statuses={400, 429}, phrases=_NO_MONEY),
-    Row("quota", SYSTEMIC, IF_REJECTED, codes="QuotaExceeded rate_limit_error", phrases=_NO_MONEY),
-    Row("quota", SYSTEMIC, IF_REJECTED, codes="ThrottlingException", phrases=("tokens per day",)),
-    Row("too_large", SYSTEMIC, IF_REJECTED, codes="context_length_exceeded request_too_large"),
-    Row("too_large", SYSTEMIC, IF_REJECTED, statuses={429}, phrases=("request too large",)),
-    Row("too_large", SYSTEMIC, IF_REJECTED, codes="rate_limit_exceeded", phrases=("request too large",)),
-    Row("too_large", SYSTEMIC, types="ollama.ResponseError", phrases=("requires more system memory",)),
+    Known("quota", SYSTEMIC, IF_REJECTED, code_like=r"\w*budget_exceeded"),
+    Known("quota", SYSTEMIC, IF_REJECTED, statuses={402}),
+    Known("quota", SYSTEMIC, IF_REJECTED, statuses={400, 429}, phrases=_NO_MONEY),
+    Known("quota", SYSTEMIC, IF_REJECTED, codes="QuotaExceeded rate_limit_error", phrases=_NO_MONEY),
+    Known("quota", SYSTEMIC, IF_REJECTED, codes="ThrottlingException", phrases=("tokens per day",)),
+    Known("too_large", SYSTEMIC, IF_REJECTED, codes="context_length_exceeded request_too_large"),
+    Known("too_large", SYSTEMIC, IF_REJECTED, statuses={429}, phrases=("request too large", "larger than max")),
+    Known("too_large", SYSTEMIC, IF_REJECTED, codes="rate_limit_exceeded", phrases=("request too large",)),
+    Known("too_large", SYSTEMIC, types="ollama.ResponseError", phrases=("requires more system memory",)),
 
-    Row("server_advice", SYSTEMIC, IF_REJECTED, codes="x-should-retry:false"),
-    Row("server_advice", TRANSIENT, codes="x-should-retry:true", statuses={501}),
-    Row("unsupported", SYSTEMIC, statuses={501}),
+    Known("server_advice", SYSTEMIC, IF_REJECTED, codes="x-should-retry:false"),
+    Known("server_advice", TRANSIENT, codes="x-should-retry:true", statuses={501}),
+    Known("unsupported", SYSTEMIC, statuses={501}),
 
     # Codes that mean the same at any status: AWS throttles on 400, and a stream fails on 200.
-    Row("rate_limit", TRANSIENT, IF_REJECTED, codes="""
+    Known("rate_limit", TRANSIENT, IF_REJECTED, codes="""
         Throttling ThrottlingException ThrottledException RequestThrottled RequestThrottledException
         TooManyRequestsException ProvisionedThroughputExceededException RequestLimitExceeded
         BandwidthLimitExceeded LimitExceededException SlowDown EC2ThrottledException
         rate_limit_exceeded rate_limit_error rateLimitExceeded userRateLimitExceeded too_many_requests
-        TooManyRequests"""),
-    Row("overloaded", TRANSIENT, IF_REJECTED, codes="""
+        TooManyRequests rate_limit rate_limited ratelimited"""),
+    Known("overloaded", TRANSIENT, IF_REJECTED, codes="""
         overloaded_error server_overloaded server_is_overloaded flex_unavailable ServerOverloaded
-        ModelNotReadyException ServiceUnavailableException service_unavailable_error"""),
-    Row("busy", TRANSIENT, codes="PriorRequestNotComplete TransactionInProgressException"),
+        ModelNotReadyException ServiceUnavailableException service_unavailable_error service_unavailable
+        capacity_exceeded"""),
+    Known("busy", TRANSIENT, codes="PriorRequestNotComplete TransactionInProgressException"),
+    Known("busy", TRANSIENT, IF_REJECTED, codes="conversation_locked DatabaseResumingException"),
+    Known("busy", TRANSIENT, codes="idempotency_key_in_use"),
     # Google's two kinds of 409: "aborted" lost a race, and "already exists" will stay so.
-    Row("busy", TRANSIENT, types="google.Aborted"),
-    Row("busy", TRANSIENT, statuses={409}, codes="ABORTED"),
-    Row("timeout", TRANSIENT, codes="""
-        RequestTimeout RequestTimeoutException ModelTimeoutException timeout_error"""),
-    Row("server_error", TRANSIENT, codes="""
+    Known("busy", TRANSIENT, types="google.Aborted"),
+    Known("busy", TRANSIENT, statuses={409}, codes="ABORTED"),
+    Known("timeout", TRANSIENT, code_like=r"(?!invalid)\w*time[d_]*out(_?error|exception)?"),
+    Known("server_error", TRANSIENT, codes="""
         server_error internal_server_error InternalServerException InternalServiceError
         ModelStreamErrorException"""),
+    # On Bedrock, a 424 means that the model or another service behind it failed.
+    Known("server_error", TRANSIENT, statuses={424}, types="botocore.ClientError"),
     # Errors in mid-stream that say no more than "the server failed".
-    Row("server_error", TRANSIENT, statuses={None}, codes="api_error internal_error"),
-    Row("server_error", TRANSIENT, statuses={None}, types="ollama.ResponseError"),
-    Row("bad_request", SYSTEMIC, statuses={None}, codes="""
+    Known("server_error", TRANSIENT, statuses={None}, codes="api_error internal_error"),
+    Known("server_error", TRANSIENT, statuses={None}, types="ollama.ResponseError"),
+    Known("bad_request", SYSTEMIC, statuses={None}, codes="""
         invalid_request_error invalid_prompt ValidationException"""),
 )
 
 STATUSES = (
     # aiohttp reports a reply that it cannot parse as status 400, which no server sent.
-    Row("connection_lost", TRANSIENT, types="aiohttp.ClientResponseError", raised_by="ClientResponse.start"),
-    Row("timeout", TRANSIENT, statuses={408, 504}),
-    Row("rate_limit", TRANSIENT, IF_REJECTED, statuses={429}),
-    Row("overloaded", TRANSIENT, statuses={503, 529}),
-    Row("server_error", TRANSIENT, statuses=range(500, 600)),
-    Row("server_advice", TRANSIENT, IF_REJECTED, codes="x-should-retry:true", statuses=range(300, 500)),
-    Row("auth", SYSTEMIC, IF_REJECTED, statuses={401, 403, 407}),
-    Row("too_large", SYSTEMIC, IF_REJECTED, statuses={413}),
-    Row("bad_request", SYSTEMIC, IF_REJECTED, statuses=range(300, 500)),
+    Known("connection_lost", TRANSIENT, types="aiohttp.ClientResponseError", raised_by="ClientResponse.start"),
+    Known("timeout", TRANSIENT, statuses={408, 504}),
+    Known("rate_limit", TRANSIENT, IF_REJECTED, statuses={429}),
+    Known("overloaded", TRANSIENT, statuses={503, 529}),
+    Known("overloaded", TRANSIENT, IF_REJECTED, statuses={498}),  # Groq's flex tier is full.
+    Known("server_error", TRANSIENT, statuses=range(500, 600)),
+    Known("server_advice", TRANSIENT, IF_REJECTED, codes="x-should-retry:true", statuses=range(300, 500)),
+    # Some servers, such as GitHub's, send a rate limit as a 403. Other errors may just carry the same headers.
+    Known("rate_limit", TRANSIENT, IF_REJECTED, codes="x-ratelimit-remaining:0", statuses={403}),
+    Known("rate_limit", TRANSIENT, IF_REJECTED, codes="retry-after:given", statuses=range(400, 500)),
+    Known("busy", TRANSIENT, IF_REJECTED, statuses={425}),
+    Known("auth", SYSTEMIC, IF_REJECTED, statuses={401, 403, 407}),
+    Known("too_large", SYSTEMIC, IF_REJECTED, statuses={413}),
+    Known("bad_request", SYSTEMIC, IF_REJECTED, statuses=range(300, 500)),
 )
 
 SQL = (
+    # MySQL's own numbers say more than its SQLSTATE.
+    Known("connect_failed", TRANSIENT, NOT_APPLIED, codes="mysql:2002 mysql:2003", vague=True),
+    Known("connection_lost", TRANSIENT, codes="mysql:2006 mysql:2013"),
+    Known("busy", TRANSIENT, NOT_APPLIED, codes="mysql:1040 mysql:1205 mysql:1213"),
+
     # 40003 is "statement completion unknown".
-    Row("connection_lost", TRANSIENT, codes="sqlstate:40003"),
-    Row("connect_failed", TRANSIENT, NOT_APPLIED, codes="sqlstate:57P03"),
+    Known("connection_lost", TRANSIENT, codes="sqlstate:40003"),
+    Known("connect_failed", TRANSIENT, NOT_APPLIED, codes="sqlstate:57P03"),
     # Class 08 comes with a SQLSTATE only over a connection that was open, so it proves nothing.
-    Row("connection_lost", TRANSIENT, codes="""
+    Known("connection_lost", TRANSIENT, codes="""
         sqlstate:08 sqlstate:57P01 sqlstate:57P02 sqlstate:57P05 sqlstate:25P03 sqlstate:25P04"""),
-    Row("busy", TRANSIENT, NOT_APPLIED, codes="""
+    Known("busy", TRANSIENT, NOT_APPLIED, codes="""
         sqlstate:40 sqlstate:53300 sqlstate:55P03 sqlite:BUSY sqlite:LOCKED"""),
-    Row("busy", TRANSIENT, NOT_APPLIED, types="sqlite3.OperationalError",
+    Known("busy", TRANSIENT, NOT_APPLIED, types="sqlite3.OperationalError",
         starts=("database is locked", "database table is locked")),
-    Row("cancelled", SYSTEMIC, NOT_APPLIED, codes="sqlstate:57014", phrases=("due to user request",)),
-    Row("timeout", TRANSIENT, NOT_APPLIED, codes="sqlstate:57014"),
-    Row("auth", SYSTEMIC, NOT_APPLIED, codes="sqlstate:28 sqlstate:42501"),
-    Row("bad_request", SYSTEMIC, NOT_APPLIED, codes="""
+    Known("cancelled", SYSTEMIC, NOT_APPLIED, codes="sqlstate:57014", phrases=("due to user request",)),
+    Known("timeout", TRANSIENT, NOT_APPLIED, codes="sqlstate:57014"),
+    Known("auth", SYSTEMIC, NOT_APPLIED, codes="sqlstate:28 sqlstate:42501"),
+    Known("bad_request", SYSTEMIC, NOT_APPLIED, codes="""
         sqlstate:0A sqlstate:21 sqlstate:22 sqlstate:23 sqlstate:25 sqlstate:2B sqlstate:3D sqlstate:3F
         sqlstate:42 sqlstate:44 sqlstate:54 sqlstate:55 sqlstate:P0
         sqlite:CONSTRAINT sqlite:ERROR sqlite:MISMATCH sqlite:READONLY sqlite:CANTOPEN sqlite:TOOBIG"""),
-    Row("database_fault", SYSTEMIC, codes="""
+    Known("database_fault", SYSTEMIC, codes="""
         sqlstate:53 sqlstate:57 sqlstate:58 sqlstate:F0 sqlstate:XX
         sqlite:FULL sqlite:IOERR sqlite:CORRUPT sqlite:NOTADB"""),
-    Row("busy", TRANSIENT, NOT_APPLIED, types="""
+    Known("busy", TRANSIENT, NOT_APPLIED, types="""
         psycopg_pool.PoolTimeout psycopg_pool.TooManyRequests sqlalchemy.TimeoutError"""),
-    Row("bad_request", SYSTEMIC, NOT_APPLIED, types="psycopg_pool.PoolClosed"),
+    Known("bad_request", SYSTEMIC, NOT_APPLIED, types="psycopg_pool.PoolClosed"),
 
     # libpq gives no SQLSTATE for a failure to connect, nor for a connection that breaks.
-    Row("connect_failed", TRANSIENT, NOT_APPLIED, types="psycopg.ConnectionTimeout"),
-    Row("auth", SYSTEMIC, NOT_APPLIED, types="psycopg.OperationalError", starts=_NO_CONNECTION, phrases=(
+    Known("connect_failed", TRANSIENT, NOT_APPLIED, types="psycopg.ConnectionTimeout"),
+    Known("auth", SYSTEMIC, NOT_APPLIED, types="psycopg.OperationalError", starts=_NO_CONNECTION, phrases=(
         "authentication failed", "no password supplied", "pg_hba.conf", "not permitted to log in",
         "permission denied for database")),
-    Row("tls", SYSTEMIC, NOT_APPLIED, types="psycopg.OperationalError", starts=_NO_CONNECTION, phrases=(
+    Known("tls", SYSTEMIC, NOT_APPLIED, types="psycopg.OperationalError", starts=_NO_CONNECTION, phrases=(
         "certificate", "server does not support ssl")),
-    Row("bad_address", SYSTEMIC, NOT_APPLIED, types="psycopg.OperationalError", starts=_NO_CONNECTION,
+    Known("bad_address", SYSTEMIC, NOT_APPLIED, types="psycopg.OperationalError", starts=_NO_CONNECTION,
         phrases=('" does not exist', "name or service not known", "nodename nor servname", "bad: invalid ")),
-    Row("connect_failed", TRANSIENT, NOT_APPLIED, types="psycopg.OperationalError", starts=_NO_CONNECTION),
-    Row("connection_lost", TRANSIENT, types="psycopg.OperationalError", codes="sqlstate:none",
+    Known("connect_failed", TRANSIENT, NOT_APPLIED, types="psycopg.OperationalError", starts=_NO_CONNECTION),
+    Known("connection_lost", TRANSIENT, types="psycopg.OperationalError", codes="sqlstate:none",
         phrases=("connection", "consuming input failed", "ssl syscall")),
-    Row("connection_lost", TRANSIENT, types="sqlalchemy.DisconnectionError"),
+    Known("connection_lost", TRANSIENT, types="sqlalchemy.DisconnectionError"),
 )
 
 REDIS = (
     # The first two subclass redis's ConnectionError.
-    Row("auth", SYSTEMIC, NOT_APPLIED, types="""
+    Known("auth", SYSTEMIC, NOT_APPLIED, types="""
         redis.AuthenticationError redis.AuthorizationError redis.NoPermissionError"""),
-    Row("busy", TRANSIENT, NOT_APPLIED, types="""
+    Known("busy", TRANSIENT, NOT_APPLIED, types="""
         redis.BusyLoadingError redis.MaxConnectionsError redis.MaxClientsReachedError redis.TryAgainError
         redis.ClusterDownError redis.ReadOnlyError"""),
-    Row("busy", TRANSIENT, NOT_APPLIED, types="redis.ResponseError", starts=("busy redis is busy",)),
-    Row("busy", TRANSIENT, NOT_APPLIED, types="redis.WatchError", starts=("watched variable changed",)),
-    Row("bad_request", SYSTEMIC, NOT_APPLIED, types="redis.ResponseError"),
-    Row("connect_failed", TRANSIENT, NOT_APPLIED, types="redis.ConnectionError redis.TimeoutError",
+    Known("busy", TRANSIENT, NOT_APPLIED, types="redis.ResponseError", starts=("busy redis is busy",)),
+    Known("busy", TRANSIENT, NOT_APPLIED, types="redis.WatchError", starts=("watched variable changed",)),
+    Known("bad_request", SYSTEMIC, NOT_APPLIED, types="redis.ResponseError"),
+    Known("connect_failed", TRANSIENT, NOT_APPLIED, types="redis.ConnectionError redis.TimeoutError",
         phrases=(" connecting to ",), vague=True),
-    Row("timeout", TRANSIENT, types="redis.TimeoutError"),
-    Row("connection_lost", TRANSIENT, types="redis.ConnectionError redis.WatchError"),
+    Known("timeout", TRANSIENT, types="redis.TimeoutError"),
+    Known("connection_lost", TRANSIENT, types="redis.ConnectionError redis.WatchError"),
+)
+
+OTHER_CLIENTS = (
+    # pymongo reports every failure to reach a server as this timeout, and keeps only the text of the cause.
+    Known("tls", SYSTEMIC, NOT_APPLIED, types="pymongo.ServerSelectionTimeoutError",
+        phrases=("certificate_verify_failed",)),
+    Known("connect_failed", TRANSIENT, NOT_APPLIED, types="pymongo.ServerSelectionTimeoutError"),
+    Known("connection_lost", TRANSIENT, types="pymongo.ConnectionFailure smtplib.SMTPServerDisconnected"),
+    Known("busy", TRANSIENT, codes="smtp:4xx"),
+    # The MCP client gives its timeout the code 408 in version 1, and -32001 in version 2.
+    Known("timeout", TRANSIENT, codes="mcp:408 mcp:-32001"),
+    Known("connection_lost", TRANSIENT, codes="mcp:-32000", starts=("connection closed",)),
+    # Tavily raises this for a 429. A plan that is used up is a 432, and another class.
+    Known("rate_limit", TRANSIENT, types="tavily.UsageLimitExceededError"),
 )
 
 NETWORK = (
-    Row("tls", SYSTEMIC, NOT_APPLIED, types="""
+    Known("tls", SYSTEMIC, NOT_APPLIED, types="""
         ssl.SSLCertVerificationError aiohttp.ClientConnectorCertificateError
         aiohttp.ServerFingerprintMismatch"""),
-    Row("connection_lost", TRANSIENT, types="ssl.SSLEOFError ssl.SSLZeroReturnError ssl.SSLSyscallError"),
-    Row("connection_lost", TRANSIENT, types="ssl.SSLError", codes="""
+    Known("connection_lost", TRANSIENT, types="ssl.SSLEOFError ssl.SSLZeroReturnError ssl.SSLSyscallError"),
+    Known("connection_lost", TRANSIENT, types="ssl.SSLError", codes="""
         UNEXPECTED_EOF_WHILE_READING DECRYPTION_FAILED_OR_BAD_RECORD_MAC SSLV3_ALERT_BAD_RECORD_MAC"""),
-    Row("tls", SYSTEMIC, NOT_APPLIED, types="aiohttp.ClientSSLError", vague=True),
-    Row("tls", SYSTEMIC, types="ssl.SSLError"),
-    Row("tls", SYSTEMIC, types="requests.SSLError urllib3.SSLError botocore.SSLError", vague=True),
+    Known("tls", SYSTEMIC, NOT_APPLIED, types="aiohttp.ClientSSLError", vague=True),
+    Known("tls", SYSTEMIC, types="ssl.SSLError"),
+    Known("tls", SYSTEMIC, types="requests.SSLError urllib3.SSLError botocore.SSLError", vague=True),
 
-    Row("bad_address", SYSTEMIC, NOT_APPLIED, types="""
+    Known("bad_address", SYSTEMIC, NOT_APPLIED, types="""
         httpx.InvalidURL httpx.UnsupportedProtocol requests.InvalidURL requests.MissingSchema
         requests.InvalidSchema urllib3.LocationValueError aiohttp.InvalidURL aiohttp.NonHttpUrlClientError
         http.InvalidURL"""),
-    Row("connect_failed", TRANSIENT, NOT_APPLIED, types="socket.gaierror", codes="errno:EAI_AGAIN"),
-    Row("bad_address", SYSTEMIC, NOT_APPLIED, types="socket.gaierror"),
+    Known("connect_failed", TRANSIENT, NOT_APPLIED, types="socket.gaierror", codes="errno:EAI_AGAIN"),
+    Known("bad_address", SYSTEMIC, NOT_APPLIED, types="socket.gaierror"),
     # These types are also raised after sending; only a bad header is sure to come before.
-    Row("bad_request", SYSTEMIC, NOT_APPLIED, types="httpx.LocalProtocolError requests.InvalidHeader",
+    Known("bad_request", SYSTEMIC, NOT_APPLIED, types="httpx.LocalProtocolError requests.InvalidHeader",
         phrases=("illegal header", "in header")),
-    Row("bad_request", SYSTEMIC, types="httpx.LocalProtocolError"),
-    Row("bad_request", SYSTEMIC, NOT_APPLIED, types="botocore.ParamValidationError"),
-    Row("auth", SYSTEMIC, NOT_APPLIED, types="botocore.NoCredentialsError"),
-    Row("auth", SYSTEMIC, NOT_APPLIED, types="httpx.ProxyError builtins.OSError",
+    Known("bad_request", SYSTEMIC, types="httpx.LocalProtocolError"),
+    Known("bad_request", SYSTEMIC, NOT_APPLIED, types="botocore.ParamValidationError"),
+    Known("auth", SYSTEMIC, NOT_APPLIED, types="botocore.NoCredentialsError"),
+    Known("auth", SYSTEMIC, NOT_APPLIED, types="httpx.ProxyError builtins.OSError",
         starts=("403 ", "407 ", "tunnel connection failed: 403", "tunnel connection failed: 407"),
         through=("httpx", "http.client", "urllib3")),
 
     # urllib3's NewConnectionError subclasses its ConnectTimeoutError.
-    Row("connect_failed", TRANSIENT, NOT_APPLIED, vague=True, types="""
+    Known("connect_failed", TRANSIENT, NOT_APPLIED, vague=True, types="""
         httpx.ConnectError urllib3.NewConnectionError aiohttp.ClientConnectorError
         botocore.EndpointConnectionError"""),
-    Row("connect_failed", TRANSIENT, NOT_APPLIED, types="""
+    Known("connect_failed", TRANSIENT, NOT_APPLIED, types="""
         builtins.ConnectionRefusedError httpx.ConnectTimeout requests.ConnectTimeout
         urllib3.ConnectTimeoutError aiohttp.ConnectionTimeoutError botocore.ConnectTimeoutError"""),
     # asyncio tried each address of the host.
-    Row("connect_failed", TRANSIENT, NOT_APPLIED, types="builtins.OSError", starts=("multiple exceptions: ",),
+    Known("connect_failed", TRANSIENT, NOT_APPLIED, types="builtins.OSError", starts=("multiple exceptions: ",),
         through=("asyncio.base_events",)),
-    Row("busy", TRANSIENT, NOT_APPLIED, types="httpx.PoolTimeout urllib3.EmptyPoolError"),
-    Row("timeout", TRANSIENT, types="""
+    Known("busy", TRANSIENT, NOT_APPLIED, types="httpx.PoolTimeout urllib3.EmptyPoolError"),
+    Known("timeout", TRANSIENT, types="""
         builtins.TimeoutError httpx.TimeoutException requests.Timeout urllib3.TimeoutError
         botocore.ReadTimeoutError subprocess.TimeoutExpired"""),
-    Row("connection_lost", TRANSIENT, types="""
+    Known("connection_lost", TRANSIENT, types="""
         builtins.ConnectionResetError builtins.ConnectionAbortedError builtins.BrokenPipeError
         http.IncompleteRead http.BadStatusLine asyncio.IncompleteReadError urllib.ContentTooShortError
         httpx.NetworkError httpx.RemoteProtocolError requests.ChunkedEncodingError urllib3.ProtocolError
         aiohttp.ServerDisconnectedError aiohttp.ClientOSError aiohttp.ClientPayloadError
         botocore.ConnectionClosedError botocore.ResponseStreamingError botocore.IncompleteReadError
         langchain_core.IncompleteStreamError"""),
-    Row("connection_lost", TRANSIENT, types="builtins.OSError", codes="""
+    Known("connection_lost", TRANSIENT, types="builtins.OSError", codes="""
         errno:ENETDOWN errno:ENETUNREACH errno:ENETRESET errno:EHOSTDOWN errno:EHOSTUNREACH"""),
 )
 
 WRAPPERS = (
-    Row("timeout", TRANSIENT, vague=True, types="*.APITimeoutError"),
-    Row("connection_lost", TRANSIENT, vague=True, types="""
-        *.APIConnectionError builtins.ConnectionError requests.ConnectionError botocore.ConnectionError
-        aiohttp.ClientConnectionError httpx.ProxyError google.TransportError"""),
+    # Most SDKs name these errors alike.
+    Known("timeout", TRANSIENT, vague=True, named=r"(?!Invalid)\w*Timeout(Error|Exception)?"),
+    Known("rate_limit", TRANSIENT, vague=True, named=r"\w*(RateLimit(ed|Exceeded)?|TooManyRequests)(Error|Exception)?"),
+    Known("overloaded", TRANSIENT, vague=True, named=r"\w*ServiceUnavailable(Error|Exception)?"),
+    Known("connection_lost", TRANSIENT, vague=True, types="""
+        *.APIConnectionError *.ConnectionError aiohttp.ClientConnectionError httpx.ProxyError google.TransportError
+        azure.ServiceRequestError azure.ServiceResponseError azure.IncompleteReadError"""),
     # urllib3 ran out of its own retries on a status.
-    Row("server_error", TRANSIENT, types="urllib3.ResponseError", phrases=("too many 5", "too many 429")),
-    # Without a response. LangGraph retries it too, and its guides raise one to simulate a failure.
-    Row("server_error", TRANSIENT, vague=True, types="requests.HTTPError", statuses={None}),
-    Row("client_advice", TRANSIENT, vague=True, types="anthropic.RetryableError"),
-    # Last, because LangChain sets it on every 429, an exhausted quota included.
-    Row("client_advice", TRANSIENT, vague=True, codes="retryable:true"),
-    Row("client_advice", SYSTEMIC, vague=True, codes="retryable:false"),
+    Known("server_error", TRANSIENT, types="urllib3.ResponseError", phrases=("too many 5", "too many 429")),
+    # This one has no response. LangGraph retries it too, and its guides raise one to simulate a failure.
+    Known("server_error", TRANSIENT, vague=True, types="requests.HTTPError", statuses={None}),
+    Known("client_advice", TRANSIENT, vague=True, types="anthropic.RetryableError"),
+    # These come last, because LangChain sets it on every 429, an exhausted quota included.
+    Known("client_advice", TRANSIENT, vague=True, codes="retryable:true"),
+    Known("client_advice", SYSTEMIC, vague=True, codes="retryable:false"),
 )
 # fmt: on
 
-ROWS = (*MODELS, *PROVIDERS, *STATUSES, *SQL, *REDIS, *NETWORK, *WRAPPERS)
+_ALL = (*MODELS, *PROVIDERS, *STATUSES, *SQL, *REDIS, *OTHER_CLIENTS, *NETWORK, *WRAPPERS)
 
 
-def row_for(facts: Facts) -> Row | None:
-    return next((row for row in ROWS if row.matches(facts)), None)
+def recognise(facts: Facts) -> Known | None:
+    return next((known for known in _ALL if known.matches(facts)), None)

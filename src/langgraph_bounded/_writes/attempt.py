@@ -1,14 +1,25 @@
-"""The stretch in which a user's function runs for a record, and what its errors prove."""
+"""One run of a guarded function: which record it belongs to, and what its errors prove."""
 
 from __future__ import annotations
 
+import inspect
+import logging
 import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
+from typing import NamedTuple
 
-from .._errors import NotApplied, UsageError
+from langgraph.errors import GraphBubbleUp
+
+from .._errors import BoundedError, NotApplied, UsageError
 from .._retry.classifier import causes_of, classify
-from .._run import open_guard
+from .._retry.failure import Failure
+from .._shared.callables import name_of
+from .._shared.context import open_guard
+from .._shared.log import log_event
+
+_LEFT_GUARD_AT = "_left_guard_at"
 
 _innermost: ContextVar[Attempt | None] = ContextVar("bounded_attempt", default=None)
 
@@ -19,18 +30,17 @@ def write_key() -> str:
     It has the form of a UUID, and is the same for one name, scope and key in every attempt and process.
     It also works inside `reconcile`.
 
+    Example:
+        ```python
+        httpx.post(url, json=order, headers={"Idempotency-Key": write_key()})
+        ```
+
     Raises:
         UsageError: No guarded write is running.
     """
     if (attempt := _innermost.get()) is None:
         raise UsageError("write_key() works only inside a function guarded by @idempotent, or its reconcile.")
     return attempt.record_id
-
-
-def mark_leaving_guard(error: BaseException) -> None:
-    """On the error, as a nested guard may be in another thread. A time, as the error may be raised again."""
-    if isinstance(error, NotApplied) or classify(error).not_applied:
-        vars(error)["_left_guard_at"] = time.perf_counter_ns()
 
 
 def is_inside(token: str) -> bool:
@@ -42,17 +52,22 @@ def is_inside(token: str) -> bool:
 
 
 class Attempt:
-    def __init__(self, record_id: str, token: str, *, single_request: bool, writes: bool) -> None:
+    """Put around the guarded function, or around its `reconcile`.
+
+    Args:
+        proof: What shows that an error wrote nothing, besides `NotApplied`. It is `None` for `reconcile`.
+    """
+
+    def __init__(self, record_id: str, token: str, proof: Proof | None) -> None:
         self.record_id = record_id
         self.token = token
-        self._single_request = single_request
-        self._writes = writes
+        self._proof = proof
 
     def __enter__(self) -> None:
         self.is_open = True
         self.outer = _innermost.get()
         self._began_at = time.perf_counter_ns()
-        self._entered = _innermost.set(self), open_guard.set(self if self._writes else open_guard.get())
+        self._entered = _innermost.set(self), open_guard.set(self if self._proof else open_guard.get())
 
     def __exit__(self, *error: object) -> None:
         self.is_open = False
@@ -61,12 +76,53 @@ class Attempt:
             open_guard.reset(self._entered[1])
 
     def would_release(self, error: BaseException) -> bool:
+        """Whether `error`, leaving the function, would prove that nothing was written."""
         if isinstance(error, NotApplied):
             return not self._left_nested_guard(error)
-        if not (self._single_request and classify(error).not_applied):
+        if not (self._proof and self._proof.holds_for(error)):
             return False
         return not any(map(self._left_nested_guard, causes_of(error)))
 
     def _left_nested_guard(self, error: BaseException) -> bool:
-        """Such an error speaks of that guard's write, and proves nothing about this one."""
-        return bool(vars(error).get("_left_guard_at", 0) >= self._began_at)
+        """Whether the error came out of another guard, and so says nothing about this write."""
+        return bool(vars(error).get(_LEFT_GUARD_AT, 0) >= self._began_at)
+
+
+def mark_leaving_guard(error: BaseException) -> None:
+    """Keep a guard further out from taking `error` as proof about its own write.
+
+    The mark is on the error, since that guard may be in another thread. It is a time, since the same error
+    may later be raised again, from anywhere.
+    """
+    if isinstance(error, Exception):
+        vars(error)[_LEFT_GUARD_AT] = time.perf_counter_ns()
+
+
+class Proof(NamedTuple):
+    """Which errors the user has vouched for, as proving that nothing was written."""
+
+    single_request: bool
+    not_applied: Callable[[Exception], object] | None
+
+    def holds_for(self, error: BaseException) -> bool:
+        return (self.single_request and classify(error).not_applied) or self._is_accepted(error)
+
+    def _is_accepted(self, error: BaseException) -> bool:
+        # A cancellation, an interrupt or one of our own errors can come at any point, so none is offered.
+        if not self.not_applied or not isinstance(error, Exception) or isinstance(error, BoundedError | GraphBubbleUp):
+            return False
+        try:
+            verdict = self.not_applied(error)
+            if isinstance(verdict, Failure):  # The predicate is `classify`, or a rule for it.
+                return verdict.not_applied
+            # These are true whatever the error is, and are what a forgotten call, `await` or `any()` gives.
+            if not (inspect.isawaitable(verdict) or isinstance(verdict, Iterator) or callable(verdict)):
+                return bool(verdict)
+            if inspect.iscoroutine(verdict):
+                verdict.close()
+            fault = type(verdict).__name__
+        except Exception as failure:
+            fault = type(failure).__name__
+        message = "A not_applied predicate failed, so the write counts as unknown"
+        log_event(logging.WARNING, "rule_failed", message, rule=name_of(self.not_applied), fault=fault)
+        return False

@@ -1,40 +1,45 @@
 """One call of a guarded function: every decision, for the sync and the async shell alike.
 
-`advance`, `returned`, `raised` and `withdraw` use the ledger, and so block.
+Only `advance`, `save` and `withdraw` use the ledger, and so block.
 """
 
 from __future__ import annotations
 
 import inspect
 import logging
+import random
 import reprlib
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Literal
 
 from langgraph.errors import GraphBubbleUp
 
-from .._arguments import Parameters, scope_of
-from .._errors import KeyConflict, OutcomeUnknown, ResultUnavailable, UsageError, WriteInProgress
-from .._log import log_event
-from .._run import note_write
-from ..ledgers._record import Record, done_row, running_row, unknown_row
-from ..ledgers._results import decode, encode
-from .attempt import Attempt, is_inside
-from .companion import Companion
-from .compare import Comparer, differing
-from .keys import KeyReader, record_id
-from .lease import Lease
-from .options import Options
+from .._errors import KeyConflict, LedgerError, OutcomeUnknown, ResultUnavailable, UsageError, WriteInProgress
+from .._shared.arguments import scope_of
+from .._shared.codec import decode, encode
+from .._shared.context import note_write
+from .._shared.log import log_event
+from ..ledgers._leases import Lease
+from ..ledgers._record import Record, Row, done_row, running_row, unknown_row
+from ..ledgers._threads import no_answer
+from .attempt import Attempt, is_inside, mark_leaving_guard
+from .compare import Comparison
+from .guard import Guard
+from .inputs import Inputs
+from .keys import record_id
 from .replay import as_given, replayed, to_store
+from .saving import save_outcome
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
+# These are seconds. A call pauses while another has its key, or while there is no room for one more lease.
+_FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_PAUSE_FOR_ROOM = 0.005, 0.25, 1.0
+_GRACE = 1.0
 _SETTLE = "Find out what happened, then call ledger.resolve() or ledger.release(), or give it a reconcile=."
 
 
-class Step(Enum):
+class Action(Enum):
     """What the shell does next."""
 
     RUN = auto()
@@ -43,55 +48,80 @@ class Step(Enum):
     RECONCILE = auto()
 
 
-class Guard:
-    """The options, applied to one function."""
-
-    def __init__(self, options: Options, parameters: Parameters) -> None:
-        self.options = options
-        self.parameters = parameters
-        self.key = KeyReader(options.key, parameters)
-        self.comparer = Comparer(options.compare, self.key, parameters)
-        self.reconcile = Companion("reconcile", options.reconcile, parameters) if options.reconcile else None
-
-
 class Call:
+    """A shell calls `advance` until it says `RUN` or `RETURN`. After a run, it reports the ending and saves."""
+
     result: Any
-    """For `Step.RETURN`. After `Step.RECONCILE` the shell puts its answer here."""
-    attempt: Attempt
-    """For `Step.RUN`."""
+    """What to give back on `Action.RETURN`. After `Action.RECONCILE`, the shell puts the answer here."""
 
     def __init__(self, guard: Guard, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         options = self._options = guard.options
         self._guard, self._args, self._kwargs = guard, args, kwargs
         self._ledger = options.ledger
-        self._arguments = guard.parameters.bind(args, kwargs)
+        self.threads = options.ledger._threads.get()
+        self._renewer = options.ledger._renewer.get()
+        inputs = self.inputs = Inputs(guard, args, kwargs)
+        self._unchecked: Inputs | None = inputs
+        self._arguments, self._key, self._schema = inputs.arguments, inputs.key, inputs.schema
         self._given = as_given(self._arguments)
-        self._key = guard.key.read(self._arguments, args, kwargs)
         scope = scope_of(options.scope, self._arguments)
         self._id = record_id(options.name, scope, self._key)
-        self._compared = guard.comparer.digests(self._arguments, self._id)
-        self._row = running_row(self._id, options.name, scope, self._key, self._compared, options.lease, options.ttl)
+        self._comparison = compared = Comparison(guard.comparer, self._arguments, self._schema, self._id)
+        self._row = running_row(
+            self._id,
+            options.name,
+            scope,
+            self._key,
+            compared.digests,
+            options.lease,
+            options.ttl,
+            compared.with_defaults,
+        )
         self.pause = 0.0
         self._lease: Lease | None = None
-        self._give_up_at = time.monotonic() + options.wait
+        self._began_at, self._timeouts_before = time.monotonic(), self.threads.timeouts
+        self._give_up_at = self._began_at + options.wait
         self._reconciled: Record | None = None
         self._said_not_applied = False
         self._still_in_doubt: Record | None = None
+        self._found_no_record = False
+        self._has_failed_to_save = False
 
-    def advance(self) -> Step:
-        step = None
+    def advance(self) -> Action:
+        """Look at the ledger, claim the record if that is right, and say what the shell does next."""
+        if inputs := self._unchecked:
+            self._unchecked = None
+            inputs.check_against_schema()
+        return self.threads.in_turn(self._next_action)
+
+    def _next_action(self) -> Action:
+        action = None
         if found := self._reconciled:
+            if self._said_not_applied and self._renewer.is_behind():
+                return self._wait_for_room()
             self._reconciled = None
-            step = self._after_reconcile(found)
-        # No step means that another caller changed the record first, so it is read again.
-        while step is None:
-            asked_at = time.monotonic()
-            row = self._ledger._ask(self._ledger.insert, self._row)
-            step = self._begin(asked_at, None) if row.token == self._row.token else self._meet(Record(row))
-        return step
+            action = self._after_reconcile(found)
+        # No action means that another caller changed the record first, so it is read again.
+        while action is None:
+            action = self._look_without_claiming() if self._renewer.is_behind() else self._claim()
+        return action
 
-    def _meet(self, found: Record) -> Step | None:
-        """What to do about a record that another call made."""
+    def _claim(self) -> Action | None:
+        asked_at, self._found_no_record = time.monotonic(), False
+        row = self._ledger._ask(self._ledger.insert, self._row)
+        return self._begin(asked_at, None) if row.token == self._row.token else self._meet(Record(row))
+
+    def _look_without_claiming(self) -> Action | None:
+        """A repeat needs no lease, so it is answered. A new write waits, and asks the busy store only once."""
+        # Once a call has queued for well over `wait`, asking would only hold up those behind it.
+        should_ask = not self._found_no_record and time.monotonic() < self._give_up_at + _GRACE
+        if should_ask and (row := self._ledger._ask(self._ledger.get, self._id)):
+            return self._meet(Record(row))
+        self._found_no_record = True
+        return self._wait_for_room()
+
+    def _meet(self, found: Record) -> Action | None:
+        """Decide what to do about a record that another call made."""
         if is_inside(found.row.token):
             raise UsageError(
                 f"{self._subject()} calls itself with its own key, and would wait for itself. "
@@ -100,7 +130,7 @@ class Call:
         state = found.state
         if state != "running":
             self._note(unknown=state == "unknown")
-        if names := differing(found.compared, self._compared):
+        if names := self._comparison.differing(found):
             raise KeyConflict(
                 f"{self._subject()} was already requested with a different {' and '.join(names)}, so this "
                 "call did not run. Repeat the first values, or use another key for another write."
@@ -111,12 +141,12 @@ class Call:
             return self._wait()
         if self._guard.reconcile:
             self._reconciled = found
-            return Step.RECONCILE
+            return Action.RECONCILE
         if self._options.retry_unknown:
-            return self._take_over(found, in_doubt=True)
+            return self._wait_for_room() if self._renewer.is_behind() else self._take_over(found, in_doubt=True)
         raise self._unknown(found, _SETTLE)
 
-    def _replay(self, found: Record) -> Step:
+    def _replay(self, found: Record) -> Action:
         if not found.row.result:
             raise ResultUnavailable(
                 f"{self._subject()} is done and is not repeated, but its result could not be stored. "
@@ -131,18 +161,31 @@ class Call:
                 "Check that the result's classes can be imported under the names that they had."
             ) from error
         self._log(logging.INFO, "write_replayed", "Replayed a write's stored result")
-        return Step.RETURN
+        return Action.RETURN
 
-    def _wait(self) -> Step:
+    def _wait(self) -> Action:
         if (left := self._give_up_at - time.monotonic()) <= 0:
             raise WriteInProgress(
                 f"{self._subject()} is still running in another call after {self._options.wait:g} s. "
                 "Call again later for its result, or raise wait=."
             )
         self.pause = min(max(self.pause * 1.5, _FIRST_PAUSE), _LONGEST_PAUSE, left)
-        return Step.PAUSE
+        return Action.PAUSE
 
-    def _take_over(self, found: Record, *, in_doubt: bool) -> Step | None:
+    def _wait_for_room(self) -> Action:
+        if self.threads.timeouts > self._timeouts_before:  # The store is not busy but gone, so waiting is no use.
+            raise no_answer(self._began_at)
+        if (left := self._give_up_at - time.monotonic()) <= 0:
+            raise LedgerError(
+                f"{self._subject()} did not run: for {self._options.wait:g} s this process could not renew the leases "
+                "of its running writes in time. Call again later, raise lease=, or run fewer writes at once."
+            )
+        # The random part keeps a crowd that began together from asking together.
+        self.pause = min(max(self.pause * 3, _FIRST_PAUSE), _LONGEST_PAUSE_FOR_ROOM) * random.uniform(0.5, 1)
+        self.pause = min(self.pause, left)
+        return Action.PAUSE
+
+    def _take_over(self, found: Record, *, in_doubt: bool) -> Action | None:
         asked_at = time.monotonic()
         if not self._ledger._swap(self._row, found.row.token, found.row.updated_at):
             return None
@@ -150,24 +193,34 @@ class Call:
         self._log(logging.WARNING, "write_rerun", "Running an unknown write again", reason=reason)
         return self._begin(asked_at, found if in_doubt else None)
 
-    def _begin(self, claimed_at: float, still_in_doubt: Record | None) -> Step | None:
-        options = self._options
-        lease = Lease(self._ledger, options.name, self._row, options.lease, claimed_at)
-        if not lease.begin():
-            return None
-        self._lease, self._still_in_doubt = lease, still_in_doubt
-        self.attempt = Attempt(self._id, self._row.token, single_request=options.single_request, writes=True)
-        return Step.RUN
+    def _begin(self, claimed_at: float, still_in_doubt: Record | None) -> Action | None:
+        """Take the lease on a record that was just claimed. `still_in_doubt` is an earlier attempt that may land."""
+        seconds = self._options.lease
+        # After a slow claim, the record may have lapsed and been settled by someone else.
+        if (now := time.monotonic()) > claimed_at + seconds / 2:
+            if not self._ledger._ask(self._ledger.replace, self._row, self._row.token):
+                return None
+            claimed_at = now
+        self._lease = Lease(self._options.name, self._row, seconds, claimed_at)
+        self._still_in_doubt = still_in_doubt
+        self._renewer.keep(self._lease)
+        return Action.RUN
+
+    def begin_attempt(self) -> Attempt:
+        """What to put around the function, after `Action.RUN`."""
+        self._attempt = Attempt(self._id, self._row.token, self._options.proof)
+        note_write(self._id, self._options.name, "running")
+        return self._attempt
 
     def reconcile(self) -> Any:
         assert self._guard.reconcile
-        return self._guard.reconcile(self._arguments, self._args, self._kwargs)
+        return self._guard.reconcile(self._arguments, self._args, self._kwargs, self._schema)
 
     @contextmanager
     def reconciling(self) -> Iterator[None]:
         found = self._reconciled
         assert found
-        attempt = Attempt(self._id, found.row.token, single_request=False, writes=False)
+        attempt = Attempt(self._id, found.row.token, proof=None)
         self._said_not_applied = False
         try:
             with attempt:
@@ -179,9 +232,9 @@ class Call:
                 raise self._unknown(found, f"Its reconcile raised {type(error).__name__}.") from error
             self._said_not_applied = True
 
-    def _after_reconcile(self, found: Record) -> Step | None:
+    def _after_reconcile(self, found: Record) -> Action | None:
         if self._said_not_applied:
-            # Judged as the record was before reconcile looked: a request may have landed since.
+            # The record is judged as it was before reconcile looked, because a request may have landed since.
             too_early = found.lease_left > 0
             if too_early and not self._options.retry_unknown:
                 advice = f"Its reconcile found nothing, but it may yet land. Ask in {found.lease_left:.1f} s."
@@ -196,38 +249,79 @@ class Call:
                 "if it happened, or raise NotApplied if it did not."
             )
         done = done_row(found.row, self._stored(self.result), self._options.ttl)
-        # A sign of life since it was read does not make the finding less true.
+        # `updated_at` is not checked: the write has happened, even if its worker has shown a sign of life since.
         if not self._ledger._swap(done, found.row.token):
             return None
         self._note(unknown=False)
         self._log(logging.INFO, "write_reconciled", "Found that an unknown write had happened")
-        return Step.RETURN
+        return Action.RETURN
 
     def returned(self, result: Any) -> None:
-        assert self._lease
-        self._note(unknown=False)
-        self._lease.end(done_row(self._row, self._stored(result), self._options.ttl))
+        """Decide what `save` will record."""
+        self._end("done", result)
 
     def raised(self, error: BaseException) -> None:
-        assert self._lease
-        if self.attempt.would_release(error):
-            self.withdraw()
-            return
-        self._note(unknown=True)
-        error_type = type(error).__name__
-        self._log(logging.WARNING, "write_unknown", "A write's outcome is unknown", error=error_type)
-        self._lease.end(unknown_row(self._row, error_type))
+        """Decide what `save` will record. The run hears of it at once, since a cancelled caller may not be awaited."""
+        if self._attempt.would_release(error):
+            self._end("not applied")
+        else:
+            self._end("unknown", error_type := type(error).__name__)
+            self._log(logging.WARNING, "write_unknown", "A write's outcome is unknown", error=error_type)
+        mark_leaving_guard(error)
+
+    def refused(self) -> None:
+        """Decide what `save` will record, where the function's request was held back."""
+        self._end("not applied")
 
     def withdraw(self) -> None:
-        """This attempt wrote nothing. That says nothing about an earlier one."""
+        """Give back a claim, if there is one, for which the function was never called."""
         if self._lease:
-            earlier = self._still_in_doubt
-            saved = self._lease.end(unknown_row(earlier.row, earlier.error_type) if earlier else None)
-            self._note(unknown=bool(earlier) or not saved)
+            self._end("not applied")
+            self.save()
+
+    def save(self) -> None:
+        """Record how the attempt ended. A failure is logged and not raised, so that the caller gets its own outcome."""
+        assert self._lease
+        try:
+            if not save_outcome(self._ledger, self._lease, self._outcome_row(), self._ended_at):
+                self._note_unsaved()
+        except LedgerError as error:
+            self.not_saved(error)
+        finally:
+            self.stop_renewing()
+
+    def not_saved(self, error: LedgerError) -> None:
+        assert self._lease
+        self.stop_renewing()
+        if not self._has_failed_to_save:  # An async caller gives up first, and then its thread does.
+            self._has_failed_to_save = True
+            self._note_unsaved()
+            message = "Could not save a write's outcome, so the ledger will list it as unknown"
+            self._lease.log_failure("write_not_saved", message, error)
 
     def stop_renewing(self) -> None:
+        """Let the record lapse, unless its outcome has been saved."""
         if self._lease:
-            self._lease.abandon()
+            self._renewer.drop(self._lease)
+
+    def _end(self, ending: Literal["done", "unknown", "not applied"], detail: Any = None) -> None:
+        """`detail` is the result of an attempt that is done, or the error type of an unknown one."""
+        self._ending, self._detail, self._ended_at = ending, detail, time.monotonic()
+        self._note(unknown=ending == "unknown" or (ending == "not applied" and self._still_in_doubt is not None))
+
+    def _outcome_row(self) -> Row | None:
+        if self._ending == "done":
+            return done_row(self._row, self._stored(self._detail), self._options.ttl)
+        if self._ending == "unknown":
+            return unknown_row(self._row, self._detail)
+        # That this attempt wrote nothing says nothing about an earlier one.
+        earlier = self._still_in_doubt
+        return unknown_row(earlier.row, earlier.error_type) if earlier else None
+
+    def _note_unsaved(self) -> None:
+        """A caller that has its result knows what happened. One whose release failed will find the key blocked."""
+        if self._ending != "done":
+            self._note(unknown=True)
 
     def _stored(self, result: Any) -> bytes:
         try:
@@ -248,7 +342,7 @@ class Call:
         return f"The write {self._options.name!r} for {', '.join(map(_short.repr, self._key))}"
 
     def _note(self, *, unknown: bool) -> None:
-        note_write(self._id, self._options.name, unknown=unknown)
+        note_write(self._id, self._options.name, "unknown" if unknown else "settled")
 
     def _log(self, level: int, event: str, message: str, **fields: object) -> None:
         log_event(level, event, message, name=self._options.name, write=self._id, **fields)

@@ -17,15 +17,19 @@ from uuid import UUID
 from langchain_core.messages import BaseMessage
 from pydantic import BaseModel
 
-from .._arguments import Arguments, Parameters
 from .._errors import UsageError
-from .._replay import named_parts
+from .._shared.arguments import MISSING, Arguments, Parameters
+from .._shared.fields import named_parts
+from ..ledgers._record import Record
 from .keys import KeyReader, check_name
+from .schema import JsonSchema
 
 OTHER_KEYWORDS = "**kwargs"
 
 
 class Comparer:
+    """Picks from a call the values that are compared."""
+
     def __init__(self, names: tuple[str, ...] | None, key: KeyReader, parameters: Parameters) -> None:
         if names is None and not key.is_parameters:
             fields = ", ".join(repr(name) for name in key.names if not parameters.takes(name))
@@ -40,13 +44,13 @@ class Comparer:
         self._key_names = key.names
         self._parameters = parameters
 
-    def digests(self, arguments: Arguments, salt: str) -> dict[str, str]:
+    def values(self, arguments: Arguments) -> dict[str, Any]:
         if self._names is not None:
             values = {name: self._named(arguments, name) for name in self._names}
         else:
             values = arguments.own()
             # An unset `store` or `config` may be the user's own, and then differs from one that is set.
-            unhinted = (name for name in self._parameters.names if name not in self._parameters.injected)
+            unhinted = (name for name in self._parameters.names if name not in self._parameters.always_injected)
             values |= {name: None for name in unhinted if arguments.get(name) is None}
             if self._parameters.takes_any_keyword:
                 declared = (*self._parameters.names, *self._key_names)
@@ -54,15 +58,44 @@ class Comparer:
                 omitted = dict.fromkeys(set(declared) - set(arguments.values) - self._parameters.injected)
                 values = omitted | values | {OTHER_KEYWORDS: others}
         # The key's own parts are equal already, in the looser way that keys are.
-        return {name: _digest(name, values[name], salt) for name in values if name not in self._key_names}
+        return {name: values[name] for name in values if name not in self._key_names}
 
     def _named(self, arguments: Arguments, name: str) -> Any:
         return arguments.values.get(name) if self._parameters.takes(name) else arguments.require(name)
 
 
-def differing(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
-    """Only what both calls compared counts, so that records outlive a change to the function."""
-    return [name for name, digest in second.items() if first.get(name, digest) != digest]
+class Comparison:
+    """What one call must have in common with the first call for its key.
+
+    `digests` are of the arguments as they were given. A tool with a JSON schema also has `with_defaults`, of the
+    arguments as the receiver takes them. Early records of format 1 lack those.
+    """
+
+    def __init__(self, comparer: Comparer, arguments: Arguments, schema: JsonSchema | None, salt: str) -> None:
+        self._schema, self._salt = schema, salt
+        values = comparer.values(arguments)
+        self.digests = {name: _digest(name, value, salt) for name, value in values.items()}
+        self._given: dict[str, Any] = {}
+        self.with_defaults: dict[str, str] = {}
+        if schema:
+            self._given = {name: arguments.values.get(name, MISSING) for name in values if name in schema.properties}
+            for name, value in self._given.items():
+                self.with_defaults[name] = self._digest(name, schema.with_defaults(name, value))
+
+    def differing(self, first: Record) -> list[str]:
+        """The names that differ. Only what both calls compared counts, so records outlive a change to the function."""
+        return [name for name in self.digests if name in first.compared and not self._is_same(name, first)]
+
+    def _is_same(self, name: str, first: Record) -> bool:
+        if name in self.with_defaults and name in first.with_defaults:
+            return self.with_defaults[name] == first.with_defaults[name]
+        if self.digests[name] == first.compared[name]:
+            return True
+        spellings = self._schema.spellings(name, self._given[name]) if self._schema and name in self._given else ()
+        return any(self._digest(name, spelling) == first.compared[name] for spelling in spellings)
+
+    def _digest(self, name: str, value: Any) -> str:
+        return _digest(name, None if value is MISSING else value, self._salt)
 
 
 def _digest(name: str, value: object, salt: str) -> str:
@@ -78,7 +111,7 @@ def _digest(name: str, value: object, salt: str) -> str:
 
 
 def _canonical(value: Any) -> str:
-    """Equal for values that mean the same, also after a trip through JSON or a checkpoint."""
+    """A text that is equal for values that mean the same, also after a trip through JSON or a checkpoint."""
     if type(value) in (int, float):
         return f"n{_number(value)};"
     if isinstance(value, Enum):
@@ -101,7 +134,7 @@ def _canonical(value: Any) -> str:
 
 
 def _simpler(value: Any) -> Any:
-    from pydantic import AnyUrl  # Slow to import.
+    from pydantic import AnyUrl  # It is slow to import.
 
     if isinstance(value, BaseMessage):
         calls = [(call["name"], call["args"]) for call in getattr(value, "tool_calls", ())]
@@ -118,7 +151,7 @@ def _simpler(value: Any) -> Any:
         return value.days, value.seconds, value.microseconds
     if isinstance(value, UUID | PurePath | AnyUrl | complex) or type(value).__module__ == "ipaddress":
         return str(value)
-    for method in ("get_secret_value", "tolist", "dict"):  # Secrets, numpy, and Pydantic 1.
+    for method in ("get_secret_value", "tolist", "dict"):  # These belong to secrets, NumPy and Pydantic 1.
         if callable(getattr(type(value), method, None)):
             return getattr(value, method)()
     raise TypeError(f"it is or holds a {type(value).__name__}")

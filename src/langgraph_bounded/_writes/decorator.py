@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from types import EllipsisType
@@ -11,11 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from langchain_core.runnables import Runnable
 
-from .._arguments import Parameters, Scope
-from .._wraps import looking_like
+from .._langgraph.interceptors import has_interceptors
+from .._langgraph.tool_bodies import with_bodies_wrapped
+from .._shared.arguments import Parameters, Scope
+from .._shared.callables import code_of, is_async, is_generator, looking_like, name_of
 from ..ledgers import Ledger
-from .call import Guard
-from .options import Names, Options
+from .guard import Guard, Names, Options
+from .schema import JsonSchema
 from .shells import async_shell, sync_shell
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ def idempotent(
     scope: Scope,
     compare: Names | EllipsisType = ...,
     single_request: bool = False,
+    not_applied: Callable[[Exception], object] | None = None,
     ttl: float | timedelta | None = None,
     lease: float | timedelta = 30,
     wait: float | timedelta = 30,
@@ -44,6 +45,13 @@ def idempotent(
     gets the stored result. If an attempt fails in a way that does not prove that nothing was written, a
     repeat raises `OutcomeUnknown` until the record is settled.
 
+    Example:
+        ```python
+        @tool
+        @idempotent("refund", ledger=ledger, key="order_id", scope="global")
+        def refund(order_id: str, amount: float) -> str: ...
+        ```
+
     Args:
         name: Identifies the write in the ledger, so keep it when you rename the function.
         ledger: From `open_ledger`.
@@ -55,10 +63,13 @@ def idempotent(
             `()` compares nothing.
         single_request: Your word that the function sends one request, with client retries off. An error
             that proves that this request had no effect then releases the key.
+        not_applied: Says whether an error proves that nothing was written, for a tool whose code you cannot
+            change. The key is then released, and the error goes on as it would unguarded.
         ttl: How long a done record is kept, in seconds. By default for ever. Unknown records never expire.
         lease: The seconds of silence after which a worker counts as dead. It is renewed while the function
             runs. Keep it above the time that a request can take to land.
-        wait: How many seconds a repeat waits for a running call, before `WriteInProgress`.
+        wait: How many seconds a repeat waits for a running call, before `WriteInProgress`. It is also how long
+            a new write waits, before `LedgerError`, while this process is behind with its leases.
         reconcile: Settles an unknown write. Given the same arguments, it returns the result if the write
             happened, or raises `NotApplied` to let it run. That is believed only a lease after the
             attempt's last sign of life.
@@ -68,43 +79,52 @@ def idempotent(
     Returns:
         The decorator. Given a tool, it returns a guarded copy.
     """
-    options = Options(name, ledger, key, scope, compare, single_request, ttl, lease, wait, reconcile, on_unknown)
+    options = Options(
+        name, ledger, key, scope, compare, single_request, not_applied, ttl, lease, wait, reconcile, on_unknown
+    )
 
     def decorate(target: Guarded) -> Guarded:
-        if isinstance(target, Runnable):
-            from .tools import guarded_tool
-
-            return cast("Guarded", guarded_tool(target, functools.partial(_guarded, options)))
-        return cast("Guarded", _guarded(options, target))
+        guarded = _guarded_tool(options, target) if isinstance(target, Runnable) else _guarded(options, target)
+        return cast("Guarded", guarded)
 
     return decorate
 
 
-def _guarded(options: Options, function: Any, hints: Mapping[str, Any] | None = None) -> Any:
+def _guarded_tool(options: Options, tool: object) -> BaseTool:
+    from langchain_core.tools.base import BaseTool, get_all_basemodel_annotations  # These are slow to import.
+
+    if not isinstance(tool, BaseTool):
+        raise TypeError(
+            f"@idempotent guards a function or a tool, not a {type(tool).__name__}. Guard a function that invokes it."
+        )
+    if isinstance(tool.args_schema, dict):
+        schema = JsonSchema(tool.args_schema)
+        return with_bodies_wrapped(
+            tool, lambda body: _guarded(options, body, dict.fromkeys(schema.properties, Any), schema)
+        )
+    hints = get_all_basemodel_annotations(tool.args_schema) if tool.args_schema else {}
+    return with_bodies_wrapped(tool, lambda body: _guarded(options, body, hints))
+
+
+def _guarded(
+    options: Options, function: Any, hints: Mapping[str, Any] | None = None, schema: JsonSchema | None = None
+) -> Any:
     if isinstance(function, staticmethod | classmethod):
         return type(function)(_guarded(options, function.__func__))
     if not callable(function) or isinstance(function, type):
         raise TypeError(f"@idempotent guards a function, a method or a tool, not {type(function).__name__}.")
-    code = _code_of(function)
-    if inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code):
+    if is_generator(function):
         raise TypeError(
             "@idempotent cannot guard a generator, whose work happens after it has returned. "
             "Do the write in a plain function, and return a list."
         )
-    is_async = inspect.iscoroutinefunction(code)
-    if not is_async and options.reconcile and inspect.iscoroutinefunction(_code_of(options.reconcile)):
+    if options.reconcile and is_async(options.reconcile) and not is_async(function):
         raise TypeError("reconcile is async, but the write is not. Make both async, or reconcile sync.")
-    guard = Guard(options, Parameters(function, hints))
-    shell = looking_like(code, (async_shell if is_async else sync_shell)(guard, function))
-    if shell.__name__ == "__call__":
-        shell.__name__ = guard.parameters.function_name
-    if code is not function:  # A partial's signature lacks the arguments that it has bound.
-        shell.__wrapped__ = function
+    guard = Guard(options, Parameters(function, hints), schema, has_interceptors=has_interceptors(function))
+    shell = looking_like(
+        code := code_of(function), (async_shell if is_async(function) else sync_shell)(guard, function)
+    )
+    if code is not function:  # A partial or an object has a name and a signature of its own.
+        shell.__name__, shell.__wrapped__ = name_of(function), function
+    guard.mark(shell)
     return shell
-
-
-def _code_of(function: Any) -> Any:
-    """The function behind a partial or a callable object, which has the hints and is or is not async."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    return function if inspect.isroutine(function) or inspect.iscoroutinefunction(function) else function.__call__

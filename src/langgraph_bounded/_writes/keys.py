@@ -8,10 +8,12 @@ import unicodedata
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._arguments import Arguments, Parameters, identifier_text
 from .._errors import UsageError
-from .._replay import UNMISTAKABLE_ID, named_parts, tool_call_ids
-from .companion import Companion
+from .._history.fresh_ids import UNMISTAKABLE_ID, tool_call_ids
+from .._shared.arguments import MISSING, Arguments, Parameters, identifier_text
+from .._shared.fields import named_parts
+from .forwarding import Forwarder
+from .schema import JsonSchema
 
 _NOT_A_KEY = (
     "is new on each request, so a repeat would never be recognised. "
@@ -32,20 +34,24 @@ def check_name(name: str, what: str, parameters: Parameters) -> None:
 
 
 class KeyReader:
+    """Takes the business key from a call, as text."""
+
     def __init__(self, key: tuple[str, ...] | Callable[..., Any], parameters: Parameters) -> None:
-        self._function = Companion("key", key, parameters) if callable(key) else None
+        self._function = Forwarder("key", key, parameters) if callable(key) else None
         self.names = () if callable(key) else key
         for name in self.names:
             check_name(name, "key", parameters)
         self.is_parameters = bool(self.names) and all(map(parameters.takes, self.names))
 
-    def read(self, arguments: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, ...]:
+    def read(
+        self, arguments: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any], schema: JsonSchema | None
+    ) -> tuple[str, ...]:
         if self._function:
-            made = self._function(arguments, args, kwargs)
+            made = self._function(arguments, args, kwargs, schema)
             parts = made if isinstance(made, tuple | list) and made else (made,)
             key = tuple(_text(part, "A part of what the key function returned") for part in parts)
         else:
-            key = tuple([_text(arguments.require(name), f"The key part {name!r}") for name in self.names])
+            key = tuple([_text(_part(name, arguments, schema), f"The key part {name!r}") for name in self.names])
         if not self.is_parameters and self._holds_call_id(key, arguments):
             raise UsageError(f"The key holds the tool call's id, which {_NOT_A_KEY}")
         return key
@@ -60,6 +66,12 @@ class KeyReader:
             elif call_id in key and not any(_offers(value, call_id) for value in own):
                 return True
         return False
+
+
+def _part(name: str, arguments: Arguments, schema: JsonSchema | None) -> Any:
+    if schema and name in schema.properties and name not in arguments.values:
+        return None if (default := schema.default(name)) is MISSING else default
+    return arguments.require(name)
 
 
 def _offers(value: object, text: str) -> bool:

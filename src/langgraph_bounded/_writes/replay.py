@@ -5,18 +5,18 @@ from __future__ import annotations
 from itertools import zip_longest
 from typing import Any
 
-from .._arguments import Arguments
-from .._replay import (
+from .._history.fresh_ids import (
     is_message,
     message_ids,
     messages_in,
-    named_parts,
     open_calls,
     paired_calls,
     refreshed,
     tool_call_ids,
 )
-from ..ledgers._results import Stored
+from .._shared.arguments import Arguments
+from .._shared.codec import Stored
+from .._shared.fields import named_parts
 
 
 def as_given(arguments: Arguments) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def as_given(arguments: Arguments) -> dict[str, Any]:
 def _with_lists_copied(value: Any) -> Any:
     if isinstance(value, list):
         return list(value)
-    if isinstance(value, str | int | float):  # The usual arguments, which are slow to rule out below.
+    if isinstance(value, str | int | float):  # These are the usual arguments, and slow to rule out below.
         return value
     parts = named_parts(value)
     lists = {name: list(part) for name, part in parts.items() if isinstance(part, list)}

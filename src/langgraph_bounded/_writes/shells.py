@@ -3,41 +3,44 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import inspect
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from langgraph.errors import GraphInterrupt
+from pydantic import ValidationError
 
 from .._errors import LedgerError, UsageError
-from .attempt import mark_leaving_guard
-from .call import Call, Guard, Step
+from .._langgraph.interceptors import with_request_checked
+from .call import Action, Call
+from .guard import Guard
 
 
 def sync_shell(guard: Guard, function: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(*args: Any, **kwargs: Any) -> Any:
         call = Call(guard, args, kwargs)
-        while (step := call.advance()) is not Step.RUN:
-            if step is Step.RETURN:
-                return call.result
-            if step is Step.PAUSE:
-                time.sleep(call.pause)
-            else:
-                with call.reconciling():
-                    call.result = call.reconcile()
         try:
-            with call.attempt:
-                result = function(*args, **kwargs)
-            _refuse_unfinished(guard, result, inspect.isawaitable(result))
-        except BaseException as error:
-            call.raised(error)
-            _leave(guard, error)
-            raise
-        else:
+            while (action := call.advance()) is not Action.RUN:
+                if action is Action.RETURN:
+                    return call.result
+                if action is Action.PAUSE:
+                    time.sleep(call.pause)
+                else:
+                    with call.reconciling():
+                        call.result = call.reconcile()
+            try:
+                with call.begin_attempt():
+                    result = function(*args, **kwargs)
+                _refuse_unfinished(guard, result, inspect.isawaitable(result))
+            except BaseException as error:
+                call.raised(error)
+                call.save()
+                _refuse_interrupt(guard, error)
+                raise
             call.returned(result)
+            call.save()
             return result
         finally:
             call.stop_renewing()
@@ -48,58 +51,72 @@ def sync_shell(guard: Guard, function: Callable[..., Any]) -> Callable[..., Any]
 def async_shell(guard: Guard, function: Callable[..., Any]) -> Callable[..., Any]:
     async def guarded(*args: Any, **kwargs: Any) -> Any:
         call = Call(guard, args, kwargs)
-        while (step := await _advance(guard, call)) is not Step.RUN:
-            if step is Step.RETURN:
+        while (action := await _advance(call)) is not Action.RUN:
+            if action is Action.RETURN:
                 return call.result
-            if step is Step.PAUSE:
+            if action is Action.PAUSE:
                 await asyncio.sleep(call.pause)
             else:
                 with call.reconciling():
                     answer = await asyncio.to_thread(call.reconcile)
                     call.result = await answer if inspect.isawaitable(answer) else answer
+        body = with_request_checked(function, partial(_check_request, call)) if guard.has_interceptors else function
         try:
-            with call.attempt:
-                result = await function(*args, **kwargs)
+            with call.begin_attempt():
+                result = await body(*args, **kwargs)
             _refuse_unfinished(guard, result, inspect.iscoroutine(result))
+        except _HeldBack as held:
+            call.refused()
+            await _save(call)
+            raise held.refusal from None
         except GeneratorExit:  # The coroutine was abandoned, and can await nothing more.
             call.stop_renewing()
             raise
         except BaseException as error:
-            await _finish(guard, call.raised, error)
-            _leave(guard, error)
+            call.raised(error)
+            await _save(call)
+            _refuse_interrupt(guard, error)
             raise
-        await _finish(guard, call.returned, result)
+        call.returned(result)
+        await _save(call)
         return result
 
     return guarded
 
 
-async def _advance(guard: Guard, call: Call) -> Step:
-    threads = guard.options.ledger._threads.get()
-    advancing = threads.submit(call.advance)
+class _HeldBack(BaseException):
+    """Carries a refusal out past the interceptors, which might turn an `Exception` into a result to be stored."""
 
-    def withdraw() -> None:
-        concurrent.futures.wait([advancing])
-        call.withdraw()
+    def __init__(self, refusal: Exception) -> None:
+        self.refusal = refusal
 
+
+async def _check_request(call: Call, arguments: Mapping[str, Any]) -> None:
     try:
-        return await asyncio.wrap_future(advancing)
-    except asyncio.CancelledError:
+        await asyncio.to_thread(call.inputs.check_request, arguments)
+    except (UsageError, ValidationError) as refusal:
+        raise _HeldBack(refusal) from None
+
+
+async def _advance(call: Call) -> Action:
+    advancing = call.threads.submit(call.advance)
+    try:
+        return await call.threads.result_of(advancing)
+    except (asyncio.CancelledError, LedgerError):
         # The claim may still get through, for a function that will now never start.
         if not advancing.cancel():
-            with suppress(LedgerError):
-                threads.submit(withdraw)
+            advancing.add_done_callback(lambda _: call.threads.submit_save(call.withdraw))
         raise
     except GeneratorExit:
         advancing.add_done_callback(lambda _: call.stop_renewing())
         raise
 
 
-async def _finish(guard: Guard, record: Callable[[Any], None], outcome: object) -> None:
+async def _save(call: Call) -> None:
     try:
-        await guard.options.ledger._threads.get().run(record, outcome)
-    except LedgerError:  # No worker is left, and the caller must still get its own outcome.
-        record(outcome)
+        await call.threads.result_of(call.threads.submit_save(call.save))
+    except LedgerError as error:
+        call.not_saved(error)
 
 
 def _refuse_unfinished(guard: Guard, result: object, is_awaitable: bool) -> None:
@@ -116,8 +133,7 @@ def _refuse_unfinished(guard: Guard, result: object, is_awaitable: bool) -> None
         )
 
 
-def _leave(guard: Guard, error: BaseException) -> None:
-    mark_leaving_guard(error)
+def _refuse_interrupt(guard: Guard, error: BaseException) -> None:
     if isinstance(error, GraphInterrupt):
         raise UsageError(
             f"interrupt() was called inside the guarded write {guard.options.name!r}, which a resume cannot "

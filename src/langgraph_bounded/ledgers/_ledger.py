@@ -1,27 +1,40 @@
-"""The base of every ledger."""
+"""The base of every ledger, and what the stores share."""
 
 from __future__ import annotations
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from typing import Any, Self, TypeVar
 
 from .._errors import LedgerError
-from .._log import printable
+from .._shared.codec import Stored, Unstorable, encode
+from .._shared.context import note_write
+from .._shared.log import printable
+from ._leases import Renewer
 from ._process import PerProcess
 from ._record import Record, Row, WriteRecord, done_row
-from ._results import Stored, Unstorable, encode
 from ._threads import Threads
 
 T = TypeVar("T")
 
+SWEEP_ROWS = 1000
+_SECONDS_BETWEEN_SWEEPS = 0.1
 
-def ledger_error(subject: str, error: Exception) -> LedgerError:
-    # Later lines of a server's message can quote the row.
-    cause = printable(str(error).partition("\n")[0])
-    return LedgerError(f"{subject}: {type(error).__name__}: {cause}")
+
+class SweepTimer:
+    """Says when a SQL store should delete up to `SWEEP_ROWS` expired rows, which it does along with a save."""
+
+    def __init__(self) -> None:
+        self._next = 0.0
+
+    def is_due(self) -> bool:
+        """True once per interval. Two threads may both be told so, which does no harm."""
+        if due := (now := time.monotonic()) >= self._next:
+            self._next = now + _SECONDS_BETWEEN_SWEEPS
+        return due
 
 
 class Ledger(ABC):
@@ -30,9 +43,20 @@ class Ledger(ABC):
     A store supplies five operations: `insert`, `replace`, `delete`, `get` and `unfinished`. Each is atomic,
     safe to call from any thread, durable when it returns, and treats an expired row as absent. When the
     store fails they raise its own error. Async callers reach them through the ledger's worker threads.
+
+    Example:
+        ```python
+        for record in ledger.unknown():
+            ledger.resolve(record, "sent") if was_sent(record.key) else ledger.release(record)
+        ```
     """
 
     _closed = False
+    # Where the store is, if that is known. Ledgers that were opened at one address share their quotas' counts.
+    _address: str | None = None
+    # A store that takes more at once, or that can renew many leases in one request, raises these.
+    _requests_at_once = 8
+    _leases_per_request = 1
 
     @abstractmethod
     def insert(self, row: Row) -> Row:
@@ -76,6 +100,7 @@ class Ledger(ABC):
         while True:
             found = self._still_unknown(record)
             if self._swap(done_row(found.row, stored, found.ttl), found.row.token, found.row.updated_at):
+                note_write(record.id, record.name, "settled")
                 return
 
     def release(self, record: WriteRecord) -> None:
@@ -87,11 +112,15 @@ class Ledger(ABC):
         while True:
             row = self._still_unknown(record).row
             if self._ask(self.delete, row.id, row.token, row.updated_at):
+                note_write(record.id, record.name, "settled")
                 return
 
     def close(self) -> None:
         """Stop the ledger's threads and close its connections. A subclass calls this, then closes its own."""
+        for finish in self._before_close:
+            finish()
         self._threads.get().stop()
+        self._renewer.get().stop()
         self._closed = True
 
     async def aunknown(self) -> list[WriteRecord]:
@@ -124,18 +153,37 @@ class Ledger(ABC):
 
     @cached_property
     def _threads(self) -> PerProcess[Threads]:
-        return PerProcess(Threads)
+        return PerProcess(partial(Threads, self._requests_at_once))
+
+    @cached_property
+    def _renewer(self) -> PerProcess[Renewer]:
+        return PerProcess(partial(Renewer, partial(self._ask, self._renew_leases), self._leases_per_request))
+
+    def _renew_leases(self, rows: Sequence[Row]) -> set[str]:
+        """Move `updated_at` of each row that still has its token, and return those tokens."""
+        return {row.token for row in rows if self.replace(row, row.token)}
+
+    @cached_property
+    def _before_close(self) -> list[Callable[[], None]]:
+        """Work that must end while the store is still open, such as a quota's queued charges."""
+        return []
 
     def _ask(self, operation: Callable[..., T], *args: Any) -> T:
         """Every use of the store goes through here, so that any failure of it is a `LedgerError`."""
         if self._closed:
             raise LedgerError(f"{self!r} is closed. Keep it open for as long as its writes are called.")
+        threads, asked_at = self._threads.get(), time.monotonic()
         try:
-            return operation(*args)
+            answer = operation(*args)
         except LedgerError:
             raise
         except Exception as error:
-            raise ledger_error(f"{self!r} failed", error) from error
+            threads.note_failure(asked_at)
+            # Only the first line is kept, because later lines of a server's message can quote the row.
+            cause = printable(str(error).partition("\n")[0])
+            raise LedgerError(f"{self!r} failed: {type(error).__name__}: {cause}") from error
+        threads.note_answer()
+        return answer
 
     def _swap(self, row: Row, token: str, updated_at: float | None = None) -> bool:
         """`replace`, also true if an earlier try got through and only its reply was lost."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import heapq
+import math
 import threading
 
-from .. import _clock
+from .._shared import clock
 from ._ledger import Ledger
 from ._process import PerProcess
 from ._record import Row
@@ -14,7 +15,9 @@ from ._record import Row
 class MemoryLedger(Ledger):
     def __init__(self) -> None:
         self._rows: dict[str, Row] = {}
-        self._expiries: list[tuple[float, str, str]] = []
+        # When to look whether a row has expired, as a heap and by id. A row that is replaced often keeps one entry.
+        self._checks: list[tuple[float, str]] = []
+        self._check_at: dict[str, float] = {}
         self._lock = PerProcess(threading.Lock)
 
     def __repr__(self) -> str:
@@ -56,14 +59,23 @@ class MemoryLedger(Ledger):
     def _write(self, row: Row, created_at: float, now: float) -> Row:
         self._rows[row.id] = row._replace(created_at=created_at, updated_at=now)
         if row.ttl is not None:
-            heapq.heappush(self._expiries, (now + row.ttl, row.id, row.token))
+            self._check_by(now + row.ttl, row.id)
         return self._rows[row.id]
+
+    def _check_by(self, moment: float, id: str) -> None:
+        if moment < self._check_at.get(id, math.inf):
+            self._check_at[id] = moment
+            heapq.heappush(self._checks, (moment, id))
 
     def _sweep(self) -> float:
         """Remove what has expired, and return the time."""
-        now = _clock.now()
-        while self._expiries and self._expiries[0][0] <= now:
-            _, id, token = heapq.heappop(self._expiries)
-            if self._matches(id, token, None):
-                del self._rows[id]
+        now = clock.now()
+        while self._checks and self._checks[0][0] <= now:
+            _, id = heapq.heappop(self._checks)
+            self._check_at.pop(id, None)
+            if (row := self._rows.get(id)) and row.ttl is not None:
+                if row.updated_at + row.ttl <= now:
+                    del self._rows[id]
+                else:
+                    self._check_by(row.updated_at + row.ttl, id)
         return now

@@ -25,6 +25,11 @@ def open_ledger(url: str) -> Ledger:
         ValueError: The URL is not one of these.
         LedgerError: The extra is missing, the store cannot be reached, or it holds something other than a
             ledger that this version can read.
+
+    Example:
+        ```python
+        ledger = open_ledger(os.getenv("LEDGER_URL", "sqlite:///writes.db"))
+        ```
     """
     return _open(url, create=True)
 

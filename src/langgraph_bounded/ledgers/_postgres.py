@@ -1,43 +1,22 @@
-"""A ledger in Postgres. Each operation is one autocommitted statement, so a frozen worker holds no lock."""
+"""A ledger in Postgres. Each operation is one statement, committed in the same round trip."""
 
 from __future__ import annotations
 
-import os
-import threading
-import weakref
-from contextlib import nullcontext
-from functools import cached_property
+import logging
+from collections.abc import Sequence
 from typing import Any
 
-import psycopg
-from psycopg.conninfo import conninfo_to_dict
-from psycopg_pool import ConnectionPool
-
 from .._errors import LedgerError
-from ._ledger import Ledger
+from .._shared.log import log_event
+from ._ledger import SWEEP_ROWS, Ledger, SweepTimer
+from ._postgres_connections import MOST_CONNECTIONS, Connection, Connections, settings_of
 from ._process import PerProcess
 from ._record import FORMAT, Row, check_format
-from ._sweep import SWEEP_ROWS, SweepTimer
-from ._threads import WORKERS
 from ._urls import ServerUrl
-
-_TIMEOUT_SECONDS = 10
-_DEFAULTS = {
-    "connect_timeout": 5,
-    "tcp_user_timeout": _TIMEOUT_SECONDS * 1000,
-    "keepalives_idle": _TIMEOUT_SECONDS,
-    "fallback_application_name": "langgraph-bounded",
-}
-# Whatever the database's defaults are, a claim must be durable and a race must not be an error.
-_SESSION = f"""
-    SELECT set_config('default_transaction_isolation', 'read committed', false),
-        CASE WHEN current_setting('synchronous_commit') = 'off'
-            THEN set_config('synchronous_commit', 'on', false) END,
-        CASE WHEN current_setting('statement_timeout') = '0'
-            THEN set_config('statement_timeout', '{_TIMEOUT_SECONDS}s', false) END"""
 
 _CREATION_LOCK = int.from_bytes(b"bounded")
 _SCHEMA = f"""
+    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
     SELECT pg_advisory_xact_lock({_CREATION_LOCK});
     CREATE TABLE IF NOT EXISTS bounded_format (version integer NOT NULL);
     INSERT INTO bounded_format SELECT {FORMAT} WHERE NOT EXISTS (SELECT FROM bounded_format);
@@ -54,11 +33,20 @@ _SCHEMA = f"""
     CREATE INDEX IF NOT EXISTS bounded_writes_unfinished ON bounded_writes (created_at) WHERE NOT done;
     CREATE INDEX IF NOT EXISTS bounded_writes_expiry ON bounded_writes (expires_at)
         WHERE expires_at IS NOT NULL"""
+# A ledger in a schema that is named after a role is found by that role alone, if the search path has "$user".
+_DEPENDS_ON_ROLE = """
+    SELECT true FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace JOIN pg_roles ON rolname = nspname
+    WHERE relname = 'bounded_format' AND current_setting('search_path') ~* '[$]user' """
+_ONE_LEDGER_PER_ROLE = (
+    'A ledger is in the schema of one role, and "$user" in the search_path gives other roles another, so a write '
+    "can run once for each. Give every role the same search_path: add ?options=-csearch_path%3DSCHEMA to the URL, "
+    "or run ALTER ROLE ... SET search_path = SCHEMA"
+)
 
 _NOW = "date_part('epoch', now())"
 _COLUMNS = f"id, token, done, body, result, created_at, updated_at, {_NOW}"
 _LIVE = f"(expires_at IS NULL OR expires_at > {_NOW})"
-# "None" is sent as -1: psycopg prepares a statement anew for each mix of types.
+# `None` is sent as -1, so that a prepared statement always gets the same types.
 _EXPIRY = f"{_NOW} + nullif($6, -1)"
 
 _GET = f"SELECT {_COLUMNS} FROM bounded_writes WHERE id = $1 AND {_LIVE}"
@@ -78,7 +66,7 @@ _REPLACE = f"""
     UPDATE bounded_writes
     SET token = $2, done = $3, body = $4, result = $5, updated_at = {_NOW}, expires_at = {_EXPIRY}
     WHERE id = $1 AND token = $7 AND $8 IN (-1, updated_at) AND {_LIVE} RETURNING true"""
-# One statement, so that sweeping costs no round trip.
+# Sweeping is part of the same statement, so that it costs no round trip.
 _REPLACE_AND_SWEEP = f"""
     WITH swept AS (
         DELETE FROM bounded_writes WHERE id = ANY (ARRAY(
@@ -86,22 +74,26 @@ _REPLACE_AND_SWEEP = f"""
             ORDER BY expires_at LIMIT {SWEEP_ROWS} FOR UPDATE SKIP LOCKED
         ))
     ) {_REPLACE}"""
+_RENEW = f"""
+    UPDATE bounded_writes SET updated_at = {_NOW}
+    FROM unnest($1::text[], $2::text[]) AS held (held_id, held_token)
+    WHERE id = held_id AND token = held_token RETURNING token"""
 _DELETE = f"""
     DELETE FROM bounded_writes
     WHERE id = $1 AND token = $2 AND $3 IN (-1, updated_at) AND {_LIVE} RETURNING true"""
 
 
 class PostgresLedger(Ledger):
+    _requests_at_once = MOST_CONNECTIONS
+    _leases_per_request = 1000
+
     def __init__(self, url: ServerUrl, *, create: bool) -> None:
-        self._url = url
+        self._url, self._address = url, url.full
         self._sweep = SweepTimer()
-        try:
-            settings = {**_DEFAULTS, **conninfo_to_dict(url.full), "autocommit": True}
-        except psycopg.ProgrammingError:
-            raise url.refused() from None
-        self._connections = PerProcess(lambda: _Connections(settings))
+        settings = settings_of(url)
+        self._connections = PerProcess(lambda: Connections(settings))
         self._ask(self._prepare, settings, create)
-        self._ask(self._connections.get().pool)
+        self._ask(self._connections.get().open)
 
     def __repr__(self) -> str:
         return f"<Ledger {self._url.shown}>"
@@ -129,115 +121,26 @@ class PostgresLedger(Ledger):
         super().close()
         self._connections.get().close()
 
+    def _renew_leases(self, rows: Sequence[Row]) -> set[str]:
+        return {token for (token,) in self._execute(_RENEW, [row.id for row in rows], [row.token for row in rows])}
+
     def _execute(self, statement: str, *values: object) -> list[Any]:
         return self._connections.get().execute(statement, values)
 
     def _prepare(self, settings: dict[str, Any], create: bool) -> None:
-        with psycopg.connect(**settings) as connection:
-            _configure(connection)
+        with Connection.connect(**settings) as connection:
+            connection.configure()
             # Looking first lets a role without CREATE use a ledger that is there.
-            if connection.execute("SELECT to_regclass('bounded_format')").fetchone() == (None,):
+            if connection.run("SELECT true WHERE to_regclass('bounded_format') IS NULL"):
                 if not create:
                     raise LedgerError(f"There is no ledger in {self._url.shown}. Check the database's name.")
                 connection.execute(_SCHEMA)
-            [(version,)] = connection.execute("SELECT max(version) FROM bounded_format")
+            [(version,)] = connection.run("SELECT max(version) FROM bounded_format")
             check_format(version, repr(self))
+            if connection.run(_DEPENDS_ON_ROLE):
+                shown = self._url.shown
+                log_event(logging.WARNING, "ledger_unsafe", _ONE_LEDGER_PER_ROLE, ledger=shown, setting="search_path")
 
 
 def _number(value: float | None) -> float:
     return -1.0 if value is None else float(value)
-
-
-def _configure(connection: psycopg.Connection[Any]) -> None:
-    connection.execute(_SESSION)
-
-
-class _Connection(psycopg.Connection[Any]):
-    @cached_property
-    def _cursors(self) -> dict[str, psycopg.RawCursor[Any]]:
-        """One per statement, because a cursor keeps its adapters only while its statement is the same."""
-        return {}
-
-    def run(self, statement: str, values: tuple[object, ...]) -> list[Any]:
-        if (cursor := self._cursors.get(statement)) is not None:
-            return cursor.execute(statement, values, prepare=True, binary=True).fetchall()
-        cursor = psycopg.RawCursor(self)
-        # In a pipeline, preparing the statement takes no round trip of its own.
-        with self.pipeline() if psycopg.Pipeline.is_supported() else nullcontext():
-            cursor.execute(statement, values, prepare=True, binary=True)
-        self._cursors[statement] = cursor
-        return cursor.fetchall()
-
-
-_Pool = ConnectionPool[_Connection]
-
-
-class _Connections:
-    """One process's pool, replaced whole when the server goes away.
-
-    A pool that is kept hands out its other dead connections, hides why it cannot connect, and backs off
-    for minutes.
-    """
-
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self._settings = settings
-        self._pool: _Pool | None = None
-        self._lock = threading.Lock()
-
-    def execute(self, statement: str, values: tuple[object, ...]) -> list[Any]:
-        pool = self.pool()
-        try:
-            return _execute(pool, statement, values)
-        except psycopg.OperationalError as error:
-            if error.sqlstate and not error.sqlstate.startswith(("08", "57P")):
-                raise
-        # Every statement is conditional on a token, so it is safe to send twice.
-        self._discard(pool)
-        return _execute(self.pool(), statement, values)
-
-    def close(self) -> None:
-        if self._pool:
-            self._discard(self._pool)
-
-    def pool(self) -> _Pool:
-        if pool := self._pool:
-            return pool
-        psycopg.connect(**self._settings).close()  # Fails at once, and with the reason.
-        with self._lock:
-            if self._pool is None:
-                pool = ConnectionPool(
-                    connection_class=_Connection,
-                    kwargs=self._settings,
-                    configure=_configure,
-                    min_size=1,
-                    max_size=WORKERS + 2,
-                    num_workers=1,
-                    timeout=_TIMEOUT_SECONDS,
-                    open=True,
-                )
-                pool.wait(_TIMEOUT_SECONDS)  # Or the first caller makes it open a second connection.
-                self._finalizer = weakref.finalize(self, _close_own, pool, os.getpid())
-                self._pool = pool
-            return self._pool
-
-    def _discard(self, pool: _Pool) -> None:
-        with self._lock:
-            if self._pool is not pool:
-                return
-            self._pool = None
-            self._finalizer.detach()
-        pool.close()
-
-
-def _close_own(pool: _Pool, pid: int) -> None:
-    """A pool left open delays the interpreter's exit. But a child must not hang up on its parent's server."""
-    if pid == os.getpid():
-        pool.close()
-
-
-def _execute(pool: _Pool, statement: str, values: tuple[object, ...]) -> list[Any]:
-    connection = pool.getconn()
-    try:
-        return connection.run(statement, values)
-    finally:
-        pool.putconn(connection)

@@ -28,6 +28,13 @@ class Row(NamedTuple):
         updated_at: When it was last inserted or replaced.
         read_at: When it was read.
         ttl: If set, the row counts as absent this many seconds after it is written. It need not be read back.
+
+    Example:
+        ```python
+        def get(self, id: str) -> Row | None:
+            row = self.rows.get(id)
+            return row and row._replace(read_at=time.time())
+        ```
     """
 
     id: str
@@ -53,6 +60,12 @@ class WriteRecord:
         started_at: When the first attempt began.
         last_seen_at: The latest attempt's last sign of life.
         error_type: The class name of what it raised, or `None` if its worker fell silent.
+
+    Example:
+        ```python
+        for record in ledger.unknown():
+            print(record.name, record.key, record.error_type)
+        ```
     """
 
     id: str
@@ -85,6 +98,7 @@ def running_row(
     compared: dict[str, str],
     lease: float,
     ttl: float | None,
+    with_defaults: dict[str, str] | None = None,
 ) -> Row:
     """The row of an attempt that is about to begin."""
     body = {
@@ -96,6 +110,8 @@ def running_row(
         "lease": lease,
         "ttl": ttl,
     }
+    if with_defaults:
+        body["with_defaults"] = with_defaults
     return Row(id, new_token(), False, json.dumps(body))
 
 
@@ -120,6 +136,7 @@ class Record:
             self.lease_left: float = row.updated_at + self._body["lease"] - row.read_at
         except (ValueError, KeyError, TypeError):
             raise LedgerError(f"The record {row.id} is damaged. Restore it from a backup.") from None
+        self.with_defaults: dict[str, str] = self._body.get("with_defaults", {})
         self.error_type: str | None = self._body.get("error")
 
     @property

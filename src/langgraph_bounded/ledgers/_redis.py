@@ -5,24 +5,33 @@ from __future__ import annotations
 import hashlib
 import logging
 import math
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import redis
 from redis.connection import parse_url
-from redis.exceptions import NoScriptError
+from redis.exceptions import NoPermissionError, NoScriptError
 
 from .._errors import LedgerError
-from .._log import log_event
+from .._shared.log import log_event, printable
 from ._ledger import Ledger
 from ._process import PerProcess
 from ._record import FORMAT, Row, check_format
+from ._threads import CONNECT_SECONDS, REQUEST_SECONDS, Permits
 from ._urls import ServerUrl
 
 _FORMAT_KEY = b"bounded:format"
 _UNFINISHED_KEY = b"bounded:unfinished"
 _WRITE_PREFIX = "bounded:write:"
 
-_DEFAULTS = {"socket_timeout": 10, "socket_connect_timeout": 5, "socket_keepalive": True, "protocol": 2}
+_DEFAULTS = {
+    "socket_timeout": REQUEST_SECONDS,
+    "socket_connect_timeout": CONNECT_SECONDS,
+    "socket_keepalive": True,
+    "protocol": 2,
+    "max_connections": 50,
+}
 
 # A value is "<created_at> <updated_at> <token> <done> <length of body> <body><result>". The first four have
 # fixed widths: 17, 17, 32 and 1. KEYS are the write's key and the unfinished set.
@@ -54,23 +63,52 @@ _INSERT = _Script(f"""{_NOW}
     return now""")
 _REPLACE = _Script(f"{_MATCH} {_NOW} local created_at = head:sub(1, 18) {_WRITE} return 1")
 _DELETE = _Script(f"{_MATCH} redis.call('SREM', KEYS[2], KEYS[1]) return redis.call('DEL', KEYS[1])")
+# KEYS are the writes' keys, and ARGV their tokens.
+_RENEW = _Script(f"""{_NOW}
+    local renewed = {{}}
+    for index, key in ipairs(KEYS) do
+        local value = redis.call('GET', key)
+        if value and value:sub(37, 68) == ARGV[index] then
+            redis.call('SET', key, value:sub(1, 18) .. now .. value:sub(37))
+            renewed[#renewed + 1] = ARGV[index]
+        end
+    end
+    return renewed""")
+# Tries each command that the ledger uses, and leaves nothing behind. It returns those that fail, each with its error.
+_TRY_COMMANDS = _Script("""
+    local key, set, failed = KEYS[1], KEYS[2], {}
+    local function try(name, ...)
+        local reply = redis.pcall(name, ...)
+        if type(reply) == 'table' and reply.err then failed[#failed + 1] = {name, reply.err} end
+    end
+    try('TIME') try('SMEMBERS', key) try('GET', key)
+    if ARGV[1] == 'and writing' then
+        try('GETRANGE', key, '0', '0') try('SET', key, '', 'XX') try('DEL', key) try('SREM', set, key)
+        if #failed == 0 then try('SADD', set, key) redis.pcall('SREM', set, key) end
+    end
+    return failed""")
+_NO_PERMISSION = re.compile(r"NOPERM|ACL|can't (run|access)|unknown (redis )?command", re.IGNORECASE)
+_CLUSTER = re.compile(r"cluster|crossslot|moved", re.IGNORECASE)
 
 
 class RedisLedger(Ledger):
+    _requests_at_once = 32
+    _leases_per_request = 500
+
     def __init__(self, url: ServerUrl, *, create: bool) -> None:
-        self._url = url
+        self._url, self._address = url, url.full
         if not (url.path.strip("/") or "0").isdecimal():
             raise ValueError(f"A Redis URL ends with the database's number, such as /0, but not {url.shown}.")
         try:
             self._settings: dict[str, Any] = _DEFAULTS | parse_url(url.full) | {"decode_responses": False}
             self._connection_class = self._settings.pop("connection_class", redis.Connection)
-            for pool_option in ("max_connections", "timeout"):
-                self._settings.pop(pool_option, None)
+            self._most_connections = min(max(int(self._settings.pop("max_connections")), 1), 1000)
+            self._seconds_for_a_connection = float(self._settings.pop("timeout", CONNECT_SECONDS))
             self._connection_class(**self._settings)
         except (TypeError, ValueError, redis.RedisError):
             raise url.refused() from None
-        # Plain connections, because redis-py's client and pool cost more per command than the round trip.
-        self._idle: PerProcess[list[redis.Connection]] = PerProcess(list)
+        # These are plain connections, because redis-py's client and pool cost more per command than the round trip.
+        self._pool = PerProcess[tuple[Permits, list[redis.Connection]]](lambda: (Permits(self._most_connections), []))
         try:
             self._ask(self._prepare, create)
         except BaseException:
@@ -100,18 +138,27 @@ class RedisLedger(Ledger):
 
     def close(self) -> None:
         super().close()
-        for connection in self._idle.get().copy():
+        _, idle = self._pool.get()
+        for connection in idle.copy():
             connection.disconnect()
 
+    def _renew_leases(self, rows: Sequence[Row]) -> set[str]:
+        keys, tokens = [_WRITE_PREFIX + row.id for row in rows], [row.token for row in rows]
+        return {token.decode() for token in self._evaluate(_RENEW, len(keys), *keys, *tokens)}
+
     def _run(self, script: _Script, id: str, *values: bytes) -> Any:
-        arguments = (b"2", (_WRITE_PREFIX + id).encode(), _UNFINISHED_KEY, *values)
+        return self._evaluate(script, b"2", (_WRITE_PREFIX + id).encode(), _UNFINISHED_KEY, *values)
+
+    def _evaluate(self, script: _Script, *arguments: object) -> Any:
         try:
             return self._send(b"EVALSHA", script.sha, *arguments)
         except NoScriptError:
             return self._send(b"EVAL", script.text, *arguments)
 
     def _send(self, *command: Any) -> Any:
-        idle = self._idle.get()
+        permits, idle = self._pool.get()
+        if not permits.acquire(self._seconds_for_a_connection):
+            raise TimeoutError(f"all {self._most_connections} connections are waiting for the server")
         try:
             connection = idle.pop()
         except IndexError:
@@ -120,24 +167,60 @@ class RedisLedger(Ledger):
             try:
                 return _exchange(connection, command)
             except (redis.ConnectionError, redis.ReadOnlyError):
-                # After a restart or a failover. Each change is conditional, so it is safe to send twice.
+                # The server has restarted or failed over. Each change is conditional, so it is safe to send twice.
                 connection.disconnect()
                 return _exchange(connection, command)
         except BaseException:
-            connection.disconnect()  # Or a reply that was not read would answer the next command.
+            connection.disconnect()  # Otherwise a reply that was not read would answer the next command.
             raise
         finally:
             idle.append(connection)
+            permits.release()
 
     def _prepare(self, create: bool) -> None:
-        if (version := self._send("GET", _FORMAT_KEY)) is None:
+        try:
+            version = self._send("GET", _FORMAT_KEY)
+            self._check_commands(writing=create)
+        except redis.RedisError as error:
+            if isinstance(error, redis.ResponseError) and _CLUSTER.search(f"{type(error).__name__} {error}"):
+                raise LedgerError(
+                    f"{self._url.shown} is a Redis Cluster, which cannot hold a ledger: a write changes two keys "
+                    "at once. Use a Redis without cluster mode, or Postgres."
+                ) from error
+            raise
+        if version is None:
             if not create:
                 raise LedgerError(f"There is no ledger in {self._url.shown}. Check the database's number.")
             self._send("SET", _FORMAT_KEY, FORMAT, "NX")
             version = self._send("GET", _FORMAT_KEY)
         check_format(int(version), repr(self))
-        for script in (_GET, _INSERT, _REPLACE, _DELETE):
-            self._send("SCRIPT", "LOAD", script.text)
+        self._warn_of_unsafe_settings()
+
+    def _check_commands(self, *, writing: bool) -> None:
+        """Load the scripts, and refuse a user who may not run them, so that this does not first show in a write."""
+        arguments = (2, _WRITE_PREFIX + "trial", _UNFINISHED_KEY, "and writing" if writing else "only reading")
+        try:
+            for script in (_GET, _INSERT, _REPLACE, _DELETE, _RENEW, _TRY_COMMANDS):
+                self._send("SCRIPT", "LOAD", script.text)
+            self._send("EVAL", _TRY_COMMANDS.text, *arguments)  # This is used after the server has restarted.
+            failed = self._send("EVALSHA", _TRY_COMMANDS.sha, *arguments)
+        except redis.ResponseError as error:
+            if isinstance(error, NoPermissionError) or _NO_PERMISSION.search(str(error)):
+                raise self._not_allowed(f"SCRIPT LOAD, EVAL and EVALSHA ({printable(error)})") from error
+            raise
+        # A server that is full or read-only fails too, but that may pass.
+        if refused := [
+            name.decode() for name, error in failed if _NO_PERMISSION.search(error.decode(errors="replace"))
+        ]:
+            raise self._not_allowed(", ".join(refused))
+
+    def _not_allowed(self, commands: str) -> LedgerError:
+        return LedgerError(
+            f"The ledger needs {commands}, which {self._url.shown} does not allow this user. "
+            "Allow that, on the keys bounded:*, with ACL SETUSER."
+        )
+
+    def _warn_of_unsafe_settings(self) -> None:
         try:
             info = self._send("INFO").decode(errors="replace").split()
         except redis.ResponseError:  # Some hosts forbid it.

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import os
+import random
 import sqlite3
 import threading
+import time
 import weakref
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
-
-from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random
+from typing import Any, TypeVar
 
 from .._errors import LedgerError
-from .._log import printable
-from ._ledger import Ledger
+from .._shared.log import printable
+from ._ledger import SWEEP_ROWS, Ledger, SweepTimer
 from ._record import FORMAT, Row, check_format
-from ._sweep import SWEEP_ROWS, SweepTimer
+from ._threads import REQUEST_SECONDS
 
-_BUSY_SECONDS = 10
+T = TypeVar("T")
+
+# SQLite waits for its write lock only this long at a time, so that the threads that share a connection take turns.
+_BUSY_SECONDS = 0.1
 _NOW = "((julianday('now') - 2440587.5) * 86400)"
 _COLUMNS = f"id, token, done, body, result, created_at, updated_at, {_NOW}"
 _LIVE = f"(expires_at IS NULL OR expires_at > {_NOW})"
@@ -57,26 +61,24 @@ _REPLACE = f"""
     UPDATE bounded_writes
     SET token = ?, done = ?, body = ?, result = ?, updated_at = {_NOW}, expires_at = {_NOW} + ?
     WHERE {_MATCHES}"""
+_RENEW = f"""
+    UPDATE bounded_writes SET updated_at = {_NOW} FROM (VALUES {{pairs}}) AS held
+    WHERE id = held.column1 AND token = held.column2 RETURNING token"""
 _DELETE = f"DELETE FROM bounded_writes WHERE {_MATCHES}"
 
 
 class SqliteLedger(Ledger):
+    _leases_per_request = 400  # Each takes two of the 999 parameters that any SQLite allows.
+
     def __init__(self, path: Path, *, create: bool) -> None:
-        self._path = path
+        self._path, self._address = path, str(path)
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
         self._sweep = SweepTimer()
         self._check_path(create)
         with _no_fork:
             _ledgers.add(self)
-        # SQLite does not wait for the lock that switching to WAL needs.
-        patiently = Retrying(
-            retry=retry_if_exception(lambda e: getattr(e, "sqlite_errorcode", 0) & 255 == sqlite3.SQLITE_BUSY),
-            stop=stop_after_delay(_BUSY_SECONDS),
-            wait=wait_random(0, 0.05),
-            reraise=True,
-        )
-        self._ask(patiently, self._prepare, create)
+        self._ask(self._in_turn, lambda: self._prepare(create))
 
     def __repr__(self) -> str:
         return f"<Ledger sqlite:///{printable(self._path)}>"
@@ -107,13 +109,29 @@ class SqliteLedger(Ledger):
         with self._lock:
             self._disconnect()
 
+    def _renew_leases(self, rows: Sequence[Row]) -> set[str]:
+        statement = _RENEW.format(pairs=", ".join(["(?, ?)"] * len(rows)))
+        return {token for (token,) in self._fetch(statement, *(part for row in rows for part in (row.id, row.token)))}
+
     def _fetch(self, statement: str, *values: object) -> list[Any]:
-        with self._lock:
-            return self._connected().execute(statement, values).fetchall()
+        return self._in_turn(lambda: self._connected().execute(statement, values).fetchall())
 
     def _change(self, statement: str, *values: object) -> bool:
-        with self._lock:
-            return self._connected().execute(statement, values).rowcount > 0
+        return self._in_turn(lambda: self._connected().execute(statement, values).rowcount > 0)
+
+    def _in_turn(self, use: Callable[[], T]) -> T:
+        """Call `use` once no other thread has the connection and no other process has the database."""
+        deadline = time.monotonic() + REQUEST_SECONDS
+        while (left := deadline - time.monotonic()) > 0 and self._lock.acquire(timeout=left):
+            try:
+                return use()
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 255 != sqlite3.SQLITE_BUSY:
+                    raise
+            finally:
+                self._lock.release()
+            time.sleep(random.uniform(0, 0.02))
+        raise TimeoutError(f"the database is locked, and has been for {REQUEST_SECONDS} s")
 
     def _connected(self) -> sqlite3.Connection:
         self._connection = self._connection or self._connect("rw")
@@ -153,7 +171,7 @@ class SqliteLedger(Ledger):
             )
 
     def _prepare(self, create: bool) -> None:
-        with self._lock, closing(self._connect("rwc" if create else "rw")) as connection:
+        with closing(self._connect("rwc" if create else "rw")) as connection:
             if self._is_ledger(connection):
                 return
             if not create:

@@ -1,43 +1,61 @@
-"""A ledger's threads: workers that keep its I/O off event loops, and one that renews leases.
+"""A ledger's worker threads, which keep its I/O off event loops, and how long a caller waits for them.
 
 They belong to no event loop, so they outlive `asyncio.run`, and a busy loop cannot hold them up.
 """
 
 from __future__ import annotations
 
-import asyncio
-import math
-import threading
+import queue
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from .._errors import LedgerError
+from .._shared.threads import until_done
 
 T = TypeVar("T")
 
-WORKERS = 8
-_IDLE_SECONDS = 600.0
+# How long a built-in store waits for a connection, and for all of one request.
+CONNECT_SECONDS = 5
+REQUEST_SECONDS = 10
+# This is a little longer than a request may take, because the store's own error says more than ours.
+_SILENT_SECONDS = REQUEST_SECONDS + 2
+# A request that fails after this long has timed out, as opposed to being refused.
+TIMED_OUT_SECONDS = 3
 
 
-class Renewable(Protocol):
-    due: float
-    """When to renew, by `time.monotonic`."""
+class Permits:
+    """A semaphore. That of `threading` is written in Python, and is slow for every call of every write."""
 
-    def renew(self) -> None:
-        """Move `due` on. Never raises."""
+    def __init__(self, count: int) -> None:
+        self._free: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(count):
+            self.release()
+
+    def acquire(self, seconds: float) -> bool:
+        try:
+            self._free.get(timeout=seconds)
+        except queue.Empty:
+            return False
+        return True
+
+    def release(self) -> None:
+        self._free.put(None)
 
 
 class Threads:
-    def __init__(self) -> None:
-        self._workers = ThreadPoolExecutor(WORKERS, thread_name_prefix="bounded-ledger")
-        self._leases: set[Renewable] = set()
-        self._changed = threading.Condition()
-        self._wake_at = math.inf
-        self._renewer: threading.Thread | None = None
-        self._stopped = False
+    """Up to `size` threads begin writes, and as many end them, so that a save never queues behind new claims."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._answered_at = 0.0
+        self.timeouts = 0
+        """How many requests have timed out so far."""
+        self._workers = ThreadPoolExecutor(size, thread_name_prefix="bounded-ledger")
+        self._savers = ThreadPoolExecutor(size, thread_name_prefix="bounded-saves")
+        self._turns = Permits(size)
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
         try:
@@ -46,50 +64,69 @@ class Threads:
             message = "The ledger is closed, or the program is ending. Keep it open while it is in use."
             raise LedgerError(message) from error
 
+    def submit_save(self, save: Callable[[], None]) -> Future[None]:
+        """If no thread is left, `save` runs here: the outcome of a write must not be dropped."""
+        try:
+            return self._savers.submit(copy_context().run, save)
+        except RuntimeError:
+            save()
+            saved: Future[None] = Future()
+            saved.set_result(None)
+            return saved
+
     async def run(self, function: Callable[..., T], *args: Any) -> T:
-        """The work is finished even if the caller is cancelled."""
-        return await asyncio.shield(asyncio.wrap_future(self.submit(function, *args)))
+        """Call `function` in a worker thread. It is finished even if the caller is cancelled."""
+        return await self.result_of(self.submit(function, *args))
 
-    def keep(self, lease: Renewable) -> None:
-        with self._changed:
-            self._leases.add(lease)
-            # Most writes end long before their first renewal, and need not wake the thread.
-            if lease.due < self._wake_at:
-                self._wake_at = lease.due
-                self._changed.notify()
-            if self._renewer is None:
-                renewer = threading.Thread(target=self._renew, name="bounded-leases", daemon=True)
-                renewer.start()
-                self._renewer = renewer
+    async def result_of(self, work: Future[T]) -> T:
+        """Wait for `work`. If the store stops answering, raise `LedgerError`, and drop the work unless it has begun."""
+        began, timeouts = time.monotonic(), self.timeouts
+        while not work.done():
+            if (seconds := self._patience_left(began, timeouts)) <= 0:
+                work.cancel()
+                raise no_answer(began)
+            await until_done(work, seconds)
+        return work.result()
 
-    def drop(self, lease: Renewable) -> None:
-        # Without the lock, because the garbage collector calls this for an abandoned coroutine.
-        self._leases.discard(lease)
+    def in_turn(self, claim: Callable[[], T]) -> T:
+        """Let only `size` claims be under way, so that a crowd of sync callers cannot keep renewals from the store."""
+        if not self._turns.acquire(0):
+            self._wait_for_turn()
+        try:
+            return claim()
+        finally:
+            self._turns.release()
+
+    def note_answer(self) -> None:
+        self._answered_at = time.monotonic()
+
+    def note_failure(self, asked_at: float) -> None:
+        self.timeouts += time.monotonic() - asked_at >= TIMED_OUT_SECONDS
 
     def stop(self) -> None:
         self._workers.shutdown()
-        with self._changed:
-            self._stopped = True
-            self._changed.notify()
-            renewer = self._renewer
-        if renewer:
-            renewer.join()
+        self._savers.shutdown()
 
-    def _renew(self) -> None:
-        while self._sleep_until_due():
-            for lease in sorted(self._leases.copy(), key=lambda lease: lease.due):
-                if lease.due <= time.monotonic() and lease in self._leases and not self._stopped:
-                    lease.renew()
-            with self._changed:
-                self._wake_at = min((lease.due for lease in self._leases.copy()), default=math.inf)
+    def _patience_left(self, began: float, timeouts_before: int) -> float:
+        """The seconds for which a caller goes on waiting. A long queue is no reason to stop, while it moves.
 
-    def _sleep_until_due(self) -> bool:
-        """False when the thread should end: the ledger is closed, or has been idle for long."""
-        with self._changed:
-            while not self._stopped:
-                if (seconds := self._wake_at - time.monotonic()) <= 0:
-                    return True
-                if not self._changed.wait(min(seconds, _IDLE_SECONDS)) and self._wake_at == math.inf:
-                    break
-            self._renewer = None
-            return False
+        It stops when the store has been silent. A store may also answer reads and leave changes hanging, so it
+        stops as well when as many requests have timed out as there are threads.
+        """
+        if self.timeouts - timeouts_before >= self._size:
+            return 0
+        return max(began, self._answered_at) + _SILENT_SECONDS - time.monotonic()
+
+    def _wait_for_turn(self) -> None:
+        began, timeouts = time.monotonic(), self.timeouts
+        while not self._turns.acquire(1):
+            if self._patience_left(began, timeouts) <= 0:
+                raise no_answer(began)
+        # A request ahead of this one has timed out, and this one would only wait as long again.
+        if self.timeouts > timeouts and time.monotonic() - began >= TIMED_OUT_SECONDS:
+            self._turns.release()
+            raise no_answer(began)
+
+
+def no_answer(since: float) -> LedgerError:
+    return LedgerError(f"The ledger's store has not answered in {time.monotonic() - since:.0f} s. Check that it is up.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from .._log import printable
+from .._shared.log import printable
 
 FORMS = "memory://, sqlite:///path, postgresql://host/database or redis://host"
 

@@ -1,22 +1,25 @@
 """`BoundedMiddleware`."""
 
-from collections.abc import Awaitable, Callable
+import inspect
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Annotated, Any, NotRequired
 
 from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse
 from langchain.agents.middleware.types import OmitFromInput, PrivateStateAttr, ToolCallRequest
 
-from .._budget import prices
 from .._budget.budget import BudgetSource, checked_source
-from .._budget.channel import TallyChannel
-from .._budget.closing import UNSTREAMED, Notice, checked_notice
-from .._budget.routing import Progress, checked_progress
-from .._budget.wrapping import acall_within, call_within
-from ._hooks import AgentChannel
-from ._lean import make_lean
-from ._loud import StaysLoud
-from ._tool_call import ToolCall
-from ._turn import ModelTurn, Settings
+from .._budget.labels import Progress, checked_progress
+from .._errors import UncaughtUsageError, UsageError
+from .._metering import prices
+from .._nodes.closing import UNSTREAMED, Notice, checked_notice
+from .._shared import checks
+from .._tracking.channel import TallyChannel
+from ._channel import AgentChannel
+from ._model_step import ModelStep, Settings
+from ._other_middleware import hold_to_quotas
+from ._tool_call import AgentToolCall
 
 
 class _State(AgentState[Any]):
@@ -35,7 +38,15 @@ class BoundedMiddleware(AgentMiddleware[_State, Any, Any]):
         message: The text of the last message of a stopped run, or a function from the `Report` to it.
         wrap_up: Let the model write that message, in one more call without tools.
         ask: At a limit, interrupt as `continue_node` does. The agent needs a checkpointer.
-        progress: A function of the state that gives what `repeats` watches, in place of tool calls and results.
+        warn_at: Tell the model what is left once this share of any limit is used, such as 0.8, and when one more
+            identical round would end the run. It is off by default, because early warnings make models give up.
+        progress: A function of the state that gives what `repeats` watches, or `watch_calls(...)`.
+
+    Example:
+        ```python
+        agent = create_agent(model, tools, middleware=[BoundedMiddleware(Budget(attempts=20), wrap_up=True)])
+        report(agent.invoke({"messages": "Plan my trip."}))
+        ```
     """
 
     state_schema = _State
@@ -47,49 +58,86 @@ class BoundedMiddleware(AgentMiddleware[_State, Any, Any]):
         message: Notice | None = None,
         wrap_up: bool = False,
         ask: bool = False,
+        warn_at: float | None = None,
         progress: Progress | None = None,
     ) -> None:
-        for name, flag in (("wrap_up", wrap_up), ("ask", ask)):
-            if not isinstance(flag, bool):
-                raise TypeError(f"{name} must be True or False, not {type(flag).__name__}")
         self._settings = Settings(
-            checked_source(budget), checked_notice(message), wrap_up, ask, checked_progress(progress)
+            checked_source(budget),
+            checked_notice(message),
+            checks.flag("wrap_up", wrap_up),
+            checks.flag("ask", ask),
+            _checked_share(warn_at),
+            checked_progress(progress),
         )
+        channel = AgentChannel(
+            type(None),
+            budget=budget,
+            is_subclass=type(self) is not BoundedMiddleware,
+            with_others=partial(hold_to_quotas, self._settings),
+        )
+
+        class State(self.state_schema):  # type: ignore[name-defined,misc]
+            bounded_agent: NotRequired[Annotated[None, channel, PrivateStateAttr]]  # type: ignore[valid-type]
+
+        self.state_schema = State
         prices.load_catalogue()
-        make_lean(self)
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> Any:
-        with StaysLoud():
-            turn = ModelTurn(self._settings, request)
-            while turn.needs_reply():
-                turn.reply = call_within(turn.meter(), handler, turn.request)
-        if self._settings.wrap_up and (closing := turn.closing):
-            with turn.wrap_up_meter(), closing:
-                closing.answer = turn.wrap_up(handler).invoke(None, UNSTREAMED).result[0]
-        return turn.result()
+        with _past_other_middleware():
+            step = ModelStep(self._settings, request)
+            step.begin()
+            while step.wants_reply:
+                step.judge(step.model_call().call(handler, step.request))
+        if step.closing and step.wraps_up:
+            with step.closing:
+                step.take_wrap_up(step.wrap_up_meter().call(step.wrap_up(handler).invoke, None, UNSTREAMED))
+        return step.result()
 
     async def awrap_model_call(
         self,
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> Any:
-        with StaysLoud():
-            turn = ModelTurn(self._settings, request)
-            while turn.needs_reply():
-                turn.reply = await acall_within(turn.meter(), handler, turn.request)
-        if self._settings.wrap_up and (closing := turn.closing):
-            with turn.wrap_up_meter(), closing:
-                closing.answer = (await turn.wrap_up(handler).ainvoke(None, UNSTREAMED)).result[0]
-        return turn.result()
+        with _past_other_middleware():
+            step = ModelStep(self._settings, request)
+            step.begin()
+            while step.wants_reply:
+                step.judge(await step.model_call().acall(handler, step.request))
+        if step.closing and step.wraps_up:
+            with step.closing:
+                step.take_wrap_up(await step.wrap_up_meter().acall(step.wrap_up(handler).ainvoke, None, UNSTREAMED))
+        return step.result()
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
-        call = ToolCall(self._settings.budget, request)
-        return call.answer(call_within(call.guard, call_within, call, handler, request))
+        return AgentToolCall(self._settings.budget, request).call(handler, request)
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
     ) -> Any:
-        call = ToolCall(self._settings.budget, request)
-        return call.answer(await acall_within(call.guard, acall_within, call, handler, request))
+        return await AgentToolCall(self._settings.budget, request).acall(handler, request)
+
+
+def _checked_share(warn_at: object) -> float | None:
+    if warn_at is None:
+        return None
+    if (share := checks.amount("warn_at", warn_at, may_be_zero=False)) > 1:
+        raise ValueError(f"warn_at is the share of a limit that is used, such as 0.8, not {warn_at}")
+    return share
+
+
+@contextmanager
+def _past_other_middleware() -> Iterator[None]:
+    """Keep a retry or fallback middleware around ours from turning a wiring mistake into a reply."""
+    try:
+        yield
+    except UsageError as error:
+        if type(error) is not UsageError:
+            raise
+        raise UncaughtUsageError(*error.args).with_traceback(error.__traceback__) from None
+
+
+# LangSmith reads a hook's signature on every call, even with tracing off. A stored one saves most of that.
+for _hook in (BoundedMiddleware.wrap_model_call, BoundedMiddleware.wrap_tool_call):
+    vars(_hook)["__signature__"] = inspect.signature(_hook)

@@ -1,4 +1,4 @@
-"""What `@idempotent` needs of a store, as checks that any test runner can call."""
+"""What `@idempotent` and `Quota` need of a store, as checks that any test runner can call."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import TypeVar
 from uuid import uuid4
 
+from .._budget.quota import Claim, Quantity
 from .._errors import NotApplied, OutcomeUnknown
+from .._quotas.holds import Holds
+from .._quotas.quota import Quota
 from .._writes import idempotent
 from ..ledgers import Ledger, Row
 from ..ledgers._record import done_row, new_token, running_row
@@ -24,7 +27,7 @@ _TICK = 0.02  # Long enough for any store's clock to move.
 
 
 def check_ledger(ledger: Ledger) -> None:
-    """Check that a ledger keeps the contract that `@idempotent` relies on.
+    """Check that a ledger keeps the contract that `@idempotent` and `Quota` rely on.
 
     It takes about a second, and leaves a few rows behind, so give it a store that is for tests. It cannot
     tell whether a commit survives a crash.
@@ -34,6 +37,12 @@ def check_ledger(ledger: Ledger) -> None:
 
     Raises:
         AssertionError: Names every rule that the ledger broke.
+
+    Example:
+        ```python
+        with MyLedger() as ledger:
+            check_ledger(ledger)
+        ```
     """
     if not isinstance(ledger, Ledger):
         raise TypeError(f"check_ledger takes an open Ledger, not a {type(ledger).__name__}.")
@@ -152,6 +161,23 @@ def _only_a_row_with_a_ttl_expires(ledger: Ledger) -> None:
     _expect(ledger.get(brief.id), "a row inherited the ttl of the one before it")
 
 
+def _only_the_latest_ttl_counts(ledger: Ledger) -> None:
+    first_ttl = 0.25
+    kept = []
+    for later_ttl in (3600, None):
+        row = _new_row()._replace(done=True, ttl=first_ttl)
+        ledger.insert(row)
+        # On a slow day the row has expired by now, and shows nothing.
+        if ledger.replace(row._replace(ttl=later_ttl), row.token):
+            kept.append(row)
+    shortened = _new_row()._replace(done=True, ttl=3600)
+    ledger.insert(shortened)
+    ledger.replace(shortened._replace(ttl=_TICK), shortened.token)
+    time.sleep(first_ttl + _TICK)
+    _expect(all(ledger.get(row.id) for row in kept), "a row expired by a ttl that had been replaced")
+    _expect(ledger.get(shortened.id) is None, "replace did not shorten a ttl")
+
+
 def _unfinished_lists_what_is_not_done(ledger: Ledger) -> None:
     running, done, deleted = rows = [_new_row() for _ in range(3)]
     for row in rows:
@@ -201,6 +227,43 @@ def _a_guarded_write_runs_once(ledger: Ledger) -> None:
         thread.submit(asyncio.run, walk()).result()
 
 
+def _a_row_can_be_done_from_the_start(ledger: Ledger) -> None:
+    brief, lasting = (_new_row()._replace(done=True, ttl=ttl) for ttl in (_TICK, 3600))
+    ledger.insert(brief)
+    _expect(ledger.insert(lasting).done and _read(ledger, lasting.id).done, "insert dropped done")
+    _expect(lasting.id not in {row.id for row in ledger.unfinished()}, "unfinished listed a row inserted as done")
+    time.sleep(_TICK * 3)
+    _expect(ledger.get(brief.id) is None, "insert ignored the ttl")
+
+
+def _a_replace_sets_the_ttl_anew(ledger: Ledger) -> None:
+    extended, kept = rows = [_new_row()._replace(done=True) for _ in range(2)]
+    for row, ttl in zip(rows, (3600, None), strict=True):
+        seconds = _TICK * 5
+        # On a busy machine the row can expire before it is replaced.
+        while not ledger.replace(_rival(row)._replace(ttl=ttl), ledger.insert(row._replace(ttl=seconds)).token):
+            _expect((seconds := seconds * 2) < 10, "replace refused a row that is done")
+        time.sleep(seconds + _TICK)
+    _expect(ledger.get(extended.id), "a row expired by the ttl that it had before")
+    _expect(ledger.get(kept.id), "a row expired although its ttl was taken away")
+
+
+def _a_quota_admits_what_fits(ledger: Ledger) -> None:
+    quota = Quota(f"check_ledger {uuid4()}", ledger=ledger, scope="global", calls=_RACERS // 2)
+    call = Quantity(tokens=100, calls=1)
+
+    def make_call(_: Row) -> bool:
+        holds = Holds([quota._allowance(None)], Claim(call))
+        holds.take(seconds=10)
+        wait(holds.settle(call))
+        return holds.obstacle is None
+
+    _expect(sum(_race(make_call, _new_row())) == _RACERS // 2, "it did not admit exactly the limit")
+    _expect(quota.status().tokens == call.tokens * (_RACERS // 2), "it did not keep every charge")
+    quota.reset()
+    _expect(quota.status().tokens == 0, "it did not keep a reset")
+
+
 _RULES = (
     _insert_keeps_the_first_row,
     _content_comes_back_unchanged,
@@ -208,7 +271,11 @@ _RULES = (
     _a_renewal_defeats_a_change_that_did_not_see_it,
     _the_store_sets_the_times,
     _only_a_row_with_a_ttl_expires,
+    _only_the_latest_ttl_counts,
     _unfinished_lists_what_is_not_done,
     _a_race_has_one_winner,
     _a_guarded_write_runs_once,
+    _a_row_can_be_done_from_the_start,
+    _a_replace_sets_the_ttl_anew,
+    _a_quota_admits_what_fits,
 )

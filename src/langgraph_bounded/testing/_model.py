@@ -18,7 +18,13 @@ _counting = threading.Lock()
 
 
 def tool_call(name: str, /, **args: Any) -> AIMessage:
-    """A scripted reply that calls one tool. The call gets a new id each time it is served."""
+    """A scripted reply that calls one tool. The call gets a new id each time it is served.
+
+    Example:
+        ```python
+        stuck = ScriptedModel([tool_call("weather", city="Oslo")])
+        ```
+    """
     return AIMessage("", tool_calls=[{"name": name, "args": args, "id": None}])
 
 
@@ -29,6 +35,11 @@ class ScriptedModel(BaseChatModel):
         script: The replies in order, the last one for ever, or a function from the messages to a reply.
             A reply is text, an `AIMessage`, or an exception, or its class, to raise.
         **fields: `input_tokens`, `output_tokens`, `model_name`, and the fields of any chat model.
+
+    Example:
+        ```python
+        model = ScriptedModel([tool_call("weather", city="Oslo"), TimeoutError(), "It is raining."])
+        ```
     """
 
     script: Any

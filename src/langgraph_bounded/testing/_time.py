@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from .. import _clock
-from .._budget.budget import amount
 from .._errors import UsageError
-from .._langgraph import replace_backoff
+from .._langgraph.retries import replace_backoff
+from .._shared import checks, clock
 
 
 class Clock:
@@ -17,6 +16,12 @@ class Clock:
 
     Attributes:
         waits: The seconds of each wait that was skipped, in order.
+
+    Example:
+        ```python
+        with virtual_clock() as clock:
+            clock.advance(timedelta(hours=1))
+        ```
     """
 
     def __init__(self) -> None:
@@ -27,9 +32,7 @@ class Clock:
         """Move the clock forward. Call it inside a node to stand for slow work."""
         if not self._is_open:
             raise UsageError("A clock moves only inside its block: `with virtual_clock() as clock:`.")
-        if isinstance(seconds, timedelta):
-            seconds = seconds.total_seconds()
-        _clock.advance(amount("seconds", seconds, "seconds"))
+        clock.advance(checks.seconds("seconds", seconds))
 
 
 @contextmanager
@@ -41,14 +44,21 @@ def virtual_clock() -> Iterator[Clock]:
 
     Yields:
         The clock, to move by hand and to read the skipped waits from.
+
+    Example:
+        ```python
+        with virtual_clock() as clock:
+            graph.invoke(question)
+        print(clock.waits)
+        ```
     """
-    clock = Clock()
-    restore_backoff = replace_backoff(_clock.sleep, _clock.asleep)
-    before = _clock.offset, _clock.skipping_waits, _clock.skipped
-    _clock.skipping_waits, _clock.skipped, clock._is_open = True, clock.waits, True
+    virtual = Clock()
+    restore_backoff = replace_backoff(clock.sleep, clock.asleep)
+    before = clock.offset, clock.skipping_waits, clock.skipped
+    clock.skipping_waits, clock.skipped, virtual._is_open = True, virtual.waits, True
     try:
-        yield clock
+        yield virtual
     finally:
-        clock._is_open = False
-        _clock.offset, _clock.skipping_waits, _clock.skipped = before
+        virtual._is_open = False
+        clock.offset, clock.skipping_waits, clock.skipped = before
         restore_backoff()

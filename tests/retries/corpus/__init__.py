@@ -3,6 +3,6 @@
 The tests and `benchmarks/classify.py` both run this list.
 """
 
-from . import databases, models, providers, standard_library, transport
+from . import databases, models, providers, services, standard_library, transport
 
-CASES = [*standard_library.CASES, *transport.CASES, *providers.CASES, *models.CASES, *databases.CASES]
+CASES = [*standard_library.CASES, *transport.CASES, *providers.CASES, *models.CASES, *databases.CASES, *services.CASES]

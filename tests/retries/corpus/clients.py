@@ -3,6 +3,7 @@
 # ruff: noqa: ASYNC109
 
 import ssl
+import urllib.error
 import urllib.request
 from contextlib import closing
 from functools import cache
@@ -31,7 +32,11 @@ TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def with_urllib(url, timeout=PATIENT):
-    urllib.request.urlopen(url, b"{}", timeout, context=TLS).read()
+    try:
+        urllib.request.urlopen(url, b"{}", timeout, context=TLS).read()
+    except urllib.error.HTTPError as error:
+        error.close()  # It is also the response, and holds the socket.
+        raise
 
 
 def with_requests(url, timeout=PATIENT):
@@ -113,7 +118,10 @@ def _bedrock(url, timeout, attempts=1, service="bedrock-runtime"):
 def with_bedrock(url, timeout=PATIENT, stream=False, attempts=1):
     with closing(_bedrock(url, timeout, attempts)) as client:
         request = {"modelId": "m", "messages": [{"role": "user", "content": [{"text": "hi"}]}]}
-        list(client.converse_stream(**request)["stream"] if stream else client.converse(**request))
+        if not stream:
+            return client.converse(**request)
+        with closing(client.converse_stream(**request)["stream"]) as events:
+            return list(events)
 
 
 def with_ollama(url, timeout=PATIENT, stream=False):

@@ -1,4 +1,4 @@
-"""SQLite, Postgres and Redis, directly and under SQLAlchemy."""
+"""SQLite, Postgres, MySQL, MongoDB and Redis, directly and under SQLAlchemy."""
 
 import atexit
 import os
@@ -8,16 +8,21 @@ import tempfile
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache, partial
 
+import aiosqlite
 import psycopg
 import psycopg_pool
+import pymongo
+import pymysql
 import redis
 import redis.asyncio
 import sqlalchemy
 from redis.backoff import NoBackoff
 from redis.retry import Retry
+from sqlalchemy import orm
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from ...support.servers import PostgresServer, RedisServer, server_or_skip
-from ..server import never_accepting, refusing
+from ..server import hang_up, never_accepting, refusing, serving
 from .case import SYSTEMIC, SYSTEMIC_SAFE, TRANSIENT, TRANSIENT_SAFE, Case
 
 _servers = ExitStack()
@@ -52,6 +57,85 @@ def sqlite_file(locked=False):
 def with_sqlite(sql, path):
     with closing(sqlite3.connect(path, timeout=0)) as connection:
         connection.execute(sql)
+
+
+def on_sqlite(action, **options):
+    def call(path):
+        with closing(sqlite3.connect(path, timeout=0, **options)) as connection:
+            action(connection)
+
+    return call
+
+
+KEEPS_EARLIER_ROWS = "insert or fail into t values (2), (1)"
+
+
+def insert_and_commit(connection):
+    connection.execute("INSERT INTO t VALUES (2)")
+    connection.commit()
+
+
+def insert_and_commit_in_sql(connection):
+    connection.execute("INSERT INTO t VALUES (2)")
+    connection.execute("COMMIT;")
+
+
+@contextmanager
+def sqlite_file_being_read():
+    """Others can write, but not commit."""
+    with sqlite_file() as path, closing(sqlite3.connect(path)) as reader:
+        reader.executescript("BEGIN; SELECT * FROM t")
+        yield path
+
+
+async def aiosqlite_batch(path):
+    async with aiosqlite.connect(path, isolation_level=None) as connection:
+        await connection.executemany("INSERT INTO t VALUES (?)", [(2,), (1,)])
+
+
+class Table(orm.DeclarativeBase): ...
+
+
+class Order(Table):
+    __tablename__ = "t"
+    id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
+
+
+ONE_CONNECTION = {"pool_size": 1, "max_overflow": 0, "pool_timeout": 0.01}
+
+
+def with_orm(read, path, order=2):
+    """Commits a row. Another caller then takes the pool's only connection."""
+    engine = sqlalchemy.create_engine(f"sqlite:///{path}", **ONE_CONNECTION)
+    try:
+        with orm.Session(engine) as session:
+            session.add(row := Order(id=order))
+            session.commit()
+            with engine.connect():
+                return read(session, row)
+    finally:
+        engine.dispose()
+
+
+async def with_async_orm(path):
+    engine = create_async_engine(f"sqlite+aiosqlite:///{path}", **ONE_CONNECTION)
+    try:
+        async with AsyncSession(engine) as session:
+            session.add(row := Order(id=2))
+            await session.commit()
+            async with engine.connect():
+                await session.refresh(row)
+    finally:
+        await engine.dispose()
+
+
+def with_pymysql(url):
+    pymysql.connect(host="127.0.0.1", port=int(url.rpartition(":")[2]), user="dummy", read_timeout=0.2)
+
+
+def with_pymongo(url):
+    with pymongo.MongoClient(url.replace("http", "mongodb"), serverSelectionTimeoutMS=50) as client:
+        client.shop.orders.insert_one({})
 
 
 def with_psycopg(sql, url):
@@ -217,6 +301,42 @@ CASES = [
             "SQLAlchemy on Postgres": with_sqlalchemy,
         },
     ),
+    case(
+        "sqlite3: late in a batch",
+        SYSTEMIC,
+        on_sqlite(lambda c: c.executemany("INSERT INTO t VALUES (?)", [(2,), (1,)]), isolation_level=None),
+        sqlite_file,
+    ),
+    case(
+        "sqlite3: late in a script",
+        SYSTEMIC,
+        on_sqlite(lambda c: c.executescript("INSERT INTO t VALUES (2); INSERT INTO t VALUES (1)")),
+        sqlite_file,
+    ),
+    case("sqlite3: OR FAIL", SYSTEMIC, on_sqlite(lambda c: c.execute(KEEPS_EARLIER_ROWS)), sqlite_file),
+    case("SQLAlchemy on SQLite: OR FAIL", SYSTEMIC, partial(with_sqlalchemy, KEEPS_EARLIER_ROWS), sqlite_file),
+    case("sqlite3: locked at the commit", TRANSIENT, on_sqlite(insert_and_commit), sqlite_file_being_read),
+    case("sqlite3: locked at COMMIT", TRANSIENT, on_sqlite(insert_and_commit_in_sql), sqlite_file_being_read),
+    case(
+        "sqlite3: locked before the commit",
+        TRANSIENT_SAFE,
+        on_sqlite(insert_and_commit),
+        partial(sqlite_file, locked=True),
+    ),
+    case("aiosqlite: late in a batch", SYSTEMIC, aiosqlite_batch, sqlite_file),
+    case("ORM: duplicate key", SYSTEMIC_SAFE, partial(with_orm, None, order=1), sqlite_file),
+    case("ORM: attribute after the commit", TRANSIENT, partial(with_orm, lambda session, row: row.id), sqlite_file),
+    case("ORM: refresh after the commit", TRANSIENT, partial(with_orm, orm.Session.refresh), sqlite_file),
+    case(
+        "ORM: get after the commit",
+        TRANSIENT,
+        partial(with_orm, lambda session, row: session.get(Order, 1)),
+        sqlite_file,
+    ),
+    case("ORM async: refresh after the commit", TRANSIENT, with_async_orm, sqlite_file),
+    case("PyMySQL: refused", TRANSIENT_SAFE, with_pymysql, refusing),
+    case("PyMySQL: no greeting", TRANSIENT, with_pymysql, partial(serving, hang_up)),
+    case("pymongo: refused", TRANSIENT_SAFE, with_pymongo, refusing),
     case("psycopg: serialization failure", TRANSIENT_SAFE, lost_a_race, postgres),
     case("psycopg: no TLS", SYSTEMIC_SAFE, partial(psycopg.connect, sslmode="require"), postgres),
     case("psycopg: wrong password", SYSTEMIC_SAFE, as_role("forgetful", "PASSWORD 'other'"), postgres),

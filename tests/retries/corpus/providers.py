@@ -49,6 +49,13 @@ OPENAI = {
     "500, told not to retry": (SYSTEMIC, openai(500, None, headers={"x-should-retry": "false"})),
     "409, told to retry": (TRANSIENT, openai(409, None, headers={"x-should-retry": "true"})),
     "501, told to retry": (TRANSIENT, openai(501, None, headers={"x-should-retry": "true"})),
+    "conversation locked": (TRANSIENT, openai(409, "conversation_locked")),
+    "conversation locked, on 400": (TRANSIENT_SAFE, openai(400, "conversation_locked")),
+    "LiteLLM, budget": (SYSTEMIC_SAFE, openai(429, "429", kind="budget_exceeded")),
+    "LiteLLM, budget, with a wait": (
+        SYSTEMIC_SAFE.after(5),
+        openai(429, "429", "Budget has been exceeded! Max budget: 10", headers={"retry-after": "5"}),
+    ),
     "Ark, rate limit": (TRANSIENT_SAFE, openai(429, "RateLimitExceeded.EndpointRPMExceeded")),
     "Ark, overloaded": (TRANSIENT_SAFE, openai(429, "ServerOverloaded", kind="TooManyRequests")),
     "Ark, set limit": (SYSTEMIC_SAFE, openai(429, "SetLimitExceeded", kind="TooManyRequests")),
@@ -216,7 +223,7 @@ BEDROCK = {
     "context window": (SYSTEMIC_SAFE, aws(400, "ValidationException", "Input is too long for this model")),
     "denied": (SYSTEMIC_SAFE, aws(403, "AccessDeniedException")),
     "model timeout": (TRANSIENT, aws(408, "ModelTimeoutException")),
-    "model error": (SYSTEMIC, aws(424, "ModelErrorException")),
+    "model error": (TRANSIENT, aws(424, "ModelErrorException")),
     "unavailable": (TRANSIENT, aws(503, "ServiceUnavailableException")),
 }
 BEDROCK_STREAMS = {

@@ -98,7 +98,7 @@ CASES = [
     case("socket refused", TRANSIENT_SAFE, lambda url: socket.create_connection(address(url)), refusing),
     case("socket timeout", TRANSIENT, read_from_silence),
     case("broken pipe", TRANSIENT, write_to_closed),
-    case("bad address", SYSTEMIC_SAFE, lambda: socket.getaddrinfo("no", 1, flags=socket.AI_NUMERICHOST)),
+    case("bad address", SYSTEMIC_SAFE, lambda: socket.getaddrinfo("localhost", 1, flags=socket.AI_NUMERICHOST)),
     # urllib raises the same error for a timeout while sending.
     case("urllib connect timeout", TRANSIENT, partial(with_urllib, timeout=0.05), never_accepting),
     case("asyncio refused", TRANSIENT_SAFE, lambda url: asyncio.open_connection(*address(url)), refusing),

@@ -45,6 +45,9 @@ def resolver_failing(code):
 STATUSES = {
     "400": (SYSTEMIC_SAFE, answering(400)),
     "401": (SYSTEMIC_SAFE, answering(401)),
+    "403": (SYSTEMIC_SAFE, answering(403, None, {"x-ratelimit-remaining": "59"})),
+    "403 with a wait": (TRANSIENT_SAFE.after(60), answering(403, None, {"Retry-After": "60"})),
+    "403 with no requests left": (TRANSIENT_SAFE, answering(403, None, {"x-ratelimit-remaining": "0"})),
     "404": (SYSTEMIC_SAFE, answering(404)),
     "408": (TRANSIENT, answering(408)),
     "409": (SYSTEMIC, answering(409)),

@@ -1,0 +1,233 @@
+"""Decides, before each step of one invocation, whether the step may run."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from langgraph.constants import END, START
+from langgraph.errors import ParentCommand
+
+from .._budget.tally import KEY, LoopRecord, Tally, Walk
+from .._errors import BudgetExceeded
+from .._history.in_state import reply_among
+from .._langgraph.graphs import root_key
+from .._langgraph.invocation import Invocation, Step
+from .._langgraph.steps import add_channel, channel_of, paths_of_task_call
+from .._metering.enforcer import require_prices
+from .._shared.fields import fields_of
+from .._tracking import notes
+from .._tracking.channel import TallyChannel
+from . import closing, replies, subgraphs
+from .batches import NewBatches, open_batches
+from .graph_run import Caller, GraphRun, NextStep
+from .guard import Admission, Guard
+from .net import Net
+from .rounds import Rounds
+
+
+def before_step(loop: Any, caller: Caller | None) -> None:
+    """The hook. A nested graph gets its gate here, and a tally for this invocation if it has none."""
+    channel = channel_of(loop, KEY)
+    if isinstance(gate := getattr(channel, "observer", None), Gate):
+        gate.before_step()
+    elif caller and not caller.has_returned:
+        if not isinstance(channel, TallyChannel):
+            channel = TallyChannel(dict, KEY)
+            channel.join_unasked(add_channel(loop, KEY, channel), Invocation(loop), caller.task, caller.account)
+        assert channel.invocation
+        gate = channel.observer = Gate(GraphRun(channel, channel.invocation, (), caller))
+        gate.before_step()
+
+
+class Gate:
+    """The gate of one invocation. Nothing of a step is stored until it ends, so a resume may ask about it again."""
+
+    def __init__(self, graph: GraphRun) -> None:
+        self._graph = graph
+        self._is_first_step = True
+        self._notes_of_calls: notes.NotesByTask | None = None
+        # These are about the current step.
+        self._walk: Walk = {}
+        self._rounds: Rounds | None = None
+        self._task_lineages: dict[object, tuple[str, ...]] = {}
+        if caller := graph.caller:
+            caller.nested_graphs.add(graph)
+        graph.invocation.on_exit(self._exit)
+
+    def before_step(self) -> None:
+        """Put a guard around each of the step's tasks, or replace them all by the closing."""
+        graph = self._graph
+        step = NextStep(graph, is_resumed=self._is_first_step and self._open())
+        self._walk, self._rounds, graph.open_batches, graph.has_closing_step = step.walk, None, [], False
+        # Writing the input needs a guard only if a router may call a model, or if there are calls to answer.
+        if step.is_input and not (graph.invocation.branches(START) or replies.abandoned_histories(graph, step.reader)):
+            graph.steps.wrap_tasks(_unguarded)
+            return
+        for net in graph.own_nets:
+            net.begin_step(step.account, step.walk, partial(self._state_for, net, step), step.reader.runtime)
+        graph.deadline.find(graph.nets)
+        if "way_out" in step.walk:
+            self._keep_to_way_out(step)
+        if step.nodes and not step.is_input and not graph.stopped_net():
+            self._judge(step)
+        if not step.is_input and (stopped := graph.stopped_net()):
+            self._close(stopped, step)
+            graph.steps.wrap_tasks(_unguarded)
+        else:
+            graph.steps.wrap_tasks(self._guard)
+
+    def _open(self) -> bool:
+        """Begin a run or take up the stored one, and return whether its step had been begun before."""
+        graph, self._is_first_step = self._graph, False
+        is_resumed = graph.steps.was_begun_before()
+        # Work after the end of the stored run was begun by a `Command`, or by the graph without its budget.
+        follows_the_end = "ended" in graph.run.tally and not (graph.channel.is_in_schema or graph.caller)
+        if graph.steps.has_new_input() or follows_the_end:
+            self._refuse_needless_graph()
+            graph.channel.begin()
+            if grant := graph.channel.run.tally.get("grant"):  # It comes from a parent whose run this graph shares.
+                graph.channel.run.tally["walk"] = {"grant": grant}
+        graph.channel.resume()
+        graph.run = graph.channel.run
+        subgraphs.recover_spend(graph)
+        graph.run.wide.is_under_with_budget = True
+        if graph.invocation.is_checkpointed:
+            self._notes_of_calls = notes.NotesByTask(graph.run, graph.invocation, graph.steps.pending_notes())
+        stop = graph.run.current_tally().get("stop")
+        for net in graph.own_nets:
+            if stop and stop.get("net") == net.depth:
+                net.is_leaving = "way_out" in graph.run.tally.get("walk", {})
+                net.stop = None if net.is_leaving else stop
+        return is_resumed
+
+    def _refuse_needless_graph(self) -> None:
+        """A loop inside a node must not go on calling graphs in a stopped run, nor a graph call itself without end."""
+        graph = self._graph
+        if not graph.caller:
+            return
+        depth = sum(caller.graph.steps.graph_key == graph.steps.graph_key for caller in graph.callers())
+        for net in graph.caller.graph.nets:
+            if net.budget.attempts and depth >= net.budget.attempts:
+                net.halt("attempts", graph.calling_tool() or graph.caller.task.name)
+            if net.stop:
+                raise net.refusal(graph.caller.task, graph.caller.account)
+
+    def _state_for(self, net: Net, step: NextStep) -> Any:
+        """What a budget function is called with. Before the input is written, that is the state which it will make."""
+        given = step.tasks[0].input
+        if self._graph.steps.is_entrypoint:
+            return given
+        writes = {root_key(): given} if root_key() in step.reader.channels else fields_of(given)
+        return net.terms.read_state(step.reader, list(writes.items()) if step.is_input else ())
+
+    def _keep_to_way_out(self, step: NextStep) -> None:
+        """After a stop, only `on_exhausted` and the nodes that it leads to may run, and each of them once."""
+        waiting, have_run = step.walk.get("waiting", {}), step.walk["way_out"]
+        step.nodes = [node for node in step.nodes if node in waiting and node not in have_run]
+        step.walk["way_out"] = [*have_run, *step.nodes]
+        closing.skip(self._graph, [task for task in step.tasks if task.name not in step.nodes])
+        self._graph.steps.let_run_on()
+
+    def _judge(self, step: NextStep) -> None:
+        """Halt each net that has no room for the step, and count what the step does."""
+        graph = self._graph
+        rounds = self._rounds = Rounds(graph, step)
+        batches = open_batches(graph, step)
+        graph.open_batches, graph.early_results = list(batches.values()), {}
+        # A batch stays open through the steps before its tools, and is judged in the first of them.
+        new_batches = NewBatches(graph, step, graph.open_batches) if batches else None
+        with graph.run.wide.lock:
+            for net in graph.nets:
+                require_prices(net.budget, net.account)
+                rounds.judge(net)
+            if not step.is_resumed:
+                self._judge_step(step, new_batches)
+            is_admitted = graph.stopped_net() is None
+            rounds.count(step, is_admitted=is_admitted)
+            if new_batches:
+                new_batches.count(is_admitted=is_admitted)
+        if batches and is_admitted and "unfinished_at" in graph.run.tally:
+            replier = step.walk.get("replier")
+            tasks = [task for task in step.to_run() if replier is None or replier in rounds.trail_of(task.name)]
+            for key, batch in batches.items():
+                replies.block_calls_if_cut_off(graph, tasks, key, batch)
+
+    def _judge_step(self, step: NextStep, batches: NewBatches | None) -> None:
+        graph = self._graph
+        graph.deadline.halt_if_past()
+        # With no steps left, LangGraph raises after this one even if it is the last.
+        is_last_step = graph.invocation.remaining_steps() <= 0
+        for net in graph.nets:
+            if batches:
+                batches.judge(net)
+            if is_last_step and self._ends_on_steps(net):
+                net.halt("steps", graph.path_of(step.nodes[0]))
+
+    def _ends_on_steps(self, net: Net) -> bool:
+        """A nested graph is left to raise `GraphRecursionError` if a function or a handler may be expecting that."""
+        graph, caller = self._graph, self._graph.caller
+        if graph.own_nets or not caller:
+            return net in graph.own_nets
+        return graph.is_node and not caller.graph.steps.error_handler_of(caller.task.name) and net is graph.nets[-1]
+
+    def _close(self, net: Net, step: NextStep) -> None:
+        graph, self._rounds = self._graph, None
+        assert net.stop
+        net.mark(step.reader, step.account)
+        if graph.steps.is_entrypoint:
+            raise BudgetExceeded(step.account.report())
+        if not step.to_run():  # All had finished before a resume. One has led to a step that will close.
+            graph.steps.let_run_on()
+            return
+        exits = net.terms.on_exhausted if net in graph.own_nets and not net.is_leaving else {}
+        way_out = str(exits.get(net.stop["reason"], exits.get("default", END)))
+        closing.close(graph, step, net, None if way_out == END else way_out)
+        if way_out != END:
+            net.stop, net.is_leaving = None, True
+            self._walk = {"way_out": [], "waiting": {way_out: {}}}
+
+    def _guard(self, task: Any) -> Guard:
+        """LangGraph also adds tasks in mid-step, for error handlers and for each call of a `@task`."""
+        if self._notes_of_calls:
+            self._notes_of_calls.resume(task.id, task.name)
+        trail = self._rounds.trail_of(task.name) if self._rounds else {}
+        lineage: tuple[str, ...] = ()
+        if paths := paths_of_task_call(task):
+            lineage = self._task_lineages[paths.own] = (*self._task_lineages.get(paths.caller, ()), task.name)
+        return Guard(task.proc, Admission(self._graph, before_step, trail, lineage))
+
+    def step_ended(self, step: Step, tally: Tally) -> None:
+        """Store the walk in the tally."""
+        graph = self._graph
+        graph.wrote_messages = type(dict(next(iter(step.tasks)).writes).get("messages")) is list
+        after = self._rounds.end(step, self._walk) if self._rounds else self._walk
+        if tally.get("unfinished_at") == tally["steps"]:
+            after["replier"] = next(task.name for task in step.tasks if reply_among(task.writes))
+        if "way_out" in after and "stop" not in tally:  # A `continue_node` on the way out has granted the budget again.
+            after = {"grant": tally["grant"]}
+            for net in graph.own_nets:
+                net.is_leaving = False
+        tally["walk"] = after
+
+    def run_ended(self, tally: Tally) -> Tally:
+        """The last tally, before its open loops are taken to be completed. It needs no walk any more."""
+        graph, tally = self._graph, tally.copy()
+        tally.pop("walk", None)
+        if (stop := tally.get("stop")) and "net" in stop and "loops" in tally:
+            ended: LoopRecord = {"outcome": stop["outcome"], "reason": stop["reason"]}
+            loops = tally["loops"].items()
+            tally["loops"] = {name: loop | ended if loop["outcome"] == "running" else loop for name, loop in loops}
+        return replies.judged_ending(graph, tally) if graph.own_nets and not graph.steps.is_entrypoint else tally
+
+    def _exit(self, error: BaseException | None) -> None:
+        self._graph.deadline.cancel_timer()
+        if caller := self._graph.caller:
+            caller.nested_graphs.discard(self._graph)
+            if error is None or isinstance(error, ParentCommand):
+                subgraphs.hand_over_verdict(self._graph)
+        self._graph.channel.observer = None  # The two refer to each other.
+
+
+def _unguarded(task: Any) -> Any:
+    return task.proc

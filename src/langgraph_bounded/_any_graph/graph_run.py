@@ -1,0 +1,145 @@
+"""What the gate, the guards and the closing know of one invocation, and of its next step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+from langchain_core.messages import ToolMessage
+from langgraph.constants import START
+
+from .._budget.tally import Walk
+from .._history.calls import Batch
+from .._history.in_state import messages_of
+from .._langgraph.graphs import root_key
+from .._langgraph.invocation import Invocation
+from .._langgraph.steps import Steps
+from .._langgraph.task import Task
+from .._langgraph.tool_nodes import tool_nodes_of
+from .._metering.sub_agents import running_tool
+from .._shared.reach import reachable
+from .._tracking.channel import TallyChannel
+from .._tracking.run import Account
+from .deadline import Deadline
+from .net import Net, Terms
+
+
+class Caller(Protocol):
+    """The running task in which a nested graph was called."""
+
+    graph: GraphRun
+    task: Task
+    account: Account
+    has_returned: bool
+    nested_graphs: set[GraphRun]
+    """Those that are running in it."""
+    tools_started: int
+    """How many tools it has started by hand, without the id of a call."""
+
+
+class GraphRun:
+    """One invocation of a graph under `with_budget`: the wrapped graph itself, or one that is nested in it."""
+
+    def __init__(
+        self, channel: TallyChannel, invocation: Invocation, terms: Sequence[Terms], caller: Caller | None
+    ) -> None:
+        self.channel, self.invocation, self.caller = channel, invocation, caller
+        self.steps = Steps(invocation)
+        self.run = channel.run
+        outer_nets = caller.graph.nets if caller else []
+        self.own_nets = [Net(each, depth) for depth, each in enumerate(terms, len(outer_nets))]
+        """Those of the `with_budget` calls that wrapped this very graph."""
+        self.nets: list[Net] = outer_nets + self.own_nets
+        """All that hold it, outermost first."""
+        self.deadline = Deadline()
+        self.state_keys: list[str] = []
+        """The keys of the user's state, once `repeats` has needed them."""
+        self.is_node = bool(caller and caller.graph.invocation.is_subgraph(caller.task.name))
+        """Whether this graph is itself a node of its caller, as opposed to being called by a function or a tool."""
+        self.tool_nodes = tool_nodes_of(invocation)
+        self.open_batches: list[Batch] = []
+        """The batches that were open before the current step, and are in `tool_calls` already."""
+        self.early_results: dict[str, ToolMessage] = {}
+        """By call id, what tools have returned to a `ToolNode` in the last step that ran."""
+        self.has_notice = False
+        self.wrote_messages = False
+        """Whether the last step wrote a list to `messages`, which makes that the history without a search."""
+        self.has_closing_step = False
+        """Whether a task of this step has made sure that there is a next one, in which a stopped run can close."""
+
+    def outlive_caller(self) -> None:
+        """The task which started this graph has returned, so its budgets no longer hold it."""
+        self.nets = self.own_nets
+        self.deadline.find(self.nets)
+
+    def stopped_net(self) -> Net | None:
+        """The outermost net that has been stopped."""
+        for net in self.nets:
+            if net.stop:
+                return net
+        return None
+
+    def callers(self) -> Iterator[Caller]:
+        """The task that called this graph, the one that called that task's graph, and so on."""
+        caller = self.caller
+        while caller:
+            yield caller
+            caller = caller.graph.caller
+
+    def calling_tool(self) -> str | None:
+        """The name of the tool that this graph runs in, if that is inside a graph under `with_budget`."""
+        tool = running_tool()
+        is_inside = tool and any(tool.namespace.endswith(caller.task.id) for caller in self.callers())
+        return tool.name if tool and is_inside else None
+
+    def path_of(self, node: str) -> str | None:
+        """For a stop's detail: the tool that runs a nested graph, or else where its node is."""
+        outer = [caller.task.name for caller in self.callers()]
+        return None if self.own_nets else self.calling_tool() or "/".join([*reversed(outer), node])
+
+    def leads_to_tools(self, node: str) -> bool:
+        """Whether the node is a `ToolNode`, or its edges can lead to one."""
+        links = self.invocation.links()
+        return not self.tool_nodes.names.isdisjoint(reachable([node], lambda at: links[at].always | links[at].maybe))
+
+    def history(self, task: Task) -> tuple[str | None, Sequence[Any]]:
+        """The key and the messages of the graph's history, after the task's writes. The key is `None` without one."""
+        if self.wrote_messages and not task.writes and type(messages := task.channels["messages"].get()) is list:
+            return "messages", messages
+        if root_key() not in task.channels:
+            key, found = messages_of(task)
+            return key if key in task.channels else None, found
+        state = task.read([root_key()]).get(root_key())
+        holds_messages = isinstance(state, list) and state and hasattr(state[-1], "content")
+        return (root_key(), state) if holds_messages else (None, ())  # type: ignore[return-value]
+
+    def histories(self, task: Task) -> dict[str, Sequence[Any]]:
+        """By key, the graph's history and then any other on which one of its `ToolNode`s works."""
+        key, messages = self.history(task)
+        found = {key: messages} if key else {}
+        if others := self.tool_nodes.history_keys - found.keys():
+            found |= {key: value for key, value in task.read(sorted(others)).items() if isinstance(value, list)}
+        return found
+
+
+class NextStep:
+    """The step that a graph is about to run, as its gate sees it.
+
+    Args:
+        is_resumed: Whether an earlier invocation has begun it.
+    """
+
+    def __init__(self, graph: GraphRun, *, is_resumed: bool) -> None:
+        self.is_resumed = is_resumed
+        self.tasks = list(graph.invocation.tasks().values())
+        self.nodes = list({task.name: None for task in self.tasks})
+        self.is_input = self.nodes[0] == START
+        self.reader = Task(self.tasks[0].config, sees_own_writes=False)
+        """Reads the state before the step."""
+        self.account = graph.run.account("gate", self.nodes[0])
+        """Where the gate records the step's rounds and tool calls. It is no task's, so a resume makes it anew."""
+        self.walk: Walk = {**graph.run.tally.get("walk", {})}
+
+    def to_run(self) -> list[Any]:
+        """The tasks that will run. On a resume, those that had finished have their writes again, and do not."""
+        return [task for task in self.tasks if not task.writes]

@@ -1,0 +1,110 @@
+"""The loops of the functional API. A round is a `@task` that is called again after its result was read."""
+
+from __future__ import annotations
+
+import concurrent.futures
+from collections.abc import Callable
+from typing import Any
+
+from langchain_core.messages import AIMessage
+
+from .._budget import limits
+from .._budget.tally import Amount, LoopRecord
+from .._history.fresh_ids import messages_in
+from .._loops import progress
+from .._shared import clock
+from .._shared.callables import name_of
+from .graph_run import Caller
+from .walk import record_of
+
+
+class _Call:
+    """One call of a `@task`, and whether its caller has asked for the result."""
+
+    def __init__(self, name: str, arguments: Any, future: Any) -> None:
+        self.name, self.arguments, self.future = name, arguments, future
+        self._was_asked = False
+        # In a thread, a task may be done while its caller is still starting others, so `done()` says nothing there.
+        if isinstance(future, concurrent.futures.Future):
+            result = future.result
+
+            def asked_result(timeout: float | None = None) -> Any:
+                self._was_asked = True
+                return result(timeout)
+
+            future.result = asked_result  # type: ignore[method-assign]
+
+    @property
+    def was_read(self) -> bool:
+        return self._was_asked if isinstance(self.future, concurrent.futures.Future) else bool(self.future.done())
+
+    def outcome(self) -> list[Any]:
+        """For `repeats`. Arguments that hold a history are left out, since it grows with every round."""
+        future = self.future
+        error = future.done() and (future.cancelled() or future.exception())
+        result = type(error).__name__ if error else future.result() if future.done() else None
+        return [self.name, None if messages_in(self.arguments) else self.arguments, result]
+
+
+class _Loop:
+    def __init__(self) -> None:
+        self.rounds = 0
+        self.calls: list[_Call] = []
+        """This function's calls in its current round."""
+        self.all_calls: list[_Call] = []
+        """Every function's calls since that round began."""
+        self.spent_before = Amount()
+        self.watched: LoopRecord = {}
+
+
+class TaskCalls:
+    """Counts the `@task` calls of one running task. A resume replays them, and so counts them again from the start.
+
+    Args:
+        lineage: If the caller is a `@task` too: the names of those that it was called from, and its own.
+    """
+
+    def __init__(self, caller: Caller, lineage: tuple[str, ...]) -> None:
+        self._caller, self._lineage = caller, lineage
+        self._loops: dict[object, _Loop] = {}
+
+    def call(self, start: Callable[..., Any], function: Any, arguments: Any, **options: Any) -> Any:
+        name, caller = name_of(function), self._caller
+        # A task that is defined inside a function is a new object at each call of that, but has the same code.
+        loop = self._loops.setdefault((name, getattr(function, "__code__", None)), _Loop())
+        if not loop.calls or any(call.was_read for call in loop.calls):
+            self._begin_round(name, loop)
+        for each in caller.graph.nets if name in self._lineage else ():
+            if each.budget.attempts and self._lineage.count(name) >= each.budget.attempts:
+                each.halt("attempts", name)
+        if net := caller.graph.stopped_net():
+            raise net.refusal(caller.task, caller.account)
+        call = _Call(name, arguments, start(function, arguments, **options))
+        loop.calls.append(call)
+        if any(net.budget.repeats for net in caller.graph.nets):
+            for other in self._loops.values():
+                other.all_calls.append(call)
+        call.future.add_done_callback(self._note_reply)
+        return call.future
+
+    def _note_reply(self, future: Any) -> None:
+        """A reply that is replayed from a checkpoint or a cache comes from no model call that a meter could hear."""
+        # The class's method, because the future's own would count as the caller's reading of the result.
+        result = None if future.cancelled() or future.exception() else type(future).result(future)
+        for net in self._caller.graph.nets if isinstance(result, AIMessage) else ():
+            net.cut_off_calls.note(result)  # type: ignore[arg-type]
+
+    def _begin_round(self, name: str, loop: _Loop) -> None:
+        graph, account = self._caller.graph, self._caller.account
+        spent = graph.run.spent.amount
+        if read := [call for call in loop.all_calls if call.was_read]:
+            loop.watched = progress.after_round(loop.watched, progress.digest(*(call.outcome() for call in read)))
+        for net in graph.nets if loop.rounds else ():
+            is_stuck = progress.is_stuck(loop.watched, net.budget.repeats)
+            next_round = limits.Forecast(loop.rounds, spent.beyond(loop.spent_before), 0, is_stuck, None)
+            if reason := limits.round_reason(net.budget, net.used(), clock.now(), next_round):
+                net.halt(reason, name)
+        if loop.rounds:
+            is_admitted = graph.stopped_net() is None
+            account.add({"loops": {name: record_of(loop.rounds, is_admitted, graph.run.step_count)}})
+        loop.rounds, loop.calls, loop.all_calls, loop.spent_before = loop.rounds + 1, [], [], spent

@@ -1,0 +1,215 @@
+"""Tells whether a model's reply is unfinished: cut off, malformed, paused, filtered or refused."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from langchain_core.messages import AIMessage, ToolMessage
+
+from .._shared.fields import field_of
+from .blocks import blocks_of
+from .calls import INVALID, Call, error_answer, is_unparsed, last_batch
+
+# The key of `response_metadata` by which the meter says that it heard a tool call's JSON break off.
+INCOMPLETE_JSON = "bounded_incomplete_json"
+
+
+class Unfinished(NamedTuple):
+    """Why a reply is no answer, and what may be done about it."""
+
+    cause: str
+    """For `Report.detail`: `"length"`, or our kind with the provider's word, as in `"filtered: content_filter"`."""
+    may_retry: bool
+    """Whether another round can help."""
+    blocks_calls: bool
+    """Whether none of the reply's tool calls may run. Calls that did not parse never do."""
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether the provider goes on from this reply when it is sent back as it is."""
+        return self.cause.startswith("paused")
+
+
+# Providers' words for each kind of unfinished reply, in lower case. A reply with several is of the first kind here.
+# LiteLLM and OpenRouter use OpenAI's words, or pass on those of the provider behind them.
+_WORDS_BY_KIND = {
+    "refused": ["refusal"],  # OpenAI, Anthropic
+    "filtered": [
+        "content_filter",  # OpenAI
+        *("content_filtered", "guardrail_intervened"),  # Bedrock
+        *("safety", "recitation", "language", "blocklist", "prohibited_content", "spii", "jailbreak"),  # Gemini
+        *("image_safety", "image_recitation", "image_prohibited_content"),  # Gemini
+        *("escalation", "model_armor", "pup_limited_disabled"),  # Gemini
+        "error_toxic",  # Cohere
+    ],
+    "length": [
+        "length",  # OpenAI's chat API, Ollama
+        *("max_output_tokens", "max_messages"),  # OpenAI's Responses API
+        *("max_tokens", "model_context_window_exceeded"),  # Anthropic, Bedrock, Gemini
+        "continuation",  # Gemini
+        "model_length",  # Mistral
+        "error_limit",  # Cohere
+        "context_exceeded",  # LangChain
+    ],
+    "malformed": [
+        "schema_enforcement_failed",  # Anthropic
+        *("malformed_model_output", "malformed_tool_use"),  # Bedrock
+        *("malformed_function_call", "malformed_response", "unexpected_tool_call", "too_many_tool_calls"),  # Gemini
+        *("missing_thought_signature", "no_image"),  # Gemini
+    ],
+    "paused": ["pause_turn", "compaction"],  # Anthropic
+    "cut off": [
+        *("reasoning_deadline_exceeded", "steered", "incomplete", "failed", "cancelled"),  # OpenAI's Responses API
+        "server_timeout",  # Anthropic
+        *("other", "image_other"),  # Gemini
+        *("error", "timeout"),  # OpenRouter, Mistral, Cohere
+        "insufficient_system_resource",  # DeepSeek
+    ],
+}
+_KIND_OF = {word: kind for kind, words in _WORDS_BY_KIND.items() for word in words}
+_KINDS = list(_WORDS_BY_KIND)
+
+# Where clients put a provider's word in `response_metadata`.
+FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "native_finish_reason")
+
+# A reply is finished if each of these keys that it has holds a usual word, and it has nothing but text and calls.
+_TELLING_KEYS = frozenset(
+    {*FINISH_KEYS, "normalized_finish_reason", "incomplete_details", "status", "prompt_feedback", INCOMPLETE_JSON}
+)
+_USUAL_WORDS = (None, "stop", "tool_calls", "end_turn", "tool_use", "STOP")
+
+_SHORTER = "Make the call again, with shorter arguments or fewer calls at once."
+_ANSWERS = {
+    "length": f"Not run: your reply was cut off at the length limit, so this call may be incomplete. {_SHORTER}",
+    "cut off": f"Not run: your reply was cut off, so this call may be incomplete. {_SHORTER}",
+    "malformed": "Not run: your reply was malformed. Make the call again, with arguments that fit the tool's schema.",
+    "filtered": "Not run: the provider's content filter stopped your reply. Do not repeat this call.",
+    "refused": "Not run: your reply ended in a refusal. Do not repeat this call.",
+}
+
+# LangChain accepts raw line breaks in a string too.
+_JSON = json.JSONDecoder(strict=False)
+
+
+def why_unfinished(reply: AIMessage) -> Unfinished | None:
+    """What is wrong with `reply`, or `None`.
+
+    Two odd endings count as finished: an empty reply that its provider calls finished, and text without tool calls
+    that reached the length limit.
+    """
+    if _is_plainly_finished(reply):
+        return None
+    kind, word = _provider_verdict(reply)
+    if kind == "length":
+        return None if _is_only_text(reply) else Unfinished("length", may_retry=True, blocks_calls=True)
+    if kind and kind != "paused":
+        return Unfinished(f"{kind}: {word}", may_retry=kind not in ("filtered", "refused"), blocks_calls=True)
+    if INCOMPLETE_JSON in reply.response_metadata or any(map(is_incomplete_json, _repaired_arguments(reply))):
+        return Unfinished("cut off: incomplete JSON", may_retry=True, blocks_calls=True)
+    if reply.invalid_tool_calls:
+        return Unfinished("malformed: invalid_tool_calls", may_retry=True, blocks_calls=False)
+    return Unfinished(f"paused: {word}", may_retry=True, blocks_calls=False) if kind else None
+
+
+def is_cut_off_text(reply: AIMessage) -> bool:
+    """Whether `reply` is text, without tool calls, that reached the length limit."""
+    return not reply.tool_calls and _provider_verdict(reply)[0] == "length" and _is_only_text(reply)
+
+
+def ended_early(reply: AIMessage | None) -> bool:
+    """Whether there is a reply, and it is unfinished or is text that was cut off."""
+    return reply is not None and bool(why_unfinished(reply) or is_cut_off_text(reply))
+
+
+def reply_that_broke_parsing(error: BaseException) -> AIMessage | None:
+    """The unfinished or cut-off reply behind an error in parsing structured output, if that is what `error` is."""
+    reply = getattr(error, "ai_message", None)
+    # OpenAI's SDK raises before LangChain has made a message. Calls are left out, as they would not run.
+    for choice in (field_of(getattr(error, "completion", None), "choices") or ())[:1]:
+        text = "" if choice.message.tool_calls else choice.message.content or ""
+        reply = AIMessage(text, response_metadata={"finish_reason": choice.finish_reason})
+    return reply if isinstance(reply, AIMessage) and ended_early(reply) else None
+
+
+def answer_to_unfinished(call: Call, why: Unfinished, reply: AIMessage | None = None) -> ToolMessage:
+    """The error that tells the model why a call of its unfinished reply did not run, and what to do."""
+    if is_unparsed(call) and not why.blocks_calls:
+        return error_answer(call, INVALID, reply)
+    return error_answer(call, _ANSWERS.get(why.cause.partition(":")[0], _ANSWERS["cut off"]), reply)
+
+
+def answers_to_unparsed(state: Any, key: str) -> list[ToolMessage]:
+    """Answers to the last reply's calls that did not parse, which `ToolNode` passes over."""
+    batch = last_batch(state, key)
+    if not (batch and batch.reply.invalid_tool_calls and (why := why_unfinished(batch.reply))):
+        return []
+    return [answer_to_unfinished(call, why, batch.reply) for call in batch.open if is_unparsed(call)]
+
+
+def is_incomplete_json(text: str) -> bool:
+    """Whether `text` does not begin with a whole JSON value. No text at all is a call without arguments."""
+    try:
+        _JSON.raw_decode(text.lstrip() or "{}")
+    except (ValueError, RecursionError):
+        return True
+    return False
+
+
+def _is_plainly_finished(reply: AIMessage) -> bool:
+    """A quick test that most replies pass. Every reply is asked about, several times."""
+    if type(reply) is not AIMessage or type(reply.content) is not str:
+        return False
+    if reply.invalid_tool_calls or any(reply.additional_kwargs.values()):
+        return False
+    metadata = reply.response_metadata
+    return all(map(_USUAL_WORDS.__contains__, map(metadata.get, _TELLING_KEYS)))
+
+
+def _is_only_text(reply: AIMessage) -> bool:
+    return not (reply.tool_calls or reply.invalid_tool_calls) and bool(reply.text.strip())
+
+
+def _provider_verdict(reply: AIMessage) -> tuple[str | None, str | None]:
+    """The kind of unfinished reply that the provider reports, and its word for it."""
+    verdicts = [(kind, word) for word in _provider_words(reply) if (kind := _KIND_OF.get(word.lower()))]
+    # Gemini says why it blocked a prompt in a field of its own, where every word means a filter.
+    if blocked := field_of(reply.response_metadata.get("prompt_feedback"), "block_reason"):
+        word = str(getattr(blocked, "name", blocked))
+        if "UNSPECIFIED" not in word:
+            verdicts.append(("filtered", word))
+    if verdicts:
+        return min(verdicts, key=lambda verdict: _KINDS.index(verdict[0]))
+    # LangChain's own word covers a provider's word that the table lacks. Its "other" says nothing.
+    normalized = said_once(reply.response_metadata.get("normalized_finish_reason") or "")
+    return (None if normalized == "other" else _KIND_OF.get(normalized)), normalized
+
+
+def _provider_words(reply: AIMessage) -> Iterator[str]:
+    metadata = reply.response_metadata
+    words = [field_of(metadata.get("incomplete_details"), "reason"), *map(metadata.get, FINISH_KEYS)]
+    if metadata.get("object") == "response":
+        words.append(metadata.get("status"))
+    yield from (said_once(word) for word in words if isinstance(word, str))
+    if reply.additional_kwargs.get("refusal") or any(block.get("type") == "refusal" for block in blocks_of(reply)):
+        yield "refusal"
+
+
+def said_once(word: str) -> str:
+    """Undo `"lengthlength"`, which LangChain makes of a word that comes in two chunks of a stream."""
+    return word[: (word + word).find(word, 1)]
+
+
+def _repaired_arguments(reply: AIMessage) -> Iterator[str]:
+    """The arguments of the reply's parsed calls as they were streamed, where the reply still has that text."""
+    if not reply.tool_calls:
+        return
+    parsed = {call["id"] for call in reply.tool_calls}
+    raw_calls = reply.additional_kwargs.get("tool_calls") or ()
+    for part in (*getattr(reply, "tool_call_chunks", ()), *blocks_of(reply), *raw_calls):
+        if (field_of(part, "call_id") or field_of(part, "id")) in parsed:
+            holder = field_of(part, "function") or part
+            # The `input` of OpenAI's custom tools is free text, but that of a streamed Bedrock call is JSON.
+            keys = ("args", "arguments", "partial_json", *(("input",) if field_of(part, "type") == "tool_use" else ()))
+            yield from (text for key in keys if isinstance(text := field_of(holder, key), str))

@@ -1,0 +1,362 @@
+"""One call of `invoke` or `stream`, as a channel sees it.
+
+LangGraph tells a channel only values. Which invocation opened it, and which tasks wrote, are read from the frames of
+its callers.
+"""
+
+from __future__ import annotations
+
+import sys
+import uuid
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.runnables import RunnableConfig
+from langgraph.constants import START
+from langgraph.pregel import Pregel
+
+from . import private
+from .edges import Links, branches_of, links_of
+from .private import fails_closed
+
+T = TypeVar("T")
+
+
+class Step:
+    """The tasks that LangGraph runs side by side, and whose writes it then applies together."""
+
+    __slots__ = ("begins_run", "ran", "tasks")
+
+    def __init__(self, tasks: Sequence[Any]) -> None:
+        self.tasks = tasks
+        self.begins_run = False
+        self.ran = True
+        """False for a caller's own writes: `update_state`, and `Command(update=...)` as input."""
+        for task in tasks:
+            self.begins_run |= task.name == START
+            self.ran &= hasattr(task, "id")
+
+    def notes(self, key: str) -> Iterator[tuple[str, str, Any]]:
+        """The id and name of each task, with what it attached or wrote to `key`."""
+        for task in self.tasks:
+            for channel, value in task.writes:
+                if channel in (private.NO_WRITES, key):
+                    yield task.id, task.name, value
+
+    def finished_task_ids(self) -> set[str]:
+        """The tasks that a resume will not run again."""
+        control = (private.ERROR, private.RESUME)
+        return {task.id for task in self.tasks if any(channel not in control for channel, _ in task.writes)}
+
+
+def step_being_applied() -> Step:
+    """The step whose writes are being applied. Call it directly from a channel's `update`."""
+    frame = sys._getframe(2)
+    if frame.f_code is not private.apply_writes.__code__ or "tasks" not in (local := frame.f_locals):
+        raise private.unsupported(f"a channel was updated by {frame.f_code.co_name}")
+    return Step(local["tasks"])
+
+
+def require_no_loop() -> None:
+    """Raise if a graph is running. A channel that saw no invocation open it would otherwise hold no limit."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code is not private.apply_writes.__code__:
+        frame = frame.f_back
+    if frame.f_back and isinstance(frame.f_back.f_locals.get("self"), private.PregelLoop):
+        raise private.unsupported("a graph is running, but its loop was not found")
+
+
+def is_missing(checkpointed: object) -> bool:
+    """Whether `from_checkpoint` was given no stored value."""
+    return checkpointed is private.MISSING
+
+
+class MaybeInvocation:
+    """What may be asked of an invocation whether or not a graph is running.
+
+    The answers here are those of `NO_INVOCATION`, which stands in during `get_state` and `update_state`, outside a
+    graph, and after the end. It takes no steps, stores nothing and knows no wiring.
+    """
+
+    is_running = False
+    is_checkpointed = False
+    node_names: Collection[str] = ()
+
+    def has_node(self, name: object) -> bool:
+        return True
+
+    def node(self, name: str) -> object:
+        """The node's function or Runnable."""
+        return None
+
+    def branches(self, name: str) -> Sequence[Any]:
+        """The node's conditional edges, as `branches_of` gives them."""
+        return ()
+
+    def links(self) -> Mapping[str, Links]:
+        return {}
+
+    def step_number(self) -> int | None:
+        return None
+
+    def remaining_steps(self) -> int | None:
+        """What `RemainingSteps` gives, which as a state key would break `output_schema`."""
+        return None
+
+    def tasks(self) -> Mapping[str, Any]:
+        """The tasks of the current step, by id."""
+        return {}
+
+    def thread_id(self) -> str | None:
+        return None
+
+    def has_cache_policy(self, task_id: str) -> bool:
+        return False
+
+    def keep_from_cache(self, task_id: str) -> None:
+        """Keep LangGraph's node cache from storing what this task writes."""
+
+    def remembered(self, find: Callable[..., T], *args: Hashable) -> T:
+        """Call `find(self, *args)` once for each invocation. It must depend only on the graph's wiring."""
+        return find(self, *args)
+
+    def is_subgraph(self, name: str) -> bool:
+        return isinstance(self.node(name), Pregel)
+
+
+NO_INVOCATION = MaybeInvocation()
+
+# The loops of the invocations that are running, by their `id`.
+_running: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class Invocation(MaybeInvocation):
+    """One call of `invoke` or `stream`, on a graph or a subgraph, while it runs."""
+
+    is_running = True
+
+    @fails_closed
+    def __init__(self, loop: Any) -> None:
+        self.loop: Any = weakref.proxy(loop)
+        """LangGraph's own object, for this folder only. It holds the channels, which hold this, so the link is weak."""
+        self.loop_reference = weakref.ref(loop)
+        self.is_checkpointed = bool(loop.checkpointer)
+        self.node_names = loop.nodes.keys()
+        self._found: dict[Hashable, Any] = {}
+        self.is_open = True
+        """False once the invocation is over. Nothing else may be asked of it then."""
+        _running[id(loop)] = loop
+        loop.stack.callback(self._close, id(loop))
+
+    def _close(self, loop_id: int) -> None:
+        self.is_open = False
+        _running.pop(loop_id, None)
+
+    def remembered(self, find: Callable[..., T], *args: Hashable) -> T:
+        if (found := self._found.get(key := (find, *args), self)) is self:
+            found = self._found[key] = find(self, *args)
+        return found  # type: ignore[no-any-return]
+
+    def has_node(self, name: object) -> bool:
+        return name in self.node_names
+
+    @fails_closed
+    def node(self, name: str) -> object:
+        return self.loop.nodes[name].bound if name in self.node_names else None
+
+    def branches(self, name: str) -> Sequence[Any]:
+        return branches_of(self.loop.nodes[name]) if name in self.node_names else ()
+
+    def links(self) -> Mapping[str, Links]:
+        return self.remembered(Invocation._find_links)
+
+    def _find_links(self) -> Mapping[str, Links]:
+        return links_of(self.loop.nodes, self.loop.channels)
+
+    @fails_closed
+    def step_number(self) -> int:
+        return int(self.loop.step)
+
+    @fails_closed
+    def remaining_steps(self) -> int:
+        return int(self.loop.stop - self.loop.step)
+
+    def tasks(self) -> Mapping[str, Any]:
+        # Asked several times a round, so it does without the decorator's extra call.
+        try:
+            return self.loop.tasks  # type: ignore[no-any-return]
+        except AttributeError as error:
+            raise private.unsupported(repr(error)) from error
+
+    def step(self) -> Step:
+        return Step(list(self.tasks().values()))
+
+    @fails_closed
+    def is_applying_input(self) -> bool:
+        return bool(self.loop.status == "input")
+
+    @fails_closed
+    def input_has(self, key: str) -> bool:
+        """Whether the graph's new input has `key`."""
+        given = next(task.input for task in self.tasks().values() if task.name == START)
+        return key in given if isinstance(given, Mapping) else bool(getattr(given, key, None))
+
+    @fails_closed
+    def has_cache_policy(self, task_id: str) -> bool:
+        return self.loop.cache is not None and self.tasks()[task_id].cache_key is not None
+
+    @fails_closed
+    def keep_from_cache(self, task_id: str) -> None:
+        loop, task = self.loop, self.tasks().get(task_id)
+        if loop.cache is not None and task and task.cache_key:
+            loop.cache = loop.cache if isinstance(loop.cache, _FilteredCache) else _FilteredCache(loop.cache)
+            loop.cache.left_out.add((task.cache_key.ns, task.cache_key.key))
+
+    @fails_closed
+    def has_more_to_run(self) -> bool:
+        """Whether a `Send` or a deferred node is waiting. LangGraph calls a channel's `finish` before those too."""
+        channels = self.loop.channels
+        return channels[private.TASKS].is_available() or any(
+            (isinstance(channel, private.LastValueAfterFinish) and not is_missing(channel.checkpoint()))
+            or (isinstance(channel, private.NamedBarrierValueAfterFinish) and channel.seen == channel.names)
+            for channel in channels.values()
+        )
+
+    @fails_closed
+    def streams_state_after(self, step: Step) -> bool:
+        """Whether the step has written a key of the output."""
+        keys = self.loop.output_keys
+        return any(key in keys for task in step.tasks for key, _ in task.writes)
+
+    @fails_closed
+    def emit_final_values(self, key: str) -> None:
+        """Stream the state once more if the last step did not, since `invoke` returns the last one streamed."""
+        loop = self.loop
+        if key in loop.output_keys and not self.streams_state_after(self.step()):
+            loop._emit("values", private.map_output_values, loop.output_keys, True, loop.channels)
+
+    @fails_closed
+    def thread_id(self) -> str | None:
+        thread_id = self.loop.config["configurable"].get("thread_id")
+        return None if thread_id is None else str(thread_id)
+
+    @fails_closed
+    def add_listener(self, handler: BaseCallbackHandler) -> None:
+        """Give `handler` the callbacks of everything that runs in this invocation."""
+        manager = self.loop.manager
+        manager.inheritable_handlers = [*manager.inheritable_handlers, handler]
+
+    @fails_closed
+    def on_exit(self, callback: Callable[[BaseException | None], None]) -> None:
+        """Call `callback` at the end, with the error if there is one. The last one added is called first.
+
+        One that is added while the channels are opened comes after LangGraph's own handling of an interrupt. One that
+        is added later comes before it, while pending writes can still be stored.
+        """
+        self.loop.stack.push(lambda kind, error, traceback: callback(error))
+
+    @fails_closed
+    def keep(self, note: Mapping[str, Any]) -> None:
+        """Store `note` beside the unfinished step, under no task, for whoever resumes it."""
+        loop, owner, saved = self.loop, str(uuid.uuid4()), list[str]()
+        submit = loop.submit
+
+        def watched(*args: Any, **options: Any) -> Any:
+            saved.extend(arg for arg in args if arg is owner)
+            return submit(*args, **options)
+
+        loop.submit = watched
+        try:
+            loop.put_writes(owner, [(private.NO_WRITES, note)])
+        finally:
+            loop.submit = submit
+        # With this durability, LangGraph saves the pending writes only as it leaves.
+        is_pending = any(write[0] == owner for write in loop.checkpoint_pending_writes)
+        if not (is_pending and (saved or loop.durability == "exit")):
+            raise private.unsupported("a write that belongs to no task was not kept")
+
+    @fails_closed
+    def kept_notes(self) -> list[Any]:
+        """The notes that earlier invocations stored with `keep`."""
+        return _notes_among(list(self.loop.checkpoint_pending_writes), self.tasks())
+
+
+def _notes_among(pending_writes: Sequence[tuple[str, str, Any]], task_ids: Collection[str]) -> list[Any]:
+    # The null task's writes are a caller's `Command(update=...)`, which can name any key.
+    return [
+        value
+        for owner, key, value in pending_writes
+        if key == private.NO_WRITES and owner not in task_ids and owner != private.NULL_TASK_ID
+    ]
+
+
+class _FilteredCache:
+    """An invocation's node cache, which does not store the keys in `left_out`."""
+
+    def __init__(self, cache: Any) -> None:
+        self._cache = cache
+        self.left_out: set[object] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)
+
+    def set(self, pairs: Mapping[object, object]) -> None:
+        if wanted := self._wanted(pairs):
+            self._cache.set(wanted)
+
+    async def aset(self, pairs: Mapping[object, object]) -> None:
+        if wanted := self._wanted(pairs):
+            await self._cache.aset(wanted)
+
+    def _wanted(self, pairs: Mapping[object, object]) -> dict[object, object]:
+        return {key: value for key, value in pairs.items() if key not in self.left_out}
+
+
+def _opener() -> Mapping[str, Any]:
+    """The local variables of whatever is opening the graph's channels."""
+    frame = sys._getframe(3)
+    while frame.f_code.co_name.lstrip("a") in ("channels_from_checkpoint", "<dictcomp>") and frame.f_back:
+        frame = frame.f_back
+    return frame.f_locals
+
+
+def invocation_being_opened() -> Invocation | None:
+    """The invocation that is calling `from_checkpoint`, or `None` if the state is only being read or edited."""
+    loop = _opener().get("self")
+    return Invocation(loop) if isinstance(loop, private.PregelLoop) else None
+
+
+def notes_of_state_being_read() -> list[Any]:
+    """The thread's kept notes, if `get_state` is calling `from_checkpoint` to show the thread as it is now."""
+    local = _opener()
+    # Earlier releases have the second name for this flag. `get_state_history` and `update_state` set neither.
+    if not (local.get("live") or local.get("apply_pending_writes")):
+        return []
+    try:
+        return _notes_among(local["saved"].pending_writes or (), ())
+    except private.SURPRISES as error:
+        raise private.unsupported(repr(error)) from error
+
+
+def is_any_invocation_running() -> bool:
+    return bool(_running)
+
+
+@fails_closed
+def config_of_task(task_id: str) -> RunnableConfig | None:
+    """The config of a task that is running in a graph with the tally."""
+    for reference in _running.valuerefs():
+        # A loop has no tasks until its input has been applied.
+        if task := getattr(reference(), "tasks", {}).get(task_id):
+            return task.config  # type: ignore[no-any-return]
+    return None
+
+
+@fails_closed
+def configs_of_nodes(names: Collection[str], checkpoint_ids: Collection[str]) -> list[RunnableConfig]:
+    """The configs of these nodes' tasks, in the graphs with the tally that are running on from these checkpoints."""
+    loops: list[Any] = [reference() for reference in _running.valuerefs()]
+    found = [loop for loop in loops if getattr(loop, "tasks", None) and loop.checkpoint["id"] in checkpoint_ids]
+    return [task.config for loop in found for task in list(loop.tasks.values()) if task.name in names]

@@ -1,0 +1,40 @@
+"""Reads `langgraph_checkpoint_ns`, which says where a task runs: `"tools:<task id>|model:<task id>"`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from . import private
+
+
+def namespace_in(metadata: Mapping[str, Any] | None) -> str:
+    """The namespace in a config's or a callback's metadata. It is empty outside a graph."""
+    if not metadata or "langgraph_node" not in metadata:
+        return ""
+    namespace: str = metadata.get("langgraph_checkpoint_ns", "")
+    if private.NS_END not in namespace.rpartition(private.NS_SEP)[2]:
+        raise private.unsupported("a task's namespace does not end in its id")
+    return namespace
+
+
+def task_ids_in(namespace: str) -> list[str]:
+    """The ids of the task and of those that it runs in, outermost first."""
+    levels = (level.rpartition(private.NS_END) for level in namespace.split(private.NS_SEP))
+    return [task_id for _, separator, task_id in levels if separator]
+
+
+def nodes_without_id_in(namespace: str) -> list[str]:
+    """The outer nodes whose task ids were dropped, as a subgraph with `checkpointer=True` does."""
+    return [level for level in namespace.split(private.NS_SEP)[:-1] if not (private.NS_END in level or level.isdigit())]
+
+
+def without_task_id(namespace: str) -> str:
+    """What all the tasks of one node have in common within one call of its graph."""
+    return namespace.rpartition(private.NS_END)[0]
+
+
+def node_path(namespace: str) -> str:
+    """The names of the nodes alone, as in `"tools/model"`."""
+    levels = (level.rpartition(private.NS_END) for level in namespace.split(private.NS_SEP))
+    return "/".join([name for name, separator, _ in levels if separator])

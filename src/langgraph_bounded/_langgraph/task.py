@@ -1,0 +1,115 @@
+"""The task that is running: one call of a node, with the routers after it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
+from langgraph.channels import BaseChannel
+
+from . import private
+from .invocation import config_of_task, configs_of_nodes
+from .namespaces import namespace_in, nodes_without_id_in, task_ids_in
+from .nodes import Write
+from .private import fails_closed
+
+
+class Task:
+    """Reaches every channel of the task's graph, whatever its node's input schema is.
+
+    Args:
+        config: The config that LangGraph gave the task.
+        sees_own_writes: Pass `False` to read the channels as they are, without what the task has written.
+    """
+
+    __slots__ = ("channels", "config", "id", "is_edit", "name", "runtime", "writes")
+
+    def __init__(self, config: RunnableConfig, *, sees_own_writes: bool = True) -> None:
+        try:
+            configurable = config["configurable"]
+            # The public sources will not do. A router that `update_state` runs has no `langgraph_node`, and an error
+            # handler's `execution_info` has the id of the task that failed.
+            _, channels, _, task = configurable[private.CONFIG_KEY_READ].args
+            self.name: str = task.name
+            self.id: str = configurable[private.CONFIG_KEY_TASK_ID]
+            self.writes: Any = task.writes if sees_own_writes else ()
+            runtime = self.runtime = configurable.get(private.CONFIG_KEY_RUNTIME)
+            info = runtime and runtime.execution_info
+        except private.SURPRISES as error:
+            raise private.unsupported(repr(error)) from error
+        self.is_edit = info is None
+        """Whether `update_state` is running the node's routers, and not the node."""
+        self.config = config
+        self.channels: Mapping[str, BaseChannel[Any, Any, Any]] = channels
+
+    def state_keys(self) -> list[str]:
+        """The keys of the channels, but for those that stand for edges and LangGraph's own."""
+        return [key for key in self.channels if ":" not in key and not key.startswith("__")]
+
+    def read(self, keys: Iterable[str], more: Sequence[Write] = ()) -> dict[str, Any]:
+        """The keys' values after this task's writes and `more`."""
+        values, writes = {}, (*self.writes, *more)
+        for key in keys:
+            if (channel := self.channels.get(key)) is None:
+                continue
+            if writes and (updates := [value for written, value in writes if written == key]):
+                channel = channel.copy()
+                channel.update(updates)
+            if channel.is_available():
+                values[key] = channel.get()
+        return values
+
+    def attach(self, note: Mapping[str, Any]) -> None:
+        """Store `note` with the task's writes, where no stream shows it.
+
+        Call it only once the task can no longer fail: on a resume, LangGraph skips a task that has any write.
+        """
+        for write in [write for write in self.writes if write[0] == private.NO_WRITES]:
+            self.writes.remove(write)
+        self.writes.append((private.NO_WRITES, note))
+
+    @property
+    @fails_closed
+    def invocation_key(self) -> object:
+        """An object that lives as long as the task's invocation, to key a weak mapping with, in any graph."""
+        return self.config["configurable"][private.CONFIG_KEY_CALL].keywords["schedule_task"].__self__
+
+
+def current_task() -> Task | None:
+    """The task that this code runs in, if any."""
+    config = var_child_runnable_config.get()
+    if not config:
+        return None
+    if private.CONFIG_KEY_READ in config.get("configurable", ()):
+        return Task(config)
+    # A caller's own `configurable` replaces the task's, but the metadata still says whose call this is.
+    task_ids = task_ids_in(namespace_in(config.get("metadata")))
+    own_config = config_of_task(task_ids[-1]) if task_ids else None
+    return Task(own_config) if own_config else None
+
+
+def outer_tasks(but: Collection[str]) -> list[Task]:
+    """The tasks that the running graph is nested in, of graphs with the tally. `but` has ids to leave out."""
+    config = var_child_runnable_config.get() or {}
+    namespace = namespace_in(config.get("metadata"))
+    configs = [config_of_task(task_id) for task_id in task_ids_in(namespace)[:-1] if task_id not in but]
+    if names := nodes_without_id_in(namespace):
+        configs += configs_of_nodes(names, config.get("configurable", {}).get("checkpoint_map", {}).values())
+    return [Task(found) for found in configs if found]
+
+
+@fails_closed
+def has_resumed_interrupt() -> bool:
+    """Whether the running task has gone on from an interrupt: its own, or one in a subgraph or `@task`."""
+    config = var_child_runnable_config.get() or {}
+    if not namespace_in(config.get("metadata")) and not config.get("configurable"):
+        return False
+    configurable = config.get("configurable", {})
+    if private.CONFIG_KEY_READ not in configurable:
+        return False
+    scratchpad = configurable[private.CONFIG_KEY_SCRATCHPAD]
+    # The flag is set in the first step of any resume, and on a retry. A counter is made at its first use.
+    has_nested_work = any(counter._counter for counter in (scratchpad.subgraph_counter, scratchpad.call_counter))
+    return bool(scratchpad.resume or (configurable.get(private.CONFIG_KEY_RESUMING) and has_nested_work))

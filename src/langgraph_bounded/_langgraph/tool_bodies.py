@@ -1,0 +1,33 @@
+"""The functions that do a LangChain tool's work, inside its validation and its error handling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from .private import fails_closed
+
+if TYPE_CHECKING:
+    from langchain_core.tools import BaseTool
+
+
+def with_bodies_wrapped(tool: BaseTool, wrap: Callable[[Any], Any]) -> BaseTool:
+    """A copy of `tool` in which each call, sync or async, passes through exactly one function made by `wrap`."""
+    twin = tool.model_copy()
+    # Methods stay bound to the original, so an `_arun` that calls `self._run` does not meet a second wrapper.
+    vars(twin).update({name: wrap(body) for name, body in bodies_of(tool).items()})
+    return twin
+
+
+@fails_closed
+def bodies_of(tool: BaseTool) -> dict[str, Any]:
+    """The functions, by the name of the tool's attribute that holds each."""
+    from langchain_core.tools import BaseTool, StructuredTool, Tool  # These are slow to import.
+
+    kind = type(tool)
+    if any(kind._run is stock._run and kind._arun is stock._arun for stock in (StructuredTool, Tool)):
+        names = [name for name in ("func", "coroutine") if getattr(tool, name)]
+    else:
+        # The stock `_arun` calls `_run`, whose wrapper is then enough.
+        names = ["_run"] if kind._arun is BaseTool._arun else ["_run", "_arun"]
+    return {name: getattr(tool, name) for name in names}

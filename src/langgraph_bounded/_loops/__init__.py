@@ -1,0 +1,1 @@
+"""Loops: whether another round may start, for routers, commands and agents alike."""

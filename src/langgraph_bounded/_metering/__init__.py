@@ -1,0 +1,1 @@
+"""Model calls: what they use and cost, and whether they may start."""

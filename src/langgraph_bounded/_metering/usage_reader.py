@@ -1,0 +1,163 @@
+"""Follows one model call from its start to its reply or error, to tell what it used."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from langchain_core.messages import AIMessage
+from langchain_core.messages.ai import UsageMetadata, add_usage
+from langchain_core.outputs import LLMResult
+
+from .._history.blocks import blocks_of
+from .._history.streamed_calls import StreamedCalls
+from .._history.unfinished import said_once
+from .._shared.fields import field_of
+from .estimates import CHARACTERS_PER_TOKEN, characters_in, tokens_in, tokens_in_request
+from .usage import Usage, reported_usage, sum_of_passes, usage_by_pass
+
+
+class UsageReader:
+    """Reads what one model call used. Tell it of each chunk or event, and then of the reply or the error.
+
+    Attributes:
+        client: LangChain's description of the chat model.
+        provider: LangChain's name for the model's provider, or empty text.
+        models: The model's names. The one in the reply comes first, once there is one.
+        reply_metadata: What the provider said about its reply.
+    """
+
+    def __init__(self, prompt: Sequence[Any], serialized: Any, details: Mapping[str, Any]) -> None:
+        """`details` are the keywords that LangChain gives a callback at the start of the call."""
+        metadata = details.get("metadata") or {}
+        self._prompt = prompt
+        self._settings: Mapping[str, Any] = details.get("invocation_params") or {}
+        self._calls: StreamedCalls | None = None
+        self._chunk_usage: UsageMetadata | None = None
+        self._has_running_totals = False
+        self._chunk_characters = self._event_characters = 0
+        self._has_events = False
+        self.client: Mapping[str, Any] = serialized or {}
+        self.provider = str(metadata.get("ls_provider") or "")
+        self.models: tuple[str, ...] = (str(metadata.get("ls_model_name") or self.client.get("name", "model")),)
+        self.reply_metadata: Mapping[str, Any] = {}
+        self.has_replied = False
+
+    def assume_name(self, served: str) -> None:
+        """Go by this name too, until a reply gives the model's own."""
+        self.models = (served, self.models[-1])
+
+    def setting(self, name: str) -> Any:
+        """What the provider says that it served the call with, or else what the request asked for."""
+        served = self.reply_metadata
+        return served.get(name) or field_of(served.get("usage"), name) or self._settings.get(name)
+
+    def streamed(self, token: Any, chunk: Any) -> None:
+        """Take note of one chunk of a stream."""
+        message = getattr(chunk, "message", None)
+        self._chunk_characters += characters_in(message) if message else len(str(token))
+        if message is None:
+            return
+        self._calls = self._calls or StreamedCalls()
+        self._calls.add(chunk)
+        reported, so_far = getattr(message, "usage_metadata", None), self._chunk_usage
+        if not reported or not (reported["input_tokens"] or reported["output_tokens"]):
+            return
+        if so_far and self._is_running_total(reported, so_far):
+            self._has_running_totals, self._chunk_usage = True, reported
+        else:
+            self._chunk_usage = add_usage(so_far, reported)
+
+    def _is_running_total(self, reported: UsageMetadata, so_far: UsageMetadata) -> bool:
+        """Some hosts repeat the totals so far in each chunk, and LangChain adds those up all the same."""
+        # Google's clients work out the differences themselves, and a prompt can grow there, by a server-side tool.
+        if self.provider.startswith("google") or reported["input_tokens"] <= 0:
+            return False
+        repeats_prompt = reported["input_tokens"] >= so_far["input_tokens"] > 0
+        return self._has_running_totals or (repeats_prompt and reported["output_tokens"] >= so_far["output_tokens"])
+
+    def streamed_event(self, event: Any) -> None:
+        """Take note of one event of a stream in LangChain's event protocol. Most clients send their chunks too."""
+        self._has_events = True
+        self._calls = self._calls or StreamedCalls()
+        delta = field_of(event, "delta")
+        self._event_characters += sum(len(field_of(delta, key) or "") for key in ("text", "reasoning", "args"))
+
+    def replied(self, response: LLMResult) -> Usage | None:
+        """What the call used. `None` for a hit of LangChain's LLM cache, which replays an earlier call's counts."""
+        generations = response.generations[0] if response.generations else []
+        message = getattr(generations[0], "message", None) if generations else None
+        reported = getattr(message, "usage_metadata", None)
+        if reported and reported.get("total_cost") == 0:
+            return None
+        self.has_replied = True
+        if self._calls and isinstance(message, AIMessage):
+            self._calls.mark(message)
+        about = self.reply_metadata = {**(response.llm_output or {}), **getattr(message, "response_metadata", {})}
+        if isinstance(served := about.get("model_name") or about.get("model"), str) and served:
+            self.models = (said_once(served), self.models[-1])
+        # The event protocol keeps only the last chunk's count of cached tokens.
+        if self._chunk_usage and (self._has_running_totals or self._has_events):
+            reported = self._chunk_usage
+        if usage := usage_by_pass(about.get("usage")):
+            return self._with_server_work(usage, message)
+        for counts in (reported, about.get("token_usage"), about.get("usage")):
+            if usage := reported_usage(counts):
+                return self._with_server_work(self._with_cache_lifetime(usage), message)
+        return self._estimate(tokens_in([getattr(g, "message", g.text) for g in generations]))
+
+    def failed(self, error: BaseException | None, response: LLMResult | None) -> Usage | None:
+        """What the call used before it failed. `None` if there is no sign that the model served anything."""
+        # A reply that OpenAI's client could not parse has its usage on the exception if cut off, else in the body.
+        if usage := reported_usage(field_of(field_of(error, "completion"), "usage")):
+            return usage
+        for generations in response.generations if response else ():
+            for generation in generations:
+                body = getattr(getattr(generation, "message", None), "response_metadata", {}).get("body")
+                if usage := reported_usage(field_of(body, "usage")):
+                    return usage
+        so_far = reported_usage(self._chunk_usage)
+        if so_far and so_far.output:
+            return so_far
+        return self._estimate() if so_far or self._chunk_characters or self._event_characters else None
+
+    def _estimate(self, output: int = 0) -> Usage:
+        streamed = math.ceil(max(self._chunk_characters, self._event_characters) / CHARACTERS_PER_TOKEN)
+        usage = reported_usage(self._chunk_usage) or Usage(tokens_in_request(self._prompt, self._settings), 0)
+        return usage._replace(output=max(output or streamed, 1), estimated=True)
+
+    def _with_cache_lifetime(self, usage: Usage) -> Usage:
+        """A stream does not say how long its cache writes live, which sets their price. The request does."""
+        if not usage.cache_write or "cache_write_1h_tokens" in usage.priced_apart:
+            return usage
+        if all(field_of(control, "ttl") != "1h" for control in self._cache_controls()):
+            return usage
+        return usage._replace(priced_apart={**usage.priced_apart, "cache_write_1h_tokens": usage.cache_write})
+
+    def _cache_controls(self) -> Iterator[Any]:
+        blocks = [block for message in self._prompt for block in blocks_of(message)]
+        tools = self._settings.get("tools") or ()
+        for holder in (self._settings, self._settings.get("model_kwargs"), *tools, *blocks):
+            yield field_of(holder, "cache_control") or field_of(field_of(holder, "extras"), "cache_control")
+
+    def _with_server_work(self, usage: Usage, reply: Any) -> Usage:
+        """Add what the provider did on its own side and LangChain's counts leave out: a compaction, and searches."""
+        blocks, raw = blocks_of(reply), self.reply_metadata.get("usage")
+        # Anthropic's client drops `iterations` from a stream, where a compaction shows only as its summary.
+        summaries = [str(block.get("content") or "") for block in blocks if block.get("type") == "compaction"]
+        if summaries and raw is None and self.provider.startswith("anthropic"):
+            compaction = Usage(tokens_in_request(self._prompt, self._settings), tokens_in(summaries), estimated=True)
+            usage = sum_of_passes([(None, compaction), (None, usage)])
+        searches = field_of(field_of(raw, "server_tool_use"), "web_search_requests")
+        if searches is None:
+            searches = sum(map(_is_web_search, blocks))
+        return usage._replace(priced_apart={**usage.priced_apart, "web_searches": searches}) if searches else usage
+
+
+def _is_web_search(block: Mapping[str, Any]) -> bool:
+    kind = block.get("type")
+    if kind != "web_search_call" and not (str(kind).startswith("server_tool_") and block.get("name") == "web_search"):
+        return False
+    # OpenAI's tool also opens and reads pages, which is no search.
+    return field_of(block.get("action") or block.get("args"), "type") in (None, "search")

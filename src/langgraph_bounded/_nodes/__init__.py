@@ -1,0 +1,1 @@
+"""The ready nodes, and the messages that close a stopped run."""

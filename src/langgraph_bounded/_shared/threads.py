@@ -1,0 +1,55 @@
+"""What the code needs to know of threads: which kind it is on, how to await one's work, and a lock for many."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from _thread import RLock
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+_PAUSE_SECONDS = 0.0005
+
+
+def is_on_event_loop() -> bool:
+    with suppress(RuntimeError):
+        return asyncio.get_running_loop() is not None
+    return False
+
+
+async def until_done(future: Future[Any], seconds: float | None = None) -> None:
+    """Wait for another thread's future, for at most `seconds`. It never cancels the future, nor raises its error."""
+    if future.done():
+        return
+    loop = asyncio.get_running_loop()
+    woken = loop.create_future()
+
+    def wake() -> None:
+        if not woken.done():
+            woken.set_result(None)
+
+    def wake_from_thread(_: object) -> None:
+        with suppress(RuntimeError):  # The loop has been closed, so nobody is waiting.
+            loop.call_soon_threadsafe(wake)
+
+    timer = None if seconds is None else loop.call_later(seconds, wake)
+    future.add_done_callback(wake_from_thread)
+    try:
+        await woken
+    finally:
+        if timer:
+            timer.cancel()
+
+
+class BriefLock(RLock):  # type: ignore[misc]
+    """A reentrant lock for brief work. A thread that finds it taken pauses and tries again.
+
+    A thread that queued for a plain lock would be given it while still waiting for the GIL, and so block the one that
+    has it. From then on each use of the lock is a switch of threads, which makes a fan-out several times slower.
+    """
+
+    def __enter__(self) -> None:  # type: ignore[override]
+        # An event loop must not sleep, and one thread in the queue does no harm.
+        while not (self.acquire(False) or (is_on_event_loop() and self.acquire())):
+            time.sleep(_PAUSE_SECONDS)

@@ -1,0 +1,148 @@
+"""How a run ends: the mark that stops it, the verdict at its last step, and the log records of both."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sized
+from dataclasses import replace
+
+from langgraph.errors import GraphBubbleUp, ParentCommand
+
+from .._budget.report import Report, report_of
+from .._budget.tally import KEY, LoopRecord, Outcome, Stop, Tally, has_router, worse_stop
+from .._errors import BoundedError, BudgetExceeded
+from .._langgraph.task import Task
+from .._shared.context import tell_stop_watchers
+from .._shared.log import log_event, logger
+from .run import Account, Run
+from .wiring import loop_body
+
+
+def limit_stop(reason: str, detail: str | None = None) -> Stop:
+    return {"outcome": "limit_reached", "reason": reason, "detail": detail}
+
+
+def failure_stop(reason: str, detail: str | None) -> Stop:
+    return {"outcome": "failed", "reason": reason, "detail": detail}
+
+
+def error_stop(error: BaseException, place: str) -> Stop:
+    """The detail has only the error's type, since its text may hold content."""
+    return failure_stop("error", f"{type(error).__name__} in {place}")
+
+
+def mark_stopped(task: Task | None, account: Account, stop: Stop) -> None:
+    """Give the run this outcome, and make every bounded router from now on take `on_exhausted`."""
+    keep_from_caches(account, stop["reason"])
+    before = account.stop
+    account.add({"stop": stop})
+    if account.stop != before:
+        log_stop(account.run, account.node, stop, task)
+
+
+def keep_from_caches(account: Account | None, reason: str) -> None:
+    """Keep the task's result out of caches, which would replay it without its verdict, as if it were an answer."""
+    tell_stop_watchers(reason)
+    for each in account.with_callers() if account else ():
+        each.run.invocation.keep_from_cache(each.task_id)
+
+
+def ended_tally(run: Run) -> Tally:
+    """The tally of a graph that has run its last step."""
+    tally = run.tally | {"ended": True}
+    owed = tally.pop("owed", None)
+    if "loops" in tally:
+        tally["loops"] = {name: _ended_loop(run, name, loop, owed) for name, loop in tally["loops"].items()}
+    if owed:
+        keep_from_caches(run.parent, "no_answer")
+    if unknown := _stop_for_open_write(run):
+        tally["stop"] = worse_stop(tally.get("stop"), unknown)
+        if tally["stop"] is unknown:
+            tell_stop_watchers("write_unknown")
+            log_stop(run, None, unknown)
+    return tally
+
+
+def _stop_for_open_write(run: Run) -> Stop | None:
+    """For a run that is ending: the failure that a write which is still running or unknown makes of it."""
+    names = [] if run.parent else list(run.wide.open_writes.values())
+    return failure_stop("write_unknown", names[0]) if names else None
+
+
+def as_last_report(run: Run, report: Report) -> Report:
+    """The report of a stopped run as it will end, for a notice or an error that is made before the end."""
+    if report.outcome == "failed" or not (unknown := _stop_for_open_write(run)):
+        return report
+    return replace(report, outcome=unknown["outcome"], reason=unknown["reason"], detail=unknown["detail"])
+
+
+def _ended_loop(run: Run, name: str, loop: LoopRecord, owed: str | None) -> LoopRecord:
+    """The loop's last record. One that is still running was left by a route other than its router's."""
+    if loop["outcome"] != "running":
+        return loop
+    if owed and has_router(loop):
+        return loop | {"outcome": "failed", "reason": "no_answer", "detail": owed}
+    # If the last label could never have led back, it is an exit missing from `done=`, and may not mean success.
+    if loop.get("next") and loop_body(run.invocation, name, loop["next"]) == set():
+        return loop
+    return loop | {"outcome": "completed"}
+
+
+def log_stop(run: Run, node: str | None, stop: Stop, task: Task | None = None) -> None:
+    if not logger.isEnabledFor(logging.WARNING):
+        return
+    spent = run.report()
+    state: Mapping[str, object] = task.read(key for key in task.state_keys() if key != KEY) if task else {}
+    log_event(
+        logging.WARNING,
+        "stop",
+        "The run was stopped",
+        outcome=stop["outcome"],
+        reason=stop["reason"],
+        detail=stop["detail"],
+        node=node,
+        step=run.invocation.step_number(),
+        attempts=spent.attempts,
+        tokens=spent.tokens,
+        cost=spent.cost,
+        seconds=spent.seconds,
+        thread_id=run.invocation.thread_id(),
+        state={key: _size(value) for key, value in state.items()},
+    )
+
+
+def _size(value: object) -> int | None:
+    # An array of no dimensions is Sized, but has no length.
+    return len(value) if isinstance(value, Sized) and getattr(value, "ndim", None) != 0 else None
+
+
+def log_run_end(run: Run, error: BaseException | None) -> None:
+    """Log the end of an outermost run. An interrupt or a drain is no end."""
+    if not logger.isEnabledFor(logging.INFO):
+        return
+    if isinstance(error, GraphBubbleUp) and not isinstance(error, ParentCommand | BoundedError):
+        return
+    spent = run.report() if error else report_of(run.tally)
+    outcome: Outcome
+    outcome, reason, detail = spent.outcome, spent.reason, spent.detail
+    if isinstance(error, ParentCommand):
+        outcome = "completed" if outcome == "running" else outcome
+    elif isinstance(error, BudgetExceeded):
+        outcome, reason, detail = error.report.outcome, error.report.reason, error.report.detail
+    elif error:
+        outcome, reason, detail = "failed", "error", type(error).__name__
+    log_event(
+        logging.INFO,
+        "run_end",
+        "The run has ended",
+        outcome=outcome,
+        reason=reason,
+        detail=detail,
+        attempts=spent.attempts,
+        tokens=spent.tokens,
+        cost=spent.cost,
+        tool_calls=spent.tool_calls,
+        seconds=spent.seconds,
+        estimated=spent.estimated,
+        thread_id=run.invocation.thread_id(),
+    )

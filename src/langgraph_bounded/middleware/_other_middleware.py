@@ -1,0 +1,114 @@
+"""Holds other middleware to the quotas. Its hooks, and its wrappers around ours, run outside our meters.
+
+Without this, a tenant with nothing left could still spend on a summary or a choice of tools with each message.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property, partial
+from itertools import takewhile
+from typing import Any
+
+from langchain.agents.middleware import ExtendedModelResponse, ModelRequest
+from langchain_core.runnables import Runnable, RunnableConfig
+
+from .._budget.budget import Budget, resolved
+from .._langgraph.agents import MODEL_NODE, TOOLS_NODE, wrap_nodes
+from .._langgraph.invocation import Invocation
+from .._metering.meter import Meter, open_meters
+from .._metering.quotas import HeldQuotas, allowances_of, runtime_of
+from .._metering.wrapping import Around
+from .._tracking import notes
+from .._tracking.channel import current
+from .._tracking.endings import limit_stop, mark_stopped
+from .._tracking.state import state_for
+from ._model_step import ModelStep, Settings
+
+
+class _Refused(BaseException):
+    """Ends the node that made a refused call. It is no `Exception`, which the middleware might retry or swallow."""
+
+
+class _NodeMeter(Meter):
+    """Around one whole node of the agent."""
+
+    # A thread that has only the config must still find the meter of its tool call, which holds the whole budget.
+    listens_for_inner_meters = False
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(*current("BoundedMiddleware"), shares_run=True)
+        self._source = settings.budget
+        self._refusal = _Refused()
+
+    def held_quotas(self) -> HeldQuotas | None:
+        inside = takewhile(lambda meter: meter is not self, open_meters())
+        is_held_inside = any(meter.enforcer and meter.account is self.account for meter in inside)
+        return None if is_held_inside else self._held_quotas
+
+    @cached_property
+    def _held_quotas(self) -> HeldQuotas | None:
+        """The budget function is asked only once other middleware spends something."""
+        with runtime_of(self.task):
+            budget = resolved(self._source, lambda: state_for(self.task, None))
+        allowances = allowances_of(self.task, budget)
+        return HeldQuotas(budget, allowances, self._refuse if self._may_refuse() else None) if allowances else None
+
+    def _may_refuse(self) -> bool:
+        """What follows a reply may be its safety check, so it is skipped only if that reply is a quota's notice."""
+        if self.account.node.endswith(("after_model", "after_agent")):
+            return self.account.report().reason == "quota"
+        return self.account.node != TOOLS_NODE
+
+    def _refuse(self, reason: str, detail: str) -> BaseException:
+        mark_stopped(self.task, self.account, limit_stop(reason, detail))
+        return self._refusal
+
+    def has_raised(self, error: BaseException) -> bool:
+        if isinstance(error, BaseExceptionGroup):
+            return all(map(self.has_raised, error.exceptions))
+        return error is self._refusal
+
+
+class _NodeCall(Around):
+    """A refusal skips a hook, and the model's node then closes the run."""
+
+    def __init__(self, settings: Settings, state: Any) -> None:
+        super().__init__(meter := _NodeMeter(settings))
+        self._meter, self._settings, self._state = meter, settings, state
+
+    def raised(self, error: BaseException) -> Any:
+        if not self._meter.has_raised(error):
+            raise error
+        update = self._closing_update() if self._meter.account.node == MODEL_NODE else None
+        notes.save(self._meter.account, self._meter.task)
+        return update
+
+    def _closing_update(self) -> dict[str, Any]:
+        self._meter.account.parked_step = None
+        no_model: Any = None  # A quota's stop has no wrap-up.
+        request: ModelRequest[Any] = ModelRequest(model=no_model, messages=self._state["messages"], state=self._state)
+        step = ModelStep(self._settings._replace(ask=False, warn_at=None), request)
+        step.begin()
+        if step.wants_reply:
+            step.judge(None)
+        result = step.result()
+        response = result.model_response if isinstance(result, ExtendedModelResponse) else result
+        earlier_answer = {"structured_response": None} if "structured_response" in self._state else {}
+        return {"messages": response.result, **earlier_answer}
+
+
+class _HeldNode(Runnable[Any, Any]):
+    def __init__(self, settings: Settings, node: Runnable[Any, Any]) -> None:
+        self._settings, self._node = settings, node
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return _NodeCall(self._settings, input).call(self._node.invoke, input, config, **kwargs)
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return await _NodeCall(self._settings, input).acall(self._node.ainvoke, input, config, **kwargs)
+
+
+def hold_to_quotas(settings: Settings, agent: Invocation) -> None:
+    """If the agent's budget may have quotas, run each node of this invocation inside a meter that has them."""
+    if not isinstance(settings.budget, Budget) or settings.budget.quotas:
+        wrap_nodes(agent, partial(_HeldNode, settings))

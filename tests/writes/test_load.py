@@ -1,0 +1,231 @@
+"""Hundreds of writes at once, on a store that is far away, slow, down or silent."""
+
+import asyncio
+import sqlite3
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import pytest
+
+from langgraph_bounded import LedgerError, NotApplied, open_ledger
+from langgraph_bounded.ledgers._memory import MemoryLedger
+
+from ..support.servers import PostgresServer, RedisServer, server_or_skip
+from .relay import Relay
+from .support import Shop, events, eventually, guard
+
+STATED_SECONDS = 20  # docs/ledgers.md gives this as the longest that a caller waits for a store that has gone.
+
+
+class OwnLedger(MemoryLedger):
+    """It has only the five operations, and each change takes `latency`. `connections` of them run at once."""
+
+    def __init__(self, latency=0.01, connections=1000):
+        super().__init__()
+        self.latency, self.connections = latency, ThreadPoolExecutor(connections)
+        self.answering, self.renewing = threading.Event(), threading.Event()
+        self.answering.set()
+        self.renewing.set()
+
+    def travel(self):
+        self.answering.wait()
+        self.connections.submit(time.sleep, self.latency).result()
+
+    def insert(self, row):
+        self.travel()
+        return super().insert(row)
+
+    def get(self, id):
+        self.travel()
+        return super().get(id)
+
+    def replace(self, row, token, updated_at=None):
+        if row.token == token:
+            self.renewing.wait()
+        self.travel()
+        return super().replace(row, token, updated_at)
+
+    def close(self):
+        self.answering.set()
+        self.renewing.set()
+        super().close()
+        self.connections.shutdown()
+
+
+def outcomes(mode, write, count):
+    """What each of `count` callers at once returned or raised."""
+
+    async def crowd():
+        return await asyncio.gather(*map(write, range(count)), return_exceptions=True)
+
+    if mode.is_async:
+        return asyncio.run(crowd())
+    with ThreadPoolExecutor(count) as threads:
+        calls = [threads.submit(write, number) for number in range(count)]
+        return [call.exception() or call.result() for call in calls]
+
+
+def slow_write(mode, paid, seconds):
+    def pay(order_id):
+        paid.append(order_id)
+        time.sleep(seconds)
+        return order_id
+
+    async def apay(order_id):
+        paid.append(order_id)
+        await asyncio.sleep(seconds)
+        return order_id
+
+    return apay if mode.is_async else pay
+
+
+def nothing_found():
+    raise NotApplied
+
+
+@pytest.mark.parametrize("store", ["sqlite", "postgres", "pgbouncer", "redis", "own"])
+def test_500_writes_that_outlast_their_lease_are_not_repeated(new_url, store, caplog):
+    paid = []
+    with ExitStack() as stack:
+        if store == "own":
+            ledger = rival = stack.enter_context(OwnLedger())
+        else:
+            url = new_url(store)
+            far = url if store == "sqlite" else stack.enter_context(Relay(url, latency=0.01)).url
+            ledger, rival = stack.enter_context(open_ledger(far)), stack.enter_context(open_ledger(url))
+
+        async def scenario():
+            may_end = asyncio.Event()
+
+            @guard(ledger, lease=3)
+            async def refund(order_id):
+                paid.append(order_id)
+                await may_end.wait()
+                return order_id
+
+            @guard(rival, lease=3, reconcile=nothing_found)
+            async def repeat(order_id):
+                paid.append(order_id)
+
+            first = asyncio.gather(*map(refund, range(500)))
+            await asyncio.to_thread(eventually, lambda: len(paid) == 500)
+            await asyncio.sleep(4)
+            lapsed = await rival.aunknown()
+            repeats = asyncio.gather(*map(repeat, range(0, 500, 5)))
+            await asyncio.sleep(0.3)
+            may_end.set()
+            return lapsed, await first, await repeats
+
+        assert asyncio.run(scenario()) == ([], [*range(500)], [*range(0, 500, 5)])
+    assert (sorted(paid), events(caplog, "write_late")) == ([*range(500)], [])
+
+
+def test_a_store_that_cannot_keep_up_gets_fewer_writes_and_none_lapses(mode, caplog):
+    """One connection renews at most 300 leases in a lease, and 400 are asked for."""
+    paid = []
+    with OwnLedger(connections=1) as ledger:
+        results = outcomes(mode, guard(ledger, lease=3, wait=3)(slow_write(mode, paid, 5)), 400)
+        assert ledger.unfinished() == []
+    refused = [result for result in results if isinstance(result, LedgerError)]
+    assert sorted(paid) == [result for result in results if isinstance(result, int)]
+    assert len(paid) + len(refused) == 400
+    assert paid and refused and all("could not renew" in str(error) for error in refused)
+    assert (len(events(caplog, "leases_behind")), events(caplog, "write_late")) == (1, [])
+
+
+def test_while_renewals_are_late_repeats_are_answered_and_new_writes_wait(mode, caplog):
+    with OwnLedger(latency=0) as ledger, ThreadPoolExecutor(2) as threads:
+        shop, may_end = Shop(ledger, mode), threading.Event()
+        shop.refund()("done")
+        shop.then += [TimeoutError(), lambda: may_end.wait(60)]
+        with pytest.raises(TimeoutError):
+            shop.refund()("unknown")
+        ledger.renewing.clear()
+        running = threads.submit(shop.refund(lease=0.4), "running")
+        eventually(lambda: "running" in shop.paid)
+        time.sleep(0.2)
+
+        assert shop.refund(wait=0)("done") == "receipt 1"
+        for order_id, options in [("new", {}), ("unknown", {"reconcile": nothing_found}), ("unknown", {})]:
+            with pytest.raises(LedgerError, match="could not renew"):
+                shop.refund(wait=0.05, on_unknown="retry", **options)(order_id)
+        waiting = threads.submit(shop.refund(), "new")
+        time.sleep(0.1)
+        assert shop.paid == ["done", "unknown", "running"]
+        ledger.renewing.set()
+        assert waiting.result() == "receipt 4"
+        may_end.set()
+        running.result()
+    assert [(record.bounded_name, record.bounded_running) for record in events(caplog, "leases_behind")] == [
+        ("refund", 1)
+    ]
+
+
+def half_before_and_half_after(mode, ledger, fail):
+    """80 callers, of which 40 are inside their write when the store fails. Counts how they ended."""
+    inside, failed = [], threading.Event()
+
+    def pay(order_id):
+        inside.append(order_id)
+        failed.wait(60)
+        return "paid"
+
+    async def apay(order_id):
+        inside.append(order_id)
+        while not failed.is_set():  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        return "paid"
+
+    write = guard(ledger)(apay if mode.is_async else pay)
+    with ThreadPoolExecutor(1) as thread:
+        early = thread.submit(outcomes, mode, write, 40)
+        eventually(lambda: len(inside) == 40)
+        fail()
+        began = time.monotonic()
+        failed.set()
+        results = outcomes(mode, lambda number: write(40 + number), 40) + early.result()
+    assert time.monotonic() - began < STATED_SECONDS, ledger
+    return Counter(result if result == "paid" else type(result) for result in results), len(inside)
+
+
+def test_every_caller_hears_in_the_stated_time_that_its_store_has_gone(new_url, tmp_path, mode, caplog):
+    """The stores fail side by side, as each takes ten seconds or more."""
+    with ExitStack() as stack:
+        failures = {}
+        for store in ("postgres", "pgbouncer", "redis"):
+            ledger = stack.enter_context(open_ledger((relay := Relay(new_url(store))).url))
+            stack.enter_context(relay)
+            failures[f"{store} is silent"] = ledger, relay.passing.clear
+        for kind in (PostgresServer, RedisServer):
+            server = stack.enter_context(server_or_skip(kind))
+            failures[f"{kind.__name__} is down"] = stack.enter_context(open_ledger(server.url)), server.stop
+        ledger = stack.enter_context(open_ledger(new_url("sqlite")))
+        other = stack.enter_context(closing(sqlite3.connect(tmp_path / "writes.db", check_same_thread=False)))
+        failures["sqlite is locked"] = ledger, lambda: other.execute("BEGIN IMMEDIATE")
+        if mode.is_async:  # A sync caller is itself inside the user's operation, which only that can end.
+            own = stack.enter_context(OwnLedger(latency=0))
+            failures["a user's store is silent"] = own, own.answering.clear
+        with ThreadPoolExecutor(len(failures)) as threads:
+            ended = threads.map(lambda failure: half_before_and_half_after(mode, *failure), failures.values())
+            ended = dict(zip(failures, ended, strict=True))
+    assert ended == dict.fromkeys(failures, ({"paid": 40, LedgerError: 40}, 40))
+    assert len(events(caplog, "write_not_saved")) == 40 * len(failures)
+
+
+def test_a_claim_that_lands_after_its_caller_gave_up_is_released(monkeypatch):
+    monkeypatch.setattr("langgraph_bounded.ledgers._threads._SILENT_SECONDS", 0.2)
+    with OwnLedger(latency=0) as ledger:
+        paid = []
+
+        @guard(ledger)
+        async def refund(order_id):
+            paid.append(order_id)
+
+        ledger.answering.clear()
+        with pytest.raises(LedgerError, match="has not answered"):
+            asyncio.run(refund("A1"))
+        ledger.answering.set()
+    assert (paid, ledger.unfinished()) == ([], [])
