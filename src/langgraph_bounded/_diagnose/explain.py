@@ -48,9 +48,9 @@ def explain(messages_or_state: Any, config: RunnableConfig | None = None) -> str
         state = _state_of(source)
         items = transcript(history_of(state))
         lines, finding = _message_lines(items), _from_messages(items)
-    has_tally = (fields_or_none(state) or {}).get(KEY)
-    spent = [f"Report: {printable(report(state))}"] if has_tally else []
-    if has_tally and report(state).reason == "quota":
+    ended = report(state) if (fields_or_none(state) or {}).get(KEY) else None
+    spent = [f"Report: {printable(ended)}"] if ended else []
+    if ended and ended.reason == "quota":
         finding = Finding("a quota had no room for the next model call.", "see quota.status(scope) for what is left.")
     return "\n".join((*lines, "", *spent, f"Finding: {finding.cause} Next: {finding.advice}"))
 

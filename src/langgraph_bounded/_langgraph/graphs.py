@@ -14,7 +14,7 @@ from langgraph.graph import StateGraph
 from . import private
 from .agents import MODEL_NODE
 from .invocation import MaybeInvocation
-from .nodes import Write, function_of
+from .nodes import Write, function_of, is_from_create_agent
 from .private import fails_closed
 from .task import Task
 
@@ -74,7 +74,7 @@ def root_key() -> str:
 def asks_for_structured_response(invocation: MaybeInvocation) -> bool:
     """Whether the graph is a `create_agent` agent with a `response_format`."""
     model = function_of(invocation.node(MODEL_NODE))
-    if not (inspect.isfunction(model) and model.__module__ == "langchain.agents.factory"):
+    if not (inspect.isfunction(model) and is_from_create_agent(model)):
         return False
     closure = inspect.getclosurevars(model).nonlocals
     if "initial_response_format" not in closure:

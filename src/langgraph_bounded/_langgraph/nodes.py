@@ -97,5 +97,8 @@ def nodes_of(builder: Any) -> dict[str, tuple[Any, object]]:
 
 def is_prebuilt_agent(builder: Any) -> bool:
     """Whether `create_agent` made this builder."""
-    model = function_of(getattr(builder.nodes.get("model"), "runnable", None))
-    return getattr(model, "__module__", None) == "langchain.agents.factory"
+    return is_from_create_agent(function_of(getattr(builder.nodes.get("model"), "runnable", None)))
+
+
+def is_from_create_agent(function: object) -> bool:
+    return getattr(function, "__module__", None) == "langchain.agents.factory"

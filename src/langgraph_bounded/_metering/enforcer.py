@@ -13,7 +13,7 @@ from .._budget.tally import Amount, LastCall, Totals
 from .._errors import BudgetExceeded
 from .._langgraph.task import Task
 from .._shared import clock
-from .._shared.threads import is_on_event_loop
+from .._shared.threads import is_on_event_loop, until_done
 from .._tracking.endings import limit_stop, mark_stopped
 from .._tracking.run import Account, RunWide
 from . import prices
@@ -71,7 +71,7 @@ class Enforcer:
     async def astart(self, around: Sequence[Enforcer]) -> None:
         if admission := self._ask_to_start(around, is_async=True):
             try:
-                await asyncio.wait([asyncio.wrap_future(admission)], timeout=self.seconds_left())
+                await until_done(admission, self.seconds_left())
             finally:
                 self._stop_waiting(admission)
             self._raise_if_refused(admission)
