@@ -136,6 +136,35 @@ def test_a_store_that_cannot_keep_up_gets_fewer_writes_and_none_lapses(mode, cap
     assert (len(events(caplog, "leases_behind")), events(caplog, "write_late")) == (1, [])
 
 
+def test_writes_that_end_together_are_saved_a_few_at_a_time(mode):
+    """A renewal would otherwise queue at the store behind every one of them."""
+    paid, saving, crowds, may_end = [], set(), [], threading.Event()
+
+    class CountsSaves(OwnLedger):
+        def replace(self, row, token, updated_at=None):
+            saving.add(row.id)
+            crowds.append(len(saving))
+            replaced = super().replace(row, token, updated_at)
+            saving.remove(row.id)
+            return replaced
+
+    def pay(order_id):
+        paid.append(order_id)
+        if len(paid) == 30:
+            may_end.set()
+        may_end.wait(60)
+        return order_id
+
+    async def apay(order_id):
+        return await asyncio.wrap_future(threads.submit(pay, order_id))
+
+    with CountsSaves(connections=1) as ledger, ThreadPoolExecutor(30) as threads:
+        assert outcomes(mode, guard(ledger, lease=600)(apay if mode.is_async else pay), 30) == [*range(30)]
+        assert ledger.unfinished() == []
+    assert len(crowds) == 30
+    assert max(crowds) <= 8
+
+
 def test_while_renewals_are_late_repeats_are_answered_and_new_writes_wait(mode, caplog):
     with OwnLedger(latency=0) as ledger, ThreadPoolExecutor(2) as threads:
         shop, may_end = Shop(ledger, mode), threading.Event()

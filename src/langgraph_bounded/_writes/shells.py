@@ -36,11 +36,11 @@ def sync_shell(guard: Guard, function: Callable[..., Any]) -> Callable[..., Any]
                 _refuse_unfinished(guard, result, inspect.isawaitable(result))
             except BaseException as error:
                 call.raised(error)
-                call.save()
+                call.threads.save_in_turn(call.save)
                 _refuse_interrupt(guard, error)
                 raise
             call.returned(result)
-            call.save()
+            call.threads.save_in_turn(call.save)
             return result
         finally:
             call.stop_renewing()

@@ -24,6 +24,8 @@ REQUEST_SECONDS = 10
 _SILENT_SECONDS = REQUEST_SECONDS + 2
 # A request that fails after this long has timed out, as opposed to being refused.
 TIMED_OUT_SECONDS = 3
+# If no save has ended for this long, those that wait for a turn go ahead without one.
+_STALLED_SECONDS = 1
 
 
 class Permits:
@@ -56,6 +58,8 @@ class Threads:
         self._workers = ThreadPoolExecutor(size, thread_name_prefix="bounded-ledger")
         self._savers = ThreadPoolExecutor(size, thread_name_prefix="bounded-saves")
         self._turns = Permits(size)
+        self._turns_to_save = Permits(size)
+        self._save_ended_at = 0.0
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
         try:
@@ -96,6 +100,21 @@ class Threads:
             return claim()
         finally:
             self._turns.release()
+
+    def save_in_turn(self, save: Callable[[], None]) -> None:
+        """Let only `size` sync saves be under way, so that writes which end together leave room for renewals.
+
+        In an outage each save still runs, and does not wait for those ahead of it to time out.
+        """
+        while not self._turns_to_save.acquire(_STALLED_SECONDS):
+            if time.monotonic() - self._save_ended_at >= _STALLED_SECONDS:
+                save()
+                return
+        try:
+            save()
+        finally:
+            self._save_ended_at = time.monotonic()
+            self._turns_to_save.release()
 
     def note_answer(self) -> None:
         self._answered_at = time.monotonic()
