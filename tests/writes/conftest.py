@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from langgraph_bounded import open_ledger
@@ -6,6 +8,14 @@ from langgraph_bounded._shared import clock as _clock
 from ..support.servers import pgbouncer, postgres_server, redis_server  # noqa: F401
 from .support import DURABLE_STORES, Shop
 from .worker import Bank, processes
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_garbage_collections():
+    """Collecting what thousands of earlier tests left behind stops every thread for long enough to lapse a lease."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture
