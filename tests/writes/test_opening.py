@@ -1,6 +1,5 @@
 """URLs as people write them, and stores that are not what they should be."""
 
-import logging
 import re
 import sqlite3
 import subprocess
@@ -173,26 +172,11 @@ def test_opening_an_existing_ledger_creates_nothing(url, tmp_path):
     refusal("memory://", LedgerError, "only inside the process", open_existing_ledger)
 
 
-@pytest.mark.parametrize(
-    ("settings", "warned"),
-    [
-        ({}, []),
-        ({"appendonly": "no"}, ["appendonly"]),
-        ({"maxmemory_policy": "volatile-lru", "maxmemory": "50mb"}, ["maxmemory-policy"]),
-    ],
-)
-def test_a_redis_that_can_lose_records_is_warned_of(settings, warned, caplog):
-    with server_or_skip(RedisServer, **settings) as server:
-        open_ledger(server.url).close()
-    warnings = events(caplog, "ledger_unsafe")
-    assert [(w.levelno, w.bounded_setting) for w in warnings] == [(logging.WARNING, name) for name in warned]
-
-
 def test_a_redis_that_forbids_info_or_is_full(caplog):
     with server_or_skip(RedisServer) as server, redis.Redis.from_url(server.url) as admin:
         admin.execute_command("ACL SETUSER app on nopass ~bounded:* +@all -info")
         with open_ledger(server.url.replace("//", "//app:any@")) as ledger:
-            assert "did not say" in caplog.text
+            assert [w.bounded_setting for w in events(caplog, "ledger_unsafe")] == ["appendonly", "maxmemory-policy"]
             paid = []
             refund = guard(ledger)(lambda order_id: paid.append(order_id))
             refund("A1")

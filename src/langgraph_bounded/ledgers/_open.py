@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .._errors import LedgerError
+from .._shared import checks
 from ._ledger import Ledger
 
 
-def open_ledger(url: str) -> Ledger:
+def open_ledger(url: str, *, accept_loss: bool = False) -> Ledger:
     """Open the ledger at `url`, and create its tables if they are not there yet.
 
     Open it once, when the program starts. It can be shared by threads, event loops and forked processes.
@@ -17,29 +18,32 @@ def open_ledger(url: str) -> Ledger:
     Args:
         url: `memory://`, `sqlite:///path`, `postgresql://…` (extra `postgres`) or `redis://…`
             (extra `redis`).
+        accept_loss: Let guarded writes use a Redis that is known to forget: one without `appendonly`, or one that
+            evicts. A write whose record is lost can run again. By default such a write raises `LedgerError`
+            before it runs. Quotas do not need this, and other stores ignore it.
 
     Returns:
         The ledger. Close it with `close()`, or use it in a `with` block.
 
     Raises:
         ValueError: The URL is not one of these.
-        LedgerError: The extra is missing, the store cannot be reached, or it holds something other than a
-            ledger that this version can read.
+        LedgerError: The extra is missing, the store cannot be reached, it holds something other than a
+            ledger that this version can read, or this Postgres role would begin a second ledger by accident.
 
     Example:
         ```python
         ledger = open_ledger(os.getenv("LEDGER_URL", "sqlite:///writes.db"))
         ```
     """
-    return _open(url, create=True)
+    return _open(url, create=True, accept_loss=checks.flag("accept_loss", accept_loss))
 
 
 def open_existing_ledger(url: str) -> Ledger:
     """As `open_ledger`, but it creates nothing: where there is no ledger, it raises `LedgerError`."""
-    return _open(url, create=False)
+    return _open(url, create=False, accept_loss=True)
 
 
-def _open(url: str, *, create: bool) -> Ledger:
+def _open(url: str, *, create: bool, accept_loss: bool) -> Ledger:
     from ._urls import FORMS, server_url, split_scheme, sqlite_path
 
     scheme, rest = split_scheme(url)
@@ -62,7 +66,7 @@ def _open(url: str, *, create: bool) -> Ledger:
         with _needing("redis"):
             from ._redis import RedisLedger
 
-        return RedisLedger(server_url(scheme, rest), create=create)
+        return RedisLedger(server_url(scheme, rest), create=create, accept_loss=accept_loss)
     raise ValueError(f"There is no ledger for the scheme {scheme}://. Use {FORMS}.")
 
 

@@ -33,6 +33,17 @@ _DEFAULTS = {
     "max_connections": 50,
 }
 
+# Managed hosts forbid CONFIG, but seldom INFO. Before Redis 7, INFO takes one section at a time.
+_ASK_SETTINGS = (("INFO", "persistence"), ("INFO", "memory"))
+_FIELDS = {
+    "appendonly": (b"aof_enabled:", b"aof_enabled:1"),
+    "maxmemory-policy": (b"maxmemory_policy:", b"maxmemory_policy:noeviction"),
+}
+_RISKS = {
+    "appendonly": "Without persistence, a restart loses records: set appendonly yes and appendfsync always.",
+    "maxmemory-policy": "With eviction, a full server drops records: set maxmemory-policy noeviction.",
+}
+
 # A value is "<created_at> <updated_at> <token> <done> <length of body> <body><result>". The first four have
 # fixed widths: 17, 17, 32 and 1. KEYS are the write's key and the unfinished set.
 _NOW = """
@@ -95,8 +106,8 @@ class RedisLedger(Ledger):
     _requests_at_once = 32
     _leases_per_request = 500
 
-    def __init__(self, url: ServerUrl, *, create: bool) -> None:
-        self._url, self._address = url, url.full
+    def __init__(self, url: ServerUrl, *, create: bool, accept_loss: bool) -> None:
+        self._url, self._address, self._accept_loss = url, url.full, accept_loss
         if not (url.path.strip("/") or "0").isdecimal():
             raise ValueError(f"A Redis URL ends with the database's number, such as /0, but not {url.shown}.")
         try:
@@ -119,7 +130,18 @@ class RedisLedger(Ledger):
         return f"<Ledger {self._url.shown}>"
 
     def insert(self, row: Row) -> Row:
-        now, _, found = self._run(_INSERT, row.id, *_content(row)).partition(b" ")
+        # A row that is not done is a guarded write's claim. The others are quotas' counts, and outcomes.
+        is_checked = not (row.done or self._accept_loss)
+        insert = ("EVAL", _INSERT.text, 2, _WRITE_PREFIX + row.id, _UNFINISHED_KEY, *_content(row))
+        # Settings change with a restart, a failover or CONFIG SET, so each claim asks, in its own round trip.
+        *info, reply = self._send_all(*(_ASK_SETTINGS if is_checked else ()), insert)
+        if unsafe := [_RISKS[name] for name, is_safe in _settings_in(info).items() if not is_safe]:
+            self.delete(row.id, row.token)
+            raise LedgerError(
+                f"The write did not run, because {self._url.shown} can forget it, and it could then run twice. "
+                f"{' '.join(unsafe)} To take that risk, use open_ledger(url, accept_loss=True)."
+            )
+        now, _, found = reply.partition(b" ")
         return _row(row.id, found, now) if found else Row(*row[:5], float(now), float(now), float(now))
 
     def replace(self, row: Row, token: str, updated_at: float | None = None) -> bool:
@@ -156,6 +178,9 @@ class RedisLedger(Ledger):
             return self._send(b"EVAL", script.text, *arguments)
 
     def _send(self, *command: Any) -> Any:
+        return self._send_all(command)[0]
+
+    def _send_all(self, *commands: tuple[Any, ...]) -> list[Any]:
         permits, idle = self._pool.get()
         if not permits.acquire(self._seconds_for_a_connection):
             raise TimeoutError(f"all {self._most_connections} connections are waiting for the server")
@@ -165,11 +190,11 @@ class RedisLedger(Ledger):
             connection = self._connection_class(**self._settings)
         try:
             try:
-                return _exchange(connection, command)
+                return _exchange(connection, commands)
             except (redis.ConnectionError, redis.ReadOnlyError):
                 # The server has restarted or failed over. Each change is conditional, so it is safe to send twice.
                 connection.disconnect()
-                return _exchange(connection, command)
+                return _exchange(connection, commands)
         except BaseException:
             connection.disconnect()  # Otherwise a reply that was not read would answer the next command.
             raise
@@ -194,7 +219,8 @@ class RedisLedger(Ledger):
             self._send("SET", _FORMAT_KEY, FORMAT, "NX")
             version = self._send("GET", _FORMAT_KEY)
         check_format(int(version), repr(self))
-        self._warn_of_unsafe_settings()
+        if not self._accept_loss:
+            self._warn_of_hidden_settings()
 
     def _check_commands(self, *, writing: bool) -> None:
         """Load the scripts, and refuse a user who may not run them, so that this does not first show in a write."""
@@ -220,33 +246,29 @@ class RedisLedger(Ledger):
             "Allow that, on the keys bounded:*, with ACL SETUSER."
         )
 
-    def _warn_of_unsafe_settings(self) -> None:
+    def _warn_of_hidden_settings(self) -> None:
+        told = _settings_in(self._send_all(*_ASK_SETTINGS, ("GET", _FORMAT_KEY))[:-1])
+        for name in sorted(_RISKS.keys() - told):
+            message = f"Redis does not say whether it can forget a write, so check it yourself. {_RISKS[name]}"
+            log_event(logging.WARNING, "ledger_unsafe", message, ledger=self._url.shown, setting=name)
+
+
+def _settings_in(info: list[Any]) -> dict[str, bool]:
+    """Whether each setting is safe, of those that the replies to `_ASK_SETTINGS` tell."""
+    text = b"".join(reply for reply in info if isinstance(reply, bytes))
+    return {name: safe in text for name, (field, safe) in _FIELDS.items() if field in text}
+
+
+def _exchange(connection: redis.Connection, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
+    """The replies, in one round trip. Only the last command must succeed: any other may give `None`."""
+    connection.send_packed_command(connection.pack_commands(commands))
+    replies = []
+    for _ in commands[:-1]:
         try:
-            info = self._send("INFO").decode(errors="replace").split()
-        except redis.ResponseError:  # Some hosts forbid it.
-            info = []
-        for setting, (safe, risk) in _SETTINGS.items():
-            if safe not in info:
-                message = risk if info else f"Redis did not say how it is set up. Check {setting}. {risk}"
-                log_event(logging.WARNING, "ledger_unsafe", message, ledger=self._url.shown, setting=setting)
-
-
-_SETTINGS = {
-    "appendonly": (
-        "aof_enabled:1",
-        "Without persistence, Redis loses records at a restart, and those writes can run again. "
-        "Set appendonly yes and appendfsync always",
-    ),
-    "maxmemory-policy": (
-        "maxmemory_policy:noeviction",
-        "With eviction, Redis can drop records, and those writes can run again. Set maxmemory-policy noeviction",
-    ),
-}
-
-
-def _exchange(connection: redis.Connection, command: tuple[Any, ...]) -> Any:
-    connection.send_command(*command)
-    return connection.read_response()
+            replies.append(connection.read_response())
+        except redis.ResponseError:
+            replies.append(None)
+    return [*replies, connection.read_response()]
 
 
 def _content(row: Row) -> tuple[bytes, bytes]:
