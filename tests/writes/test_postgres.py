@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from uuid import uuid4
 
@@ -108,24 +109,68 @@ def test_the_databases_encoding_does_not_matter(postgres_server, pgbouncer, enco
         check_ledger(ledger)
 
 
-def test_a_schema_for_each_role_is_warned_of_and_the_named_fix_works(new_url, caplog):
-    url, roles = new_url("postgres"), [f"role_{uuid4().hex}" for _ in range(2)]
+def roles_with_schemas(url, count):
+    """The names of new roles, and a URL for each."""
+    roles = [f"Role {uuid4().hex}" for _ in range(count)]
     for role in roles:
-        run(url, f"CREATE ROLE {role} LOGIN SUPERUSER; CREATE SCHEMA AUTHORIZATION {role}")
-    urls = [url.replace("postgres@", f"{role}@") for role in roles]
-    for each in (*urls, url):  # The last has no schema of its own, and gets a third ledger.
-        open_ledger(each).close()
-    warnings = events(caplog, "ledger_unsafe")
-    assert [warning.bounded_setting for warning in warnings] == ["search_path"] * 3
-    assert "?options=-csearch_path%3D" in warnings[0].getMessage()
+        run(url, f'CREATE ROLE "{role}" LOGIN SUPERUSER; CREATE SCHEMA AUTHORIZATION "{role}"')
+    return roles, [url.replace("postgres@", f"{role}@") for role in roles]
 
-    caplog.clear()
-    paid = []
-    for each in urls:
-        with open_ledger(f"{each}?options=-csearch_path%3D{roles[0]}") as ledger:
-            guard(ledger)(lambda order_id: paid.append(order_id))("A1")
-    open_ledger(new_url("postgres")).close()
-    assert (paid, events(caplog, "ledger_unsafe")) == (["A1"], [])
+
+def in_schema(url, schema):
+    return url + '?options=-csearch_path="' + schema.replace(" ", "\\ ") + '"'
+
+
+def schemas_with_a_ledger(url):
+    return {name for (name,) in run(url, "SELECT schemaname FROM pg_tables WHERE tablename LIKE 'bounded%'")}
+
+
+def test_a_second_role_begins_no_second_ledger_and_the_named_fix_works(new_url, mode, caplog):
+    (first, second), urls = roles_with_schemas(url := new_url("postgres"), 2)
+    with open_ledger(urls[0]) as ledger:
+        assert Shop(ledger, mode).refund()("A1") == "receipt 1"
+    # The role that has no schema of its own would fall through to `public`.
+    for other, schema in ((urls[1], second), (url, "public")):
+        with pytest.raises(LedgerError, match=rf"'{schema}'.*'{first}'.*\?options=-csearch_path%3D"):
+            open_ledger(other)
+    assert schemas_with_a_ledger(url) == {first}
+    for each in (urls[0], in_schema(urls[1], first)):
+        with open_ledger(each) as ledger:
+            shop = Shop(ledger, mode)
+            assert (shop.refund()("A1"), shop.paid) == ("receipt 1", [])
+    assert events(caplog, "ledger_unsafe") == []
+
+
+def test_a_second_ledger_can_be_asked_for_and_one_that_exists_opens(new_url, caplog):
+    roles, urls = roles_with_schemas(url := new_url("postgres"), 2)
+    run(url, "CREATE SCHEMA app")
+    open_ledger(in_schema(url, "app")).close()
+    with pytest.raises(LedgerError, match=f"'{roles[0]}'.*'app'"):
+        open_ledger(urls[0])
+    open_ledger(url).close()
+    open_ledger(urls[0]).close()  # Its search path now leads to the ledger in `public`.
+    assert (schemas_with_a_ledger(url), events(caplog, "ledger_unsafe")) == ({"app", "public"}, [])
+    open_ledger(in_schema(url, roles[1])).close()
+    open_ledger(urls[1]).close()
+    assert [warning.bounded_setting for warning in events(caplog, "ledger_unsafe")] == ["search_path"]
+
+
+def test_of_roles_that_start_together_one_begins_a_ledger(new_url):
+    _, urls = roles_with_schemas(url := new_url("postgres"), 6)
+    with ThreadPoolExecutor(6) as threads:
+        openings = [threads.submit(lambda each: open_ledger(each).close(), each) for each in urls]
+    assert sum("second ledger" in str(opening.exception()) for opening in openings) == 5
+    assert len(schemas_with_a_ledger(url)) == 1
+
+
+@pytest.mark.parametrize("store", ["postgres", "pgbouncer"])
+def test_no_default_makes_a_commit_less_durable(postgres_server, pgbouncer, store):
+    for given, used in {"local": "on", "remote_write": "on", "remote_apply": "remote_apply"}.items():
+        set_default(url := postgres_server.new_database(), f"synchronous_commit = {given}")
+        with open_ledger(url if store == "postgres" else pgbouncer.in_front_of(url)) as ledger:
+            run(url, RECORD_SETTINGS)
+            guard(ledger)(lambda order_id: "paid")("A1")
+        assert run(url, "SELECT synchronous_commit FROM seen") == [(used,)] * 2
 
 
 def test_an_insert_that_commits_inside_its_guard_agrees_with_the_ledger(new_url, mode):

@@ -6,6 +6,8 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+import psycopg
+
 from .._errors import LedgerError
 from .._shared.log import log_event
 from ._ledger import SWEEP_ROWS, Ledger, SweepTimer
@@ -14,10 +16,8 @@ from ._process import PerProcess
 from ._record import FORMAT, Row, check_format
 from ._urls import ServerUrl
 
-_CREATION_LOCK = int.from_bytes(b"bounded")
+_BEGIN_CREATING = f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({int.from_bytes(b'bounded')})"
 _SCHEMA = f"""
-    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-    SELECT pg_advisory_xact_lock({_CREATION_LOCK});
     CREATE TABLE IF NOT EXISTS bounded_format (version integer NOT NULL);
     INSERT INTO bounded_format SELECT {FORMAT} WHERE NOT EXISTS (SELECT FROM bounded_format);
     CREATE TABLE IF NOT EXISTS bounded_writes (
@@ -33,14 +33,23 @@ _SCHEMA = f"""
     CREATE INDEX IF NOT EXISTS bounded_writes_unfinished ON bounded_writes (created_at) WHERE NOT done;
     CREATE INDEX IF NOT EXISTS bounded_writes_expiry ON bounded_writes (expires_at)
         WHERE expires_at IS NOT NULL"""
-# A ledger in a schema that is named after a role is found by that role alone, if the search path has "$user".
-_DEPENDS_ON_ROLE = """
-    SELECT true FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace JOIN pg_roles ON rolname = nspname
-    WHERE relname = 'bounded_format' AND current_setting('search_path') ~* '[$]user' """
-_ONE_LEDGER_PER_ROLE = (
-    'A ledger is in the schema of one role, and "$user" in the search_path gives other roles another, so a write '
-    "can run once for each. Give every role the same search_path: add ?options=-csearch_path%3DSCHEMA to the URL, "
-    "or run ALTER ROLE ... SET search_path = SCHEMA"
+# The schema whose ledger this role finds, if any, and the one in which it would begin a ledger.
+_OWN_SCHEMA = """
+    SELECT (
+        SELECT nspname::text FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+        WHERE relname = 'bounded_format' AND nspname = ANY (current_schemas(false))
+        ORDER BY array_position(current_schemas(false), nspname) LIMIT 1
+    ), current_schema()::text"""
+# The ledgers from which "$user" parts this role: it has led this role to its own schema, or other roles to theirs.
+_OTHER_SCHEMAS = """
+    SELECT nspname::text FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+    WHERE relname = 'bounded_format' AND nspname::text <> $1 AND (
+        $1 = current_user::text AND current_setting('search_path') ~* '[$]user'
+        OR nspname IN (SELECT rolname FROM pg_roles) AND current_setting('search_path') ~* '^[ "]*[$]user'
+    ) ORDER BY 1"""
+_SHARE_A_SCHEMA = (
+    "A write could run once in each. Name the schema that is meant: add ?options=-csearch_path%3DSCHEMA to the URL, "
+    "or run ALTER ROLE ... SET search_path = SCHEMA. The role needs USAGE on it"
 )
 
 _NOW = "date_part('epoch', now())"
@@ -131,15 +140,36 @@ class PostgresLedger(Ledger):
         with Connection.connect(**settings) as connection:
             connection.configure()
             # Looking first lets a role without CREATE use a ledger that is there.
-            if connection.run("SELECT true WHERE to_regclass('bounded_format') IS NULL"):
-                if not create:
-                    raise LedgerError(f"There is no ledger in {self._url.shown}. Check the database's name.")
-                connection.execute(_SCHEMA)
+            [(schema, _)] = connection.run(_OWN_SCHEMA)
+            if schema is None and not create:
+                raise LedgerError(f"There is no ledger in {self._url.shown}. Check the database and the search_path.")
+            if schema is None:
+                self._create(connection)
+            elif clash := _clash(psycopg.RawCursor(connection), schema):
+                log_event(logging.WARNING, "ledger_unsafe", clash, ledger=self._url.shown, setting="search_path")
             [(version,)] = connection.run("SELECT max(version) FROM bounded_format")
             check_format(version, repr(self))
-            if connection.run(_DEPENDS_ON_ROLE):
-                shown = self._url.shown
-                log_event(logging.WARNING, "ledger_unsafe", _ONE_LEDGER_PER_ROLE, ledger=shown, setting="search_path")
+
+    def _create(self, connection: Connection) -> None:
+        """It looks again under a lock, so that of two roles that start together only one begins a ledger."""
+        cursor = psycopg.RawCursor(connection)
+        cursor.execute(_BEGIN_CREATING)
+        [(found, schema)] = cursor.execute(_OWN_SCHEMA)
+        if found is None:
+            if clash := _clash(cursor, schema):
+                raise LedgerError(f"A second ledger was not begun in {self._url.shown}. {clash}.")
+            cursor.execute(_SCHEMA)
+        cursor.execute("COMMIT")
+
+
+def _clash(cursor: psycopg.RawCursor[Any], schema: str) -> str | None:
+    """What is wrong with a ledger in `schema`, if other roles of the database would use another."""
+    if others := ", ".join(repr(name) for (name,) in cursor.execute(_OTHER_SCHEMAS, [schema])):
+        return (
+            f'With "$user" in its search_path, this role gets the schema {schema!r}, '
+            f"but there is a ledger in {others}. {_SHARE_A_SCHEMA}"
+        )
+    return None
 
 
 def _number(value: float | None) -> float:

@@ -34,9 +34,10 @@ _DEFAULTS = {
 _REQUIRED = {"autocommit": True, "client_encoding": "UTF8"}
 
 # Whatever the database's defaults are, a claim must be durable and a race must not be an error.
+# Only `remote_apply` waits for more than `on` does.
 _SETTINGS = f"""
-    SELECT CASE WHEN current_setting('synchronous_commit') = 'off'
-            THEN set_config('synchronous_commit', 'on', {{local}}) END,
+    SELECT set_config('synchronous_commit',
+        CASE current_setting('synchronous_commit') WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, {{local}}),
         CASE WHEN current_setting('statement_timeout') = '0'
             THEN set_config('statement_timeout', '{REQUEST_SECONDS}s', {{local}}) END"""
 _SET_UP_SESSION = (
