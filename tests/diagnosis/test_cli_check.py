@@ -1,6 +1,7 @@
 """`langgraph-bounded check`."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -129,15 +130,47 @@ def test_a_project_elsewhere_with_packages_and_an_environment(cli, arguments):
     assert "web is not checked" in ran.err
 
 
-def test_the_environment(cli, monkeypatch):
-    write("keyed.py", "import os\nos.environ['MY_KEY']\nfrom my_agent import graph")
+KEYED = "import os\nprint(os.environ['MY_KEY'])\nfrom my_agent import sound as graph"
+
+
+def test_the_environment(cli):
+    write("keyed.py", KEYED)
     write("langgraph.json", {"graphs": {"a": "./keyed.py:graph"}, "env": ".env"})
-    assert "keyed.py, line 2) (.env, which langgraph.json names, does not exist.)" in cli("check").refusal()
-    write(".env", "MY_KEY=1")
-    monkeypatch.setitem(sys.modules, "dotenv", None)
-    assert "pip install python-dotenv" in cli("check").refusal()
+    for graphs in ((), ("keyed.py:graph",)):
+        assert "line 2) (.env, which langgraph.json names, does not exist.)" in cli("check", *graphs).refusal()
+    Path(".env").write_text("MY_KEY=1", "utf-16")
+    assert ".env (UnicodeDecodeError). It must be NAME=value in UTF-8" in cli("check").refusal()
     write("langgraph.json", {"graphs": {"a": "./keyed.py:graph"}, "env": {"MY_KEY": "1"}})
-    assert loops(cli("check", "--json")) == ["a"]
+    assert cli("check") == (0, "a: ok\n", "1\nLoading\n")
+
+
+@pytest.mark.parametrize(
+    ("files", "arguments"),
+    [
+        ({".env": "MY_KEY=right"}, ["app/keyed.py:graph"]),
+        ({".env": "\ufeffMY_KEY = 'right'\r\n"}, ["app.keyed:graph"]),
+        ({".env": "MY_KEY=wrong", "app/.env": "MY_KEY=right"}, ["app\\keyed.py:graph"]),
+        ({".env": "MY_KEY=right", "app/.env/pyvenv.cfg": ""}, ["app/keyed.py:graph"]),
+        ({".env": "MY_KEY=right", "langgraph.json": {"graphs": {"a": "app.keyed:graph"}}}, []),
+        ({".env": "MY_KEY=wrong", "keys": "MY_KEY=right", "langgraph.json": {"env": "keys"}}, ["app.keyed:graph"]),
+        ({"app/keys": "MY_KEY=right", "app/langgraph.json": {"env": "./keys"}}, ["app/keyed.py:graph"]),
+        ({"ci/keys": "MY_KEY=right", "ci/a.json": {"env": "keys"}}, ["-c", "ci/a.json", "app/keyed.py:graph"]),
+    ],
+)
+def test_a_graph_gets_the_environment_of_its_project_however_it_is_named(cli, files, arguments):
+    for path, text in {"app/__init__.py": "", "app/keyed.py": KEYED, **files}.items():
+        write(path, text)
+    ran = cli("check", *arguments)
+    assert (ran.code, ran.err) == (0, "right\nLoading\n")
+
+
+def test_only_a_file_that_the_config_names_overrides_the_environment(cli):
+    write("keyed.py", KEYED)
+    write(".env", "MY_KEY=file")
+    os.environ["MY_KEY"] = "shell"
+    assert cli("check", "keyed.py:graph").err.startswith("shell")
+    write("langgraph.json", {"env": ".env"})
+    assert cli("check", "keyed.py:graph").err.startswith("file")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

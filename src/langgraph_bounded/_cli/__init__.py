@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from .._errors import LedgerError
 from . import check, ledger
-from .output import BAD_INPUT, BadInput, warn
+from .output import BAD_INPUT, BadInput, warn, write
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,9 +27,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     check.add_arguments(commands.add_parser("check", help=check.__doc__, description=check.__doc__))
     ledger.add_arguments(commands.add_parser("ledger", help=ledger.__doc__, description=ledger.__doc__))
     try:
-        arguments = parser.parse_args(sys.argv[1:] if argv is None else argv)
+        arguments = parser.parse_args(argv)
         code: int = arguments.run(arguments)
     except (BadInput, LedgerError) as error:
         warn(f"error: {error}")
         return BAD_INPUT
+    finally:
+        write(sys.stdout)  # argparse does not flush its help.
+        write(sys.stderr)
     return code

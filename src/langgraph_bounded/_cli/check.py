@@ -7,17 +7,15 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Mapping
-from contextlib import redirect_stdout
+from contextlib import chdir, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 
 from .._diagnose import Problem, check_graph
 from .._diagnose.problem import accepted
-from .loading import Loader
+from .loading import Loader, split_source
 from .output import FOUND_PROBLEMS, BadInput, counted, say, say_json
-from .project import Project
-
-_CONFIG = Path("langgraph.json")
+from .project import CONFIG, Project, prepare_around
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="GRAPH",
         help="module:graph, file.py:graph, or a name in langgraph.json (default: every graph in it)",
     )
-    parser.add_argument("-c", "--config", type=Path, metavar="FILE", help=f"default: {_CONFIG}")
+    parser.add_argument("-c", "--config", type=Path, metavar="FILE", help=f"default: {CONFIG}")
     parser.add_argument(
         "--ignore",
         action="append",
@@ -60,14 +58,19 @@ def _graphs(wanted: list[str], config: Path | None) -> dict[str, object]:
     if len(wanted) == 1 and wanted[0].endswith(".json") and not config:
         wanted, config = [], Path(wanted[0])
     names = [name for name in wanted if ":" not in name and not name.endswith(".py")]
-    loader = Loader()
     graphs: dict[str, object] = {}
-    if config or not wanted or (names and _CONFIG.exists()):
-        project = Project(config or _CONFIG)
-        with project.entered():
-            for name, source in project.sources(names if wanted else None).items():
-                graphs[name] = loader.graph(source, hint=project.hint)
-    return graphs | {source: loader.graph(source) for source in wanted if source not in graphs}
+    loader = Loader()
+    if not wanted or (names and (config or CONFIG.exists())):
+        project = Project(config or CONFIG)
+        sources = project.sources(names)
+        hint = project.prepare()
+        with chdir(project.folder):
+            graphs = {name: loader.graph(source, hint) for name, source in sources.items()}
+    for source in wanted:
+        if source not in graphs:
+            hint = Project(config).prepare() if config else prepare_around(split_source(source)[0])
+            graphs[source] = loader.graph(source, hint)
+    return graphs
 
 
 def _say_problems(found: Mapping[str, list[Problem]]) -> None:

@@ -28,20 +28,27 @@ def _is_graph(value: object) -> bool:
     return _is_graph(value.bound) if isinstance(value, RunnableBindingBase) else isinstance(value, StateGraph | Pregel)
 
 
+def split_source(source: str) -> tuple[str, str]:
+    """The module or file, and the name in it, which is empty if it was left out."""
+    if "://" in source:
+        raise BadInput("check takes module:graph or file.py:graph, not a URL.")
+    place, colon, name = (part.strip() for part in source.rpartition(":"))
+    if not colon or name.endswith(".py"):  # The only colon may be a drive's.
+        place, name = source.strip(), ""
+    if not place:
+        raise BadInput(f"{source!r} names no module or file. Write module:graph or file.py:graph.")
+    return place.replace("\\", "/"), name
+
+
 class Loader:
     """Loads graphs. It runs each file once, however many graphs it has."""
 
     def __init__(self) -> None:
         self._files: dict[Path, ModuleType] = {}
 
-    def graph(self, source: str, hint: str = "") -> object:
-        if "://" in source:
-            raise BadInput("check takes module:graph or file.py:graph, not a URL.")
-        place, colon, name = (part.strip() for part in source.strip().rpartition(":"))
-        if not colon or name.endswith(".py"):  # The only colon may be a drive's.
-            place, name = source.strip(), ""
-        if not place:
-            raise BadInput(f"{source!r} names no module or file. Write module:graph or file.py:graph.")
+    def graph(self, source: str, hint: str) -> object:
+        """`hint` is added to the message if the user's code fails."""
+        place, name = split_source(source)
         with _users_code(f"Cannot import {place}", hint):
             module = self._module(place)
             value = getattr(module, name, None)
@@ -59,9 +66,9 @@ class Loader:
     def _module(self, place: str) -> ModuleType:
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
-        if not (place.endswith(".py") or "/" in place or "\\" in place):
+        if not (place.endswith(".py") or "/" in place):
             return importlib.import_module(place)
-        path = Path(place.replace("\\", "/")).expanduser().resolve()
+        path = Path(place).expanduser().resolve()
         if not path.is_file():
             raise BadInput(f"There is no file {place} in {os.getcwd()}.")
         if path not in self._files:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 from .._shared.log import printable
 
@@ -19,19 +21,28 @@ class BadInput(Exception):
     """Ends the command with this one message."""
 
 
+def write(stream: TextIO, text: str = "") -> None:
+    """Write and flush. Once the reader has gone, as `head` does, the rest is dropped and the exit code still holds."""
+    try:
+        stream.write(text)
+        stream.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def say(line: str = "") -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
+    write(sys.stdout, printable(line).encode(encoding, "backslashreplace").decode(encoding) + "\n")
 
 
 def warn(line: str) -> None:
     """Print to stderr with passwords masked. The line may quote an argument or an error, and CI keeps its logs."""
     line = _PASSWORD.sub(r"\1\2***", line)
-    print(f"langgraph-bounded: {printable(line)}", file=sys.stderr)
+    write(sys.stderr, f"langgraph-bounded: {printable(line)}\n")
 
 
 def say_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+    write(sys.stdout, json.dumps(value, indent=2) + "\n")
 
 
 def say_table(rows: Sequence[Sequence[str]]) -> None:
