@@ -14,24 +14,22 @@ from .unfinished import FINISH_KEYS, INCOMPLETE_JSON, is_incomplete_json
 
 
 class StreamedCalls:
-    """The arguments of one reply's tool calls, as they arrive."""
+    """The arguments of one reply's tool calls, as they arrive, and whether the provider has said why it stopped."""
 
-    __slots__ = ("_arguments", "_has_finished", "_latest_by_index")
+    __slots__ = ("_arguments", "_latest_by_index", "has_finished")
 
     def __init__(self) -> None:
         self._arguments: list[list[str]] = []
         self._latest_by_index: dict[Any, tuple[str | None, list[str]]] = {}
-        self._has_finished = False
+        self.has_finished = False
 
     def add(self, chunk: Any) -> None:
         """Take in a `ChatGenerationChunk`. The last one is marked, so that any sum of the chunks has the mark."""
         message = chunk.message
         for part in getattr(message, "tool_call_chunks", ()):
             self._pieces_of(part).append(part.get("args") or "")
-        if not self._arguments:
-            return
         said = {**(chunk.generation_info or {}), **message.response_metadata}
-        self._has_finished = self._has_finished or any(map(said.get, FINISH_KEYS))
+        self.has_finished = self.has_finished or any(map(said.get, FINISH_KEYS))
         if getattr(message, "chunk_position", None) == "last" and self._broke_off():
             message.response_metadata[INCOMPLETE_JSON] = True
 
@@ -54,7 +52,7 @@ class StreamedCalls:
     def _broke_off(self) -> bool:
         texts = ["".join(pieces) for pieces in self._arguments]
         # A call without arguments is streamed as no text, but then the provider goes on to say why it stopped.
-        ended_at_the_name = bool(texts) and not texts[-1].strip() and not self._has_finished
+        ended_at_the_name = bool(texts) and not texts[-1].strip() and not self.has_finished
         return ended_at_the_name or any(map(_is_start_of_object, texts))
 
 

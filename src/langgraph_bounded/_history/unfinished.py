@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -32,44 +34,33 @@ class Unfinished(NamedTuple):
         return self.cause.startswith("paused")
 
 
-# Providers' words for each kind of unfinished reply, in lower case. A reply with several is of the first kind here.
-# LiteLLM and OpenRouter use OpenAI's words, or pass on those of the provider behind them.
-_WORDS_BY_KIND = {
-    "refused": ["refusal"],  # OpenAI, Anthropic
-    "filtered": [
-        "content_filter",  # OpenAI
-        *("content_filtered", "guardrail_intervened"),  # Bedrock
-        *("safety", "recitation", "language", "blocklist", "prohibited_content", "spii", "jailbreak"),  # Gemini
-        *("image_safety", "image_recitation", "image_prohibited_content"),  # Gemini
-        *("escalation", "model_armor", "pup_limited_disabled"),  # Gemini
-        "error_toxic",  # Cohere
-    ],
-    "length": [
-        "length",  # OpenAI's chat API, Ollama
-        *("max_output_tokens", "max_messages"),  # OpenAI's Responses API
-        *("max_tokens", "model_context_window_exceeded"),  # Anthropic, Bedrock, Gemini
-        "continuation",  # Gemini
-        "model_length",  # Mistral
-        "error_limit",  # Cohere
-        "context_exceeded",  # LangChain
-    ],
-    "malformed": [
-        "schema_enforcement_failed",  # Anthropic
-        *("malformed_model_output", "malformed_tool_use"),  # Bedrock
-        *("malformed_function_call", "malformed_response", "unexpected_tool_call", "too_many_tool_calls"),  # Gemini
-        *("missing_thought_signature", "no_image"),  # Gemini
-    ],
-    "paused": ["pause_turn", "compaction"],  # Anthropic
-    "cut off": [
-        *("reasoning_deadline_exceeded", "steered", "incomplete", "failed", "cancelled"),  # OpenAI's Responses API
-        "server_timeout",  # Anthropic
-        *("other", "image_other"),  # Gemini
-        *("error", "timeout"),  # OpenRouter, Mistral, Cohere
-        "insufficient_system_resource",  # DeepSeek
-    ],
+# What providers' words for each kind of unfinished reply contain, without case or punctuation. Parts are matched, so
+# that a new word that plainly tells of a failure is one. Any other new word counts as finished, since hosts also coin
+# their own for a healthy end, such as `eos` and `normal`. A reply with several is of the first kind here.
+_PARTS_BY_KIND = {
+    "refused": "refus",
+    "filtered": (
+        "filter|guardrail|moderat|censor|sensitive|toxic"  # OpenAI, Bedrock, Zhipu, Cohere
+        "|safety|recitation|language|blocklist|prohibited|spii|jailbreak|escalation|modelarmor|puplimited"  # Gemini
+    ),
+    "length": (
+        "length|maxtoken|maxoutput|maxmessages|tokenlimit|contextwindow|contextexceeded"
+        "|continuation|errorlimit"  # Gemini, Cohere
+    ),
+    "malformed": (
+        "malformed|schemaenforcement"  # Bedrock, Gemini, Anthropic
+        "|unexpectedtoolcall|toomanytoolcalls|missingthoughtsignature|noimage"  # Gemini
+    ),
+    "paused": "pauseturn|compaction",  # Anthropic
+    "cut off": (
+        "error|fail|abort|cancel|interrupt|incomplete|truncat|timeout|timelimit|deadline|overload|ratelimit"
+        "|other|steered|insufficient|repetition"  # Gemini, OpenAI's Responses API, DeepSeek, vLLM
+    ),
+    "pending": "^queued$|^inprogress$",  # OpenAI's Responses API, in the background
 }
-_KIND_OF = {word: kind for kind, words in _WORDS_BY_KIND.items() for word in words}
-_KINDS = list(_WORDS_BY_KIND)
+_KINDS = list(_PARTS_BY_KIND)
+# Another round would meet the same filter, or start a second job beside the one that is pending.
+_FINAL_KINDS = ("refused", "filtered", "pending")
 
 # Where clients put a provider's word in `response_metadata`.
 FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "native_finish_reason")
@@ -105,7 +96,7 @@ def why_unfinished(reply: AIMessage) -> Unfinished | None:
     if kind == "length":
         return None if _is_only_text(reply) else Unfinished("length", may_retry=True, blocks_calls=True)
     if kind and kind != "paused":
-        return Unfinished(f"{kind}: {word}", may_retry=kind not in ("filtered", "refused"), blocks_calls=True)
+        return Unfinished(f"{kind}: {word}", may_retry=kind not in _FINAL_KINDS, blocks_calls=True)
     if INCOMPLETE_JSON in reply.response_metadata or any(map(is_incomplete_json, _repaired_arguments(reply))):
         return Unfinished("cut off: incomplete JSON", may_retry=True, blocks_calls=True)
     if reply.invalid_tool_calls:
@@ -173,7 +164,7 @@ def _is_only_text(reply: AIMessage) -> bool:
 
 def _provider_verdict(reply: AIMessage) -> tuple[str | None, str | None]:
     """The kind of unfinished reply that the provider reports, and its word for it."""
-    verdicts = [(kind, word) for word in _provider_words(reply) if (kind := _KIND_OF.get(word.lower()))]
+    verdicts = [(kind, word) for word in _provider_words(reply) if (kind := _kind_of(word))]
     # Gemini says why it blocked a prompt in a field of its own, where every word means a filter.
     if blocked := field_of(reply.response_metadata.get("prompt_feedback"), "block_reason"):
         word = str(getattr(blocked, "name", blocked))
@@ -183,12 +174,20 @@ def _provider_verdict(reply: AIMessage) -> tuple[str | None, str | None]:
         return min(verdicts, key=lambda verdict: _KINDS.index(verdict[0]))
     # LangChain's own word covers a provider's word that the table lacks. Its "other" says nothing.
     normalized = said_once(reply.response_metadata.get("normalized_finish_reason") or "")
-    return (None if normalized == "other" else _KIND_OF.get(normalized)), normalized
+    return (None if normalized == "other" else _kind_of(normalized)), normalized
+
+
+@functools.lru_cache(maxsize=256)
+def _kind_of(word: str) -> str | None:
+    letters = re.sub("[^a-z]", "", word.lower())
+    return next((kind for kind, parts in _PARTS_BY_KIND.items() if re.search(parts, letters)), None)
 
 
 def _provider_words(reply: AIMessage) -> Iterator[str]:
     metadata = reply.response_metadata
-    words = [field_of(metadata.get("incomplete_details"), "reason"), *map(metadata.get, FINISH_KEYS)]
+    # Beside a `finish_reason` of "stop", vLLM's `stop_reason` is the caller's own stop sequence.
+    keys = [key for key in FINISH_KEYS if key != "stop_reason" or metadata.get("finish_reason") != "stop"]
+    words = [field_of(metadata.get("incomplete_details"), "reason"), *map(metadata.get, keys)]
     if metadata.get("object") == "response":
         words.append(metadata.get("status"))
     yield from (said_once(word) for word in words if isinstance(word, str))

@@ -1,86 +1,124 @@
-"""Estimates tokens from the length of text: before a call, and for one whose provider reports none."""
+"""Estimates tokens from the characters of text: before a call, during a stream, and where a provider reports none."""
 
 from __future__ import annotations
 
 import json
 import math
+import re
+import string
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from operator import itemgetter, methodcaller
 from typing import Any
 
-from langchain_core.messages import BaseMessage, is_data_content_block
-from langchain_core.messages.utils import count_tokens_approximately
+# The tokens that 100 bytes of UTF-8 come to, by their kind. `benchmarks/estimates.py` holds these against tokenizers.
+_TOKENS_PER_100 = {
+    string.ascii_lowercase.encode(): 25,
+    (string.ascii_uppercase + string.punctuation).encode(): 40,
+    string.digits.encode(): 110,
+    b" \t": 10,
+    b"\n": 50,
+    # Any other character counts by its first byte, which tells its length.
+    bytes(range(0xC0, 0xE0)): 35,  # Greek, Cyrillic, Arabic, and letters with accents
+    bytes(range(0xE0, 0xF0)): 75,  # Chinese, Japanese and Korean
+    bytes(range(0xF0, 0xF8)): 150,  # Emoji
+}
+_WEIGHTS = bytes(sum(weight for kind, weight in _TOKENS_PER_100.items() if byte in kind) for byte in range(256))
+# Of a long text, the start is read whole and the rest by samples. They stay in place as a history grows.
+_READ_WHOLE, _SAMPLE, _SAMPLE_EVERY = 4000, 32, 499
 
-from .._history.blocks import blocks_of
-
-CHARACTERS_PER_TOKEN = 4
 # The settings of a request that the model reads as part of its prompt.
 _PROMPT_SETTINGS = ("tools", "functions", "toolConfig", "response_format", "system")
-_MEDIA_BLOCKS = ("image", "document", "file", "media", "audio", "video", "input_audio", "input_file", "input_image")
 # A block's fields that hold text for the model. Those of files and media, such as `base64` and `url`, are not here.
-_TEXT_FIELDS = ("text", "thinking", "reasoning", "content", "json", "output")
-_FILE_TYPES = ("file", "document", "text-plain")
+_TEXT_FIELDS = ("text", "thinking", "reasoning", "reasoning_content", "summary", "content", "output", "value", "source")
+_MEDIA_TYPE = re.compile("image|audio|video|media|file|document")
+# What frames a message, and what a small image takes. The size of a file says too little about its tokens.
+_PER_MESSAGE, _PER_MEDIA_BLOCK = 4, 85
 _are_plain = {str}.issuperset
 
 
+def tokens_in_text(text: str) -> float:
+    """About how many tokens `text` has."""
+    if len(text) <= _READ_WHOLE:
+        return _weigh(text)
+    sample = "".join([text[start : start + _SAMPLE] for start in range(_READ_WHOLE, len(text), _SAMPLE_EVERY)])
+    return _weigh(text[:_READ_WHOLE]) + _weigh(sample) * (len(text) - _READ_WHOLE) / len(sample)
+
+
+def _weigh(text: str) -> float:
+    return sum(text.encode(errors="replace").translate(_WEIGHTS)) / 100
+
+
 def text_tokens(prompt: Sequence[Any]) -> int:
-    """About how many tokens the text of these messages, or strings, has. Files and media do not count."""
+    """About how many tokens the text of these messages, or strings, has. Media and binary files do not count."""
     if not prompt or isinstance(prompt[0], str):
-        return sum(map(len, prompt)) // CHARACTERS_PER_TOKEN
+        return int(tokens_in_text("".join(prompt)))
     # This reads the whole history before every call, so its loops are left to builtins.
     fields = list(map(vars, prompt))
     contents = list(map(itemgetter("content"), fields))
-    characters = sum(map(len if _are_plain(map(type, contents)) else _length, contents))
     calls = chain.from_iterable(filter(None, map(methodcaller("get", "tool_calls"), fields)))
-    characters += sum(map(len, map(str, map(itemgetter("args"), calls))))
-    return characters // CHARACTERS_PER_TOKEN
+    text = "".join(contents if _are_plain(map(type, contents)) else map(text_in, contents))
+    return int(tokens_in_text(text) + tokens_in_text("".join(map(str, map(itemgetter("args"), calls)))))
 
 
-def _length(content: Any) -> int:
+def text_in(content: Any) -> str:
+    """The text and reasoning in a message's content, in a block, or in its `additional_kwargs`."""
     if isinstance(content, str):
-        return len(content)
+        return content
     if isinstance(content, list):
-        return sum(map(_length, content))
-    if not isinstance(content, dict) or content.get("type") in _FILE_TYPES:
-        return 0
-    parts = [(name, content[name]) for name in _TEXT_FIELDS if name in content]
-    return sum(len(str(part)) if name == "json" else _length(part) for name, part in parts)
+        return "".join(map(text_in, content))
+    if not isinstance(content, dict):
+        return ""
+    if "json" in content:
+        return str(content["json"])
+    if content.get("type") == "text":  # Anthropic has the text of a document under `data`.
+        return text_in(content.get("text") or content.get("data"))
+    return "".join([text_in(content[name]) for name in _TEXT_FIELDS if name in content])
+
+
+def tokens_in(messages: Sequence[Any]) -> int:
+    """Estimate all the tokens of messages, or strings: their text, their frames, and their media."""
+    media = sum(_count_media(getattr(message, "content", None)) for message in messages)
+    return text_tokens(messages) + len(messages) * _PER_MESSAGE + media * _PER_MEDIA_BLOCK
+
+
+def _count_media(content: Any) -> int:
+    blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
+    # A block of Bedrock's has no type, and is named by its one key.
+    return sum(bool(_MEDIA_TYPE.search(str(block.get("type") or list(block)))) for block in blocks)
 
 
 def tokens_in_request(prompt: Sequence[Any], settings: Mapping[str, Any]) -> int:
     """Estimate the input of a call: its messages, and the tools and schemas among its settings."""
     read = [settings[name] for name in _PROMPT_SETTINGS if settings.get(name)]
-    characters = sum(len(json.dumps(value, default=_described, skipkeys=True)) for value in read)
-    return tokens_in(prompt) + math.ceil(characters / CHARACTERS_PER_TOKEN)
-
-
-def characters_in(chunk: Any) -> int:
-    """The text, reasoning and tool arguments of a streamed message chunk."""
-    thoughts = [block.get("thinking") or block.get("reasoning") for block in blocks_of(chunk)]
-    arguments = [part.get("args") for part in getattr(chunk, "tool_call_chunks", ())]
-    parts = (chunk.text, chunk.additional_kwargs.get("reasoning_content"), *thoughts, *arguments)
-    return sum(len(part) for part in parts if isinstance(part, str))
-
-
-def tokens_in(messages: Sequence[Any]) -> int:
-    """Estimate the tokens of messages. A file counts as a small image does, since its bytes are not read as text."""
-    return count_tokens_approximately(map(_without_media, messages))
-
-
-def _without_media(message: Any) -> Any:
-    if not isinstance(message, BaseMessage) or isinstance(message.content, str):
-        return message
-    return message.model_copy(update={"content": [{"type": "image"} if _is_media(b) else b for b in message.content]})
-
-
-def _is_media(block: Any) -> bool:
-    if not isinstance(block, dict) or block.get("type") == "text-plain":
-        return False
-    return block.get("type") in _MEDIA_BLOCKS or is_data_content_block(block)
+    text = json.dumps(read, default=_described, skipkeys=True, ensure_ascii=False)
+    return tokens_in(prompt) + int(tokens_in_text(text))
 
 
 def _described(value: Any) -> Any:
     """What a model is told of a tool or a schema that is not plain data."""
     schema = getattr(value, "model_json_schema", None)
     return schema() if schema and isinstance(value, type) else str(value)
+
+
+class StreamedOutput:
+    """The running estimate of one reply's output tokens. A chunk takes the same time however many came before it."""
+
+    __slots__ = ("_by_chunks", "_by_text")
+
+    def __init__(self) -> None:
+        self._by_chunks, self._by_text = 0, 0.0
+
+    @property
+    def tokens(self) -> int:
+        """What the text comes to, but at least one for each chunk."""
+        return max(self._by_chunks, math.ceil(self._by_text))
+
+    def add(self, text: str) -> None:
+        """Count a chunk. One without text is a token too, since some clients drop the text of reasoning."""
+        self._by_chunks += 1
+        self._by_text += tokens_in_text(text) if text else 1
+
+    def correct(self, tokens: int) -> None:
+        """Go on from the provider's own count of the output so far."""
+        self._by_chunks = self._by_text = tokens

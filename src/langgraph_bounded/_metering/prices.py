@@ -35,6 +35,8 @@ class _Listing(NamedTuple):
 
 
 _own: dict[str, _Price] = {}
+# For each name of a model that had no price: the one in its reply, and the one that it was requested by.
+_names_of_unpriced: dict[str, tuple[str, ...]] = {}
 
 
 def _normal(model: str) -> str:
@@ -80,12 +82,12 @@ def load_catalogue() -> bool:
 
 def cost_of(usage: Usage, call: UsageReader) -> float | None:
     """The price of `usage` in USD, or `None` if the model has none. It never raises."""
-    if not usage.passes:
-        return _cost_of_pass(usage, call.models, call)
-    # Passes are priced one by one: a long prompt has a higher price, and a pass may be by another model.
-    total = _cost_of_pass(Usage(0, 0, priced_apart=usage.priced_apart), call.models, call)
+    total = _cost_of_pass(Usage(0, 0, priced_apart=usage.priced_apart) if usage.passes else usage, call.models, call)
     if total is None:
+        # A call that has not replied knows only one of the names, and must not hide the other.
+        _names_of_unpriced.update(dict.fromkeys(call.models, call.models) if len(call.models) > 1 else {})
         return None
+    # Passes are priced one by one: a long prompt has a higher price, and a pass may be by another model.
     for model, part in usage.passes:
         cost = _cost_of_pass(part, (model,), call) if model and model not in call.models else None
         total += cost or _cost_of_pass(part, call.models, call) or 0.0
@@ -167,9 +169,13 @@ def _catalogue_cost(usage: Usage, listing: _Listing, call: UsageReader) -> float
 def require_prices(unpriced: Iterable[str], owner: str = "The budget") -> None:
     """Raise `UsageError` if one of these models still has no price, since a `cost` limit cannot be held then."""
     for model in sorted(unpriced):
-        if _normal(model) not in _own:
+        names = _names_of_unpriced.get(model, (model,))
+        if not any(_normal(name) in _own for name in names):
+            # The requested name is the one to price, since an alias may be served by another model each time.
+            served, requested = names[0], names[-1]
+            alias = f" (served as {served!r})" if served != requested else ""
             extra = "" if load_catalogue() else ", or install langgraph-bounded[cost] for the prices of known models"
             raise UsageError(
-                f"{owner} has a cost limit, but the model {model!r} has no price. "
-                f"Call set_price({model!r}, input=..., output=...) with USD per million tokens{extra}."
+                f"{owner} has a cost limit, but the model {requested!r}{alias} has no price. "
+                f"Call set_price({requested!r}, input=..., output=...) with USD per million tokens{extra}."
             )

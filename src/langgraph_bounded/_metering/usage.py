@@ -9,10 +9,6 @@ from typing import Any, NamedTuple
 
 from .._shared.fields import field_of, fields_of
 
-# The fields of a usage that has no breakdown.
-_TOTALS = {"input_tokens", "output_tokens", "total_tokens"}
-_are_whole = {int}.issuperset
-
 
 class Usage(NamedTuple):
     """What a model call used. Cached tokens are part of `input`, and reasoning tokens of `output`."""
@@ -36,10 +32,6 @@ def reported_usage(reported: Any) -> Usage | None:
     """Read LangChain's `usage_metadata` or a provider's own `usage`. All zeros is how some hosts say nothing."""
     if not reported:
         return None
-    if type(reported) is dict and reported.keys() == _TOTALS and _are_whole(map(type, reported.values())):
-        sent = max(reported["input_tokens"], 0)
-        received = max(reported["output_tokens"], reported["total_tokens"] - sent, 0)
-        return Usage(sent, received) if sent or received else None
     sent = _number(reported, "input_tokens", "prompt_tokens")
     received = _number(reported, "output_tokens", "completion_tokens")
     inputs = _details(
@@ -48,6 +40,7 @@ def reported_usage(reported: Any) -> Usage | None:
     outputs = _details(reported, "output_token_details", "completion_tokens_details", "output_tokens_details")
     # OpenAI's client puts the service tier before a name, and Anthropic splits cache writes by their lifetime.
     read = sum(count for name, count in inputs.items() if name.endswith(("cache_read", "cached_tokens")))
+    read = read or _number(reported, "cached_tokens", "prompt_cache_hit_tokens")  # Moonshot's and DeepSeek's own.
     by_lifetime = sum(count for name, count in inputs.items() if name.startswith("ephemeral_"))
     written = sum(count for name, count in inputs.items() if name.endswith(("cache_creation", "cache_write_tokens")))
     written = max(written, by_lifetime)

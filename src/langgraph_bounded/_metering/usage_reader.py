@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,11 +10,11 @@ from langchain_core.messages import AIMessage
 from langchain_core.messages.ai import UsageMetadata, add_usage
 from langchain_core.outputs import LLMResult
 
-from .._history.blocks import blocks_of
+from .._history.blocks import Block, blocks_of
 from .._history.streamed_calls import StreamedCalls
 from .._history.unfinished import said_once
 from .._shared.fields import field_of
-from .estimates import CHARACTERS_PER_TOKEN, characters_in, tokens_in, tokens_in_request
+from .estimates import StreamedOutput, text_in, text_tokens, tokens_in_request
 from .usage import Usage, reported_usage, sum_of_passes, usage_by_pass
 
 
@@ -26,6 +26,8 @@ class UsageReader:
         provider: LangChain's name for the model's provider, or empty text.
         models: The model's names. The one in the reply comes first, once there is one.
         reply_metadata: What the provider said about its reply.
+        output: The estimate of what has been streamed so far.
+        last_prose: The text and reasoning of the latest chunk.
     """
 
     def __init__(self, prompt: Sequence[Any], serialized: Any, details: Mapping[str, Any]) -> None:
@@ -36,8 +38,9 @@ class UsageReader:
         self._calls: StreamedCalls | None = None
         self._chunk_usage: UsageMetadata | None = None
         self._has_running_totals = False
-        self._chunk_characters = self._event_characters = 0
-        self._has_events = False
+        self._has_chunks = self._has_events = False
+        self.output = StreamedOutput()
+        self.last_prose = ""
         self.client: Mapping[str, Any] = serialized or {}
         self.provider = str(metadata.get("ls_provider") or "")
         self.models: tuple[str, ...] = (str(metadata.get("ls_model_name") or self.client.get("name", "model")),)
@@ -53,21 +56,34 @@ class UsageReader:
         served = self.reply_metadata
         return served.get(name) or field_of(served.get("usage"), name) or self._settings.get(name)
 
-    def streamed(self, token: Any, chunk: Any) -> None:
-        """Take note of one chunk of a stream."""
-        message = getattr(chunk, "message", None)
-        self._chunk_characters += characters_in(message) if message else len(str(token))
-        if message is None:
-            return
+    def streamed(self, token: Any, chunk: Any) -> bool:
+        """Take note of one chunk of a stream. Return whether it is output, and not a part of the stream's ending."""
+        self._has_chunks = True
+        if (message := getattr(chunk, "message", None)) is None:
+            return self._add_output(str(token))
         self._calls = self._calls or StreamedCalls()
         self._calls.add(chunk)
-        reported, so_far = getattr(message, "usage_metadata", None), self._chunk_usage
-        if not reported or not (reported["input_tokens"] or reported["output_tokens"]):
-            return
-        if so_far and self._is_running_total(reported, so_far):
+        prose = text_in(message.content) or text_in(message.additional_kwargs)
+        arguments = "".join([part.get("args") or "" for part in getattr(message, "tool_call_chunks", ())])
+        has_ended = self._calls.has_finished or getattr(message, "chunk_position", None) == "last"
+        is_output = bool(prose or arguments or not has_ended) and self._add_output(prose, arguments)
+        reported = getattr(message, "usage_metadata", None)
+        if reported and (reported["input_tokens"] or reported["output_tokens"]):
+            self._add_chunk_usage(reported)
+        return is_output
+
+    def _add_output(self, prose: str, arguments: str = "") -> bool:
+        self.last_prose = prose
+        self.output.add(prose + arguments)
+        return True
+
+    def _add_chunk_usage(self, reported: UsageMetadata) -> None:
+        if self._chunk_usage and self._is_running_total(reported, self._chunk_usage):
             self._has_running_totals, self._chunk_usage = True, reported
         else:
-            self._chunk_usage = add_usage(so_far, reported)
+            self._chunk_usage = add_usage(self._chunk_usage, reported)
+        if reported["output_tokens"]:
+            self.output.correct(self._chunk_usage["output_tokens"])
 
     def _is_running_total(self, reported: UsageMetadata, so_far: UsageMetadata) -> bool:
         """Some hosts repeat the totals so far in each chunk, and LangChain adds those up all the same."""
@@ -77,12 +93,13 @@ class UsageReader:
         repeats_prompt = reported["input_tokens"] >= so_far["input_tokens"] > 0
         return self._has_running_totals or (repeats_prompt and reported["output_tokens"] >= so_far["output_tokens"])
 
-    def streamed_event(self, event: Any) -> None:
-        """Take note of one event of a stream in LangChain's event protocol. Most clients send their chunks too."""
+    def streamed_event(self, event: Any) -> bool:
+        """As `streamed`, for an event of LangChain's event protocol. Most clients send their chunks too, and first."""
         self._has_events = True
         self._calls = self._calls or StreamedCalls()
-        delta = field_of(event, "delta")
-        self._event_characters += sum(len(field_of(delta, key) or "") for key in ("text", "reasoning", "args"))
+        if self._has_chunks or not (delta := field_of(event, "delta")):
+            return False
+        return self._add_output(text_in(delta), field_of(delta, "args") or "")
 
     def replied(self, response: LLMResult) -> Usage | None:
         """What the call used. `None` for a hit of LangChain's LLM cache, which replays an earlier call's counts."""
@@ -102,10 +119,14 @@ class UsageReader:
             reported = self._chunk_usage
         if usage := usage_by_pass(about.get("usage")):
             return self._with_server_work(usage, message)
-        for counts in (reported, about.get("token_usage"), about.get("usage")):
-            if usage := reported_usage(counts):
-                return self._with_server_work(self._with_cache_lifetime(usage), message)
-        return self._estimate(tokens_in([getattr(g, "message", g.text) for g in generations]))
+        if usages := list(filter(None, map(reported_usage, (reported, about.get("token_usage"), about.get("usage"))))):
+            # LangChain's counts come first, but they miss the cache reads that a host reports under a name of its own.
+            usage = usages[0]._replace(cache_read=min(max(one.cache_read for one in usages), usages[0].input))
+            return self._with_server_work(self._with_cache_lifetime(usage), message)
+        replies = [getattr(generation, "message", generation.text) for generation in generations]
+        reasoning = text_in(getattr(message, "additional_kwargs", None))
+        whole = text_tokens(replies) + text_tokens([reasoning])
+        return self._with_server_work(self._estimate(whole), message)
 
     def failed(self, error: BaseException | None, response: LLMResult | None) -> Usage | None:
         """What the call used before it failed. `None` if there is no sign that the model served anything."""
@@ -118,14 +139,13 @@ class UsageReader:
                 if usage := reported_usage(field_of(body, "usage")):
                     return usage
         so_far = reported_usage(self._chunk_usage)
-        if so_far and so_far.output:
+        if so_far and 0 < self.output.tokens <= so_far.output:
             return so_far
-        return self._estimate() if so_far or self._chunk_characters or self._event_characters else None
+        return self._estimate() if so_far or self.output.tokens else None
 
     def _estimate(self, output: int = 0) -> Usage:
-        streamed = math.ceil(max(self._chunk_characters, self._event_characters) / CHARACTERS_PER_TOKEN)
         usage = reported_usage(self._chunk_usage) or Usage(tokens_in_request(self._prompt, self._settings), 0)
-        return usage._replace(output=max(output or streamed, 1), estimated=True)
+        return usage._replace(output=max(output, self.output.tokens, 1), estimated=True)
 
     def _with_cache_lifetime(self, usage: Usage) -> Usage:
         """A stream does not say how long its cache writes live, which sets their price. The request does."""
@@ -142,20 +162,33 @@ class UsageReader:
             yield field_of(holder, "cache_control") or field_of(field_of(holder, "extras"), "cache_control")
 
     def _with_server_work(self, usage: Usage, reply: Any) -> Usage:
-        """Add what the provider did on its own side and LangChain's counts leave out: a compaction, and searches."""
+        """Add what the provider did on its own side and LangChain's counts leave out: more passes, and searches."""
         blocks, raw = blocks_of(reply), self.reply_metadata.get("usage")
-        # Anthropic's client drops `iterations` from a stream, where a compaction shows only as its summary.
-        summaries = [str(block.get("content") or "") for block in blocks if block.get("type") == "compaction"]
-        if summaries and raw is None and self.provider.startswith("anthropic"):
-            compaction = Usage(tokens_in_request(self._prompt, self._settings), tokens_in(summaries), estimated=True)
-            usage = sum_of_passes([(None, compaction), (None, usage)])
+        if raw is None and self.provider.startswith("anthropic") and (passes := list(self._passes_behind(blocks))):
+            usage = sum_of_passes([*passes, (None, usage)])
         searches = field_of(field_of(raw, "server_tool_use"), "web_search_requests")
         if searches is None:
-            searches = sum(map(_is_web_search, blocks))
+            searches = self._google_searches() or sum(map(_is_web_search, blocks))
         return usage._replace(priced_apart={**usage.priced_apart, "web_searches": searches}) if searches else usage
 
+    def _passes_behind(self, blocks: Sequence[Block]) -> Iterator[tuple[str | None, Usage]]:
+        """Anthropic's client drops `iterations` from a stream, where a pass shows only as what it wrote."""
+        tools = self._settings.get("tools") or ()
+        advisor = next((field_of(tool, "model") for tool in tools if field_of(tool, "name") == "advisor"), None)
+        models = {"compaction": None, "advisor_tool_result": advisor}
+        for block in blocks:
+            if block.get("type") in models and not field_of(block.get("content"), "error_code"):
+                read, written = tokens_in_request(self._prompt, self._settings), text_tokens([text_in(block)])
+                yield models[block["type"]], Usage(read, written, estimated=True)
 
-def _is_web_search(block: Mapping[str, Any]) -> bool:
+    def _google_searches(self) -> int:
+        """Gemini bills each distinct query that is not empty. Before Gemini 3, it bills one for the whole prompt."""
+        grounding = self.reply_metadata.get("grounding_metadata")
+        queries = set(filter(None, field_of(grounding, "web_search_queries") or ()))
+        return 1 if queries and re.search(r"gemini-[12]\b", self.models[0]) else len(queries)
+
+
+def _is_web_search(block: Block) -> bool:
     kind = block.get("type")
     if kind != "web_search_call" and not (str(kind).startswith("server_tool_") and block.get("name") == "web_search"):
         return False
