@@ -117,7 +117,6 @@ def with_task_calls(config: RunnableConfig, around: Callable[..., Any]) -> Runna
     def wrapped(*args: Any, **options: Any) -> Any:
         return around(call, *args, **options)
 
-    wrapped.keywords = call.keywords  # type: ignore[attr-defined]
     return {**config, "configurable": hooks | {private.CONFIG_KEY_CALL: wrapped}}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -74,7 +75,10 @@ class Task:
     @fails_closed
     def invocation_key(self) -> object:
         """An object that lives as long as the task's invocation, to key a weak mapping with, in any graph."""
-        return self.config["configurable"][private.CONFIG_KEY_CALL].keywords["schedule_task"].__self__
+        call = self.config["configurable"][private.CONFIG_KEY_CALL]
+        while inspect.isfunction(call):  # A node's timeout wraps the hook in a closure, and so does `with_budget`.
+            call = inspect.getclosurevars(call).nonlocals["call"]
+        return call.keywords["schedule_task"].__self__
 
 
 def current_task() -> Task | None:
