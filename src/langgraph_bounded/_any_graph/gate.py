@@ -8,6 +8,7 @@ from typing import Any
 from langgraph.constants import END, START
 from langgraph.errors import ParentCommand
 
+from .._budget import limits
 from .._budget.tally import KEY, LoopRecord, Tally, Walk
 from .._errors import BudgetExceeded
 from .._history.in_state import reply_among
@@ -108,7 +109,7 @@ class Gate:
             return
         depth = sum(caller.graph.steps.graph_key == graph.steps.graph_key for caller in graph.callers())
         for net in graph.caller.graph.nets:
-            if net.budget.attempts and depth >= net.budget.attempts:
+            if limits.is_too_deep(net.budget, depth + 1):
                 net.halt("attempts", graph.calling_tool() or graph.caller.task.name)
             if net.stop:
                 raise net.refusal(graph.caller.task, graph.caller.account)

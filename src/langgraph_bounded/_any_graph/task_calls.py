@@ -75,7 +75,7 @@ class TaskCalls:
         if not loop.calls or any(call.was_read for call in loop.calls):
             self._begin_round(name, loop)
         for each in caller.graph.nets if name in self._lineage else ():
-            if each.budget.attempts and self._lineage.count(name) >= each.budget.attempts:
+            if limits.is_too_deep(each.budget, self._lineage.count(name) + 1):
                 each.halt("attempts", name)
         if net := caller.graph.stopped_net():
             raise net.refusal(caller.task, caller.account)

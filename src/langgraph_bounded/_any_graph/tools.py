@@ -26,7 +26,7 @@ class Tools(SubAgents):
         self._net, self._running_task = enforcer.net, running_task
 
     def admit_tool_call(self, tool: ToolRun) -> None:
-        self._require_attempts(tool.depth, tool.name)
+        self._require_depth(tool)
         if not (task := self._running_task()):
             return
         # The gate answers such calls once their reply is in the state. Here there is no history to answer them in.

@@ -14,6 +14,13 @@ from .._shared.context import call_with_runtime
 from .quota import BaseQuota, checked_quotas
 
 
+class DefaultAttempts(int):
+    """A number of `attempts` that the user did not choose."""
+
+
+FEW_ATTEMPTS, MANY_ATTEMPTS = DefaultAttempts(50), DefaultAttempts(500)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Budget:
     """Limits to hold against what a run has spent. `None` turns a limit off.
@@ -26,8 +33,12 @@ class Budget:
         ```
     """
 
-    attempts: int | None = 50
-    """Rounds of one loop, the first included. The count restarts once the loop has been left."""
+    attempts: int | None = FEW_ATTEMPTS
+    """Rounds of one loop, the first included. The count restarts once the loop has been left.
+
+    The default is 500 in a budget that has `tokens` or `cost`, and 50 in any other. It is also how deep a graph or a
+    tool may call itself, which under either default is 50.
+    """
 
     deadline: float | timedelta | datetime | None = None
     """The run's working time, in seconds or as a `timedelta`, or an instant as an aware `datetime`.
@@ -59,8 +70,10 @@ class Budget:
     def __post_init__(self) -> None:
         object.__setattr__(self, "quotas", checked_quotas(self.quotas))
         for name, least in (("attempts", 1), ("tokens", 0), ("tool_calls", 0), ("repeats", 1)):
-            if (value := getattr(self, name)) is not None:
+            if (value := getattr(self, name)) is not None and not isinstance(value, DefaultAttempts):
                 object.__setattr__(self, name, whole_number(name, value, least))
+        if self.attempts is FEW_ATTEMPTS and (self.tokens is not None or self.cost is not None):
+            object.__setattr__(self, "attempts", MANY_ATTEMPTS)
         object.__setattr__(self, "reserve_steps", whole_number("reserve_steps", self.reserve_steps, 0))
         if self.cost is not None:
             object.__setattr__(self, "cost", amount("cost", self.cost, "USD"))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from .budget import Budget
+from .budget import FEW_ATTEMPTS, Budget, DefaultAttempts
 from .tally import Amount, LastCall, Totals
 
 LIMIT_REASONS = ("attempts", "deadline", "tokens", "cost", "tool_calls", "no_progress", "steps", "quota")
@@ -74,6 +74,11 @@ def exceeds_alone(budget: Budget, spend: Amount) -> bool:
     """Whether `spend` would not fit even if nothing had been spent."""
     too_many_tokens = budget.tokens is not None and spend.tokens > budget.tokens
     return too_many_tokens or (budget.cost is not None and spend.cost > budget.cost)
+
+
+def is_too_deep(budget: Budget, depth: int) -> bool:
+    """Whether a graph or tool may not be inside itself so many times. Python's stack would not last for 500."""
+    return depth > (FEW_ATTEMPTS if isinstance(budget.attempts, DefaultAttempts) else budget.attempts or depth)
 
 
 def batch_reason(budget: Budget, used: Totals, tool_calls: int) -> str | None:

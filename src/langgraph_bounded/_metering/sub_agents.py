@@ -84,7 +84,7 @@ class SubAgents:
             around = (each for each in reversed(self._tools) if tool.namespace.startswith(each.namespace))
             tool.set_caller(next((each for each in around if each.namespace != tool.namespace), None))
         self._tools.append(tool)
-        self._require_attempts(tool.depth, tool.name)
+        self._require_depth(tool)
         if is_in_sub_agent:
             self._count(tool, is_counted=self._account.run.wide.is_under_with_budget)
 
@@ -104,6 +104,10 @@ class SubAgents:
             if calls:
                 tool.counted_in.append(wide)
                 self._account.add({"tool_calls": calls})
+
+    def _require_depth(self, tool: ToolRun) -> None:
+        if self._enforcer and limits.is_too_deep(self._enforcer.budget, tool.depth):
+            raise self._enforcer.refuse("attempts", tool.name)
 
     def _require_attempts(self, count: int, tool_name: str) -> None:
         if self._enforcer and count > (self._enforcer.budget.attempts or count):
