@@ -1,13 +1,24 @@
 """`not_applied=`, for tools whose code the user cannot change."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
+import requests
+from langchain.agents import create_agent
+from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import ToolException, tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.errors import GraphInterrupt
+from langgraph.prebuilt import ToolRuntime
+from langgraph.types import Command, interrupt
 
-from langgraph_bounded import NotApplied, OutcomeUnknown, classify, retrying
+from langgraph_bounded import Budget, NotApplied, OutcomeUnknown, UsageError, classify, report, retrying
+from langgraph_bounded.testing import ScriptedModel, tool_call
 
-from .support import Shop, events, guard
+from ..retries.server import Server, hang_up, refusing, reply
+from ..support.loops import as_agent, as_graph
+from .support import Shop, events, guard, on_thread, one_node
 
 
 class Declined(Exception):
@@ -19,7 +30,8 @@ def is_declined(error):
 
 
 @pytest.mark.parametrize("predicate", [is_declined, Declined, (KeyError, Declined)])
-def test_only_an_accepted_error_releases_the_key_and_it_goes_on_unchanged(shop, predicate):
+def test_only_an_accepted_error_releases_the_key_and_it_goes_on_unchanged(ledger, mode, predicate):
+    shop = Shop(ledger, mode)
     refund = shop.refund(not_applied=predicate)
     shop.then += [declined := Declined(), declined, TimeoutError()]
     for _ in range(2):
@@ -130,3 +142,205 @@ def test_retrying_inside_the_guard_repeats_what_it_accepts(ledger, mode):
 def test_what_is_no_predicate_is_refused_at_once(ledger, predicate):
     with pytest.raises(TypeError, match="not_applied must be"):
         guard(ledger, not_applied=predicate)
+
+
+def post_with_from(url):
+    try:
+        requests.post(url, timeout=0.2).raise_for_status()
+    except requests.RequestException as error:
+        raise Declined from error
+
+
+def post_without_from(url):
+    try:
+        requests.post(url, timeout=0.2).raise_for_status()
+    except requests.RequestException:
+        raise Declined from None
+
+
+def post_in_a_group(url):
+    try:
+        requests.post(url, timeout=0.2).raise_for_status()
+    except requests.RequestException as error:
+        group = ExceptionGroup("tasks", [KeyError(), error])
+    raise Declined from group
+
+
+@pytest.mark.parametrize("post", [post_with_from, post_without_from, post_in_a_group])
+def test_a_class_does_not_accept_what_a_timeout_or_a_broken_connection_caused(ledger, mode, post):
+    def is_released(url, accepts=Declined):
+        with pytest.raises(Declined):
+            mode.call(guard(ledger, key="url", not_applied=accepts)(mode.node(post)), url)
+        return not [ledger.release(record) for record in ledger.unknown()]
+
+    with Server(hang_up, reply(504), reply(402), hang_up) as server, refusing() as nobody:
+        assert [is_released(server.url) for _ in range(3)] == [False, False, True]
+        assert is_released(nobody)
+        assert is_released(server.url, is_declined)  # A function has seen the error, so its word counts.
+
+
+def test_a_class_does_not_accept_a_timeout_of_that_class(ledger, mode):
+    shop = Shop(ledger, mode)
+    shop.then += [PermissionError(), TimeoutError()]
+    for expected in (PermissionError, TimeoutError, OutcomeUnknown):
+        with pytest.raises(expected):
+            shop.refund(not_applied=OSError)("A1")
+
+
+def test_a_timeout_that_the_caller_was_handling_is_no_cause(ledger, mode):
+    shop = Shop(ledger, mode)
+    shop.then.append(Declined())
+    try:
+        raise TimeoutError
+    except TimeoutError:
+        with pytest.raises(Declined):
+            shop.refund(not_applied=Declined)("A1")
+    assert ledger.unfinished() == []
+
+
+DECLINED = ToolMessage([{"type": "text", "text": "card declined"}], tool_call_id="1", status="error")
+PAID = ToolMessage("paid", tool_call_id="2")
+EARLIER = [AIMessage("Hello.", id="a"), ToolMessage("no", tool_call_id="0", status="error")]
+
+
+def is_card_declined(error):
+    return type(error) is ToolException and str(error) == "card declined"
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        DECLINED,
+        (DECLINED, None),
+        Command(update={"messages": [DECLINED]}),
+        {"messages": [*EARLIER, DECLINED]},
+        {"messages": [{"role": "tool", "content": "card declined", "tool_call_id": "1", "status": "error"}]},
+    ],
+)
+def test_an_error_message_is_not_a_result(ledger, mode, result):
+    calls = []
+    body = mode.node(lambda order_id, history: calls.append(order_id) or result)
+    for _ in range(2):
+        assert mode.call(guard(ledger, not_applied=is_card_declined)(body), "A1", EARLIER) is result
+    assert mode.call(guard(ledger)(body), "A1", EARLIER) is result
+    with pytest.raises(OutcomeUnknown, match="ToolException"):
+        mode.call(guard(ledger)(body), "A1", EARLIER)
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("messages", [[PAID, DECLINED], [DECLINED, AIMessage("Paid in cash.")], EARLIER])
+def test_a_result_that_holds_more_than_a_new_error_is_stored(ledger, messages):
+    calls = []
+    refund = guard(ledger, not_applied=ToolException)(lambda order_id, history: calls.append(1) or messages)
+    assert [len(refund("A1", EARLIER)), len(refund("A1", EARLIER)), len(calls)] == [2, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("form", "accepts", "said", "reason"),
+    [
+        (as_agent, None, ["Result unknown"], "write_unknown"),
+        (as_graph, None, ["Result unknown"], "write_unknown"),
+        (as_agent, ToolException, ["card declined", "paid"], None),
+    ],
+)
+def test_what_the_model_hears_of_an_error_message(ledger, mode, form, accepts, said, reason):
+    @tool
+    @guard(ledger, not_applied=accepts)
+    @mode.node
+    def refund(order_id: str, card: str, runtime: ToolRuntime):
+        """Refund."""
+        return "paid" if card == "new" else DECLINED.model_copy(update={"tool_call_id": runtime.tool_call_id})
+
+    model = ScriptedModel([*(tool_call("refund", order_id="A1", card=card) for card in ("old", "new")), "Done."])
+    state = mode.invoke(form(mode, model, Budget(), [refund]), {"messages": ["refund it"]})
+    answers = [message.text.partition(":")[0] for message in state["messages"] if message.type == "tool"]
+    assert (answers[: len(said)], report(state).reason) == (said, reason)
+
+
+def test_the_error_message_of_a_nested_guard_says_nothing_of_the_outer_write(ledger, mode):
+    inner = guard(ledger, "inner", not_applied=ToolException)(lambda order_id: DECLINED)
+    mode.call(guard(ledger, "outer", not_applied=ToolException)(mode.node(lambda order_id: inner(order_id))), "A1")
+    assert [record.name for record in ledger.unknown()] == ["outer"]
+
+
+def test_an_error_message_from_reconcile_settles_nothing(ledger, mode):
+    shop = Shop(ledger, mode)
+    shop.then.append(TimeoutError())
+    for expected in (TimeoutError, OutcomeUnknown):
+        with pytest.raises(expected):
+            shop.refund(reconcile=lambda: DECLINED, not_applied=ToolException)("A1")
+    assert (len(ledger.unknown()), shop.paid) == (1, ["A1"])
+
+
+def asking_tool(ledger, mode, paid, **options):
+    @tool
+    @guard(ledger, **options)
+    @mode.node
+    def refund(order_id: str):
+        """Refund."""
+        paid.append((order_id, interrupt(f"Refund {order_id}?")))
+        return "paid"
+
+    return refund
+
+
+@pytest.mark.parametrize("accepts", [(Declined, GraphInterrupt), lambda error: isinstance(error, GraphInterrupt)])
+def test_an_accepted_interrupt_releases_the_key_and_pauses_the_run(ledger, mode, accepts):
+    model = ScriptedModel([*[tool_call("refund", order_id="A1")] * 2, "Done."])
+    refund = asking_tool(ledger, mode, paid := [], not_applied=accepts)
+    agent = create_agent(model, [refund], checkpointer=InMemorySaver())
+    [question] = mode.invoke(agent, {"messages": ["refund it"]}, on_thread("t"))["__interrupt__"]
+    assert (question.value, ledger.unfinished()) == ("Refund A1?", [])
+    assert mode.invoke(agent, Command(resume="yes"), on_thread("t"))["messages"][-1].text == "Done."
+    assert paid == [("A1", "yes")]
+
+
+@pytest.mark.parametrize(("form", "accepts"), [(as_agent, None), (as_graph, Declined)])
+def test_any_other_interrupt_raises_an_error_that_names_the_fix(ledger, mode, form, accepts):
+    refund = asking_tool(ledger, mode, [], not_applied=accepts)
+    agent = form(mode, ScriptedModel([tool_call("refund", order_id="A1")]), Budget(), [refund])
+    with pytest.raises(UsageError, match="not_applied=GraphInterrupt"):
+        mode.invoke(agent, {"messages": ["refund it"]})
+    assert len(ledger.unknown()) == 1
+
+
+class KilledSaver(InMemorySaver):
+    """Saves nothing of a task that fails, as if its process had been killed."""
+
+    def put_writes(self, config, writes, *args, **kwargs):
+        if "__error__" not in dict(writes):
+            super().put_writes(config, writes, *args, **kwargs)
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_replayed_write_does_not_leave_its_answer_to_the_next_question(ledger, mode, crashes):
+    paid, errors = [], [KeyError()] * crashes
+
+    @guard(ledger, not_applied=GraphInterrupt)
+    @mode.node
+    def refund(order_id):
+        paid.append((order_id, interrupt(order_id)))
+
+    def crash():
+        if errors:
+            raise errors.pop()
+
+    async def async_node(state):
+        for order_id in "ABC":
+            await refund(order_id)
+            crash()
+
+    def node(state):
+        for order_id in "ABC":
+            refund(order_id)
+            crash()
+
+    graph = one_node(async_node if mode.is_async else node, checkpointer=KilledSaver())
+    state = mode.invoke(graph, {"messages": []}, on_thread("t"))
+    for order_id in "ABC":
+        assert state["__interrupt__"][0].value == order_id
+        state = None
+        with suppress(KeyError):
+            state = mode.invoke(graph, Command(resume=f"yes to {order_id}"), on_thread("t"))
+        state = state or mode.invoke(graph, None, on_thread("t"))
+    assert paid == [(order_id, f"yes to {order_id}") for order_id in "ABC"]

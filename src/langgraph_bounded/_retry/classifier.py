@@ -69,6 +69,27 @@ def causes_of(error: BaseException) -> list[BaseException]:
     return [facts.error for facts in _Classifier(()).chain(error)]
 
 
+def lost_its_answer(error: BaseException, before: BaseException | None) -> bool:
+    """Whether a timeout or a broken connection lies behind `error`, so that a request may have landed unseen.
+
+    An error that was being handled counts as a cause here, since much code translates errors without `from`.
+    `before` is the one that the caller was handling already.
+    """
+    waiting: list[BaseException | None] = [error]
+    seen = set() if before is error else {id(before)}
+    while waiting:
+        if (link := waiting.pop()) is None or id(link) in seen:
+            continue
+        seen.add(id(link))
+        if isinstance(link, BaseExceptionGroup):
+            waiting += link.exceptions
+        elif (failure := classify(link)).reason not in ("timeout", "connection_lost", "connect_failed"):
+            waiting += Facts(link).cause, link.__context__
+        elif not failure.not_applied:
+            return True
+    return False
+
+
 class _Classifier:
     """One call of `classify`. It counts the exceptions that it looks at, so that it always ends."""
 

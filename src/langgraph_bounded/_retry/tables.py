@@ -279,6 +279,7 @@ OTHER_CLIENTS = (
     # The MCP client gives its timeout the code 408 in version 1, and -32001 in version 2.
     Known("timeout", TRANSIENT, codes="mcp:408 mcp:-32001"),
     Known("connection_lost", TRANSIENT, codes="mcp:-32000", starts=("connection closed",)),
+    Known("connection_lost", TRANSIENT, types="anyio.ClosedResourceError anyio.BrokenResourceError anyio.EndOfStream"),
     # Tavily raises this for a 429. A plan that is used up is a 432, and another class.
     Known("rate_limit", TRANSIENT, types="tavily.UsageLimitExceededError"),
 )

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import inspect
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from contextvars import ContextVar
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from langgraph.errors import GraphBubbleUp
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from .._errors import BoundedError, NotApplied, UsageError
-from .._retry.classifier import causes_of, classify
+from .._retry.classifier import causes_of, classify, lost_its_answer
 from .._retry.failure import Failure
 from .._shared.callables import name_of
 from .._shared.context import open_guard
 from .._shared.log import log_event
 
 _LEFT_GUARD_AT = "_left_guard_at"
-
-_innermost: ContextVar[Attempt | None] = ContextVar("bounded_attempt", default=None)
 
 
 def write_key() -> str:
@@ -38,17 +36,21 @@ def write_key() -> str:
     Raises:
         UsageError: No guarded write is running.
     """
-    if (attempt := _innermost.get()) is None:
+    if (attempt := _innermost()) is None:
         raise UsageError("write_key() works only inside a function guarded by @idempotent, or its reconcile.")
     return attempt.record_id
 
 
 def is_inside(token: str) -> bool:
     """Whether this code was called by the attempt that holds, or is reconciling, the row with `token`."""
-    attempt = _innermost.get()
+    attempt = _innermost()
     while attempt and not (attempt.is_open and attempt.token == token):
         attempt = attempt.outer
     return attempt is not None
+
+
+def _innermost() -> Attempt | None:
+    return cast("Attempt | None", open_guard.get())
 
 
 class Attempt:
@@ -62,24 +64,30 @@ class Attempt:
         self.record_id = record_id
         self.token = token
         self._proof = proof
+        self.holds_failed_write = False
 
     def __enter__(self) -> None:
         self.is_open = True
-        self.outer = _innermost.get()
-        self._began_at = time.perf_counter_ns()
-        self._entered = _innermost.set(self), open_guard.set(self if self._proof else open_guard.get())
+        self.outer = _innermost()
+        self._began_at, self._handled_before = time.perf_counter_ns(), sys.exception()
+        self._entered = open_guard.set(self)
 
     def __exit__(self, *error: object) -> None:
         self.is_open = False
         with suppress(ValueError):  # An abandoned coroutine is closed in the garbage collector's context.
-            _innermost.reset(self._entered[0])
-            open_guard.reset(self._entered[1])
+            open_guard.reset(self._entered)
 
     def would_release(self, error: BaseException) -> bool:
-        """Whether `error`, leaving the function, would prove that nothing was written."""
+        """Whether a retry after `error` is safe. `reconcile` only reads, so there a guard further out decides."""
+        if self._proof:
+            return self.is_disproved_by(error)
+        return self.outer is None or self.outer.would_release(error)
+
+    def is_disproved_by(self, error: BaseException) -> bool:
+        """Whether `error`, leaving the function, proves that nothing was written."""
         if isinstance(error, NotApplied):
             return not self._left_nested_guard(error)
-        if not (self._proof and self._proof.holds_for(error)):
+        if not (self._proof and self._proof.holds_for(error, self._handled_before)):
             return False
         return not any(map(self._left_nested_guard, causes_of(error)))
 
@@ -103,13 +111,18 @@ class Proof(NamedTuple):
 
     single_request: bool
     not_applied: Callable[[Exception], object] | None
+    is_by_class: bool = False
+    """Whether `not_applied` only looks at the error's class, and so cannot tell a refusal from a wrapped timeout."""
 
-    def holds_for(self, error: BaseException) -> bool:
-        return (self.single_request and classify(error).not_applied) or self._is_accepted(error)
+    def holds_for(self, error: BaseException, handled_before: BaseException | None) -> bool:
+        if self.single_request and classify(error).not_applied:
+            return True
+        return self._is_accepted(error) and not (self.is_by_class and lost_its_answer(error, handled_before))
 
     def _is_accepted(self, error: BaseException) -> bool:
-        # A cancellation, an interrupt or one of our own errors can come at any point, so none is offered.
-        if not self.not_applied or not isinstance(error, Exception) or isinstance(error, BoundedError | GraphBubbleUp):
+        # A cancellation, a stop or one of our own errors can come at any point, so none is offered.
+        is_offered = isinstance(error, GraphInterrupt) or not isinstance(error, BoundedError | GraphBubbleUp)
+        if not (self.not_applied and is_offered and isinstance(error, Exception)):
             return False
         try:
             verdict = self.not_applied(error)

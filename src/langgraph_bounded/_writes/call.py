@@ -6,6 +6,7 @@ Only `advance`, `save` and `withdraw` use the ledger, and so block.
 from __future__ import annotations
 
 import inspect
+import json
 import logging
 import random
 import reprlib
@@ -18,6 +19,7 @@ from typing import Any, Literal
 from langgraph.errors import GraphBubbleUp
 
 from .._errors import KeyConflict, LedgerError, OutcomeUnknown, ResultUnavailable, UsageError, WriteInProgress
+from .._langgraph.questions import questions_asked, skip_answers
 from .._shared.arguments import scope_of
 from .._shared.codec import decode, encode
 from .._shared.context import note_write
@@ -30,7 +32,7 @@ from .compare import Comparison
 from .guard import Guard
 from .inputs import Inputs
 from .keys import record_id
-from .replay import as_given, replayed, to_store
+from .replay import as_given, error_in, replayed, to_store
 from .saving import save_outcome
 
 # These are seconds. A call pauses while another has its key, or while there is no room for one more lease.
@@ -160,6 +162,7 @@ class Call:
                 f"{self._subject()} is done and is not repeated, but its result cannot be read here. "
                 "Check that the result's classes can be imported under the names that they had."
             ) from error
+        skip_answers(json.loads(found.row.body).get("asked", {}))
         self._log(logging.INFO, "write_replayed", "Replayed a write's stored result")
         return Action.RETURN
 
@@ -209,6 +212,7 @@ class Call:
     def begin_attempt(self) -> Attempt:
         """What to put around the function, after `Action.RUN`."""
         self._attempt = Attempt(self._id, self._row.token, self._options.proof)
+        self._asked_before = questions_asked()
         note_write(self._id, self._options.name, "running")
         return self._attempt
 
@@ -228,7 +232,7 @@ class Call:
         except GraphBubbleUp:
             raise
         except Exception as error:
-            if not attempt.would_release(error):
+            if not attempt.is_disproved_by(error):
                 raise self._unknown(found, f"Its reconcile raised {type(error).__name__}.") from error
             self._said_not_applied = True
 
@@ -248,6 +252,8 @@ class Call:
                 f"{self._subject()} stays unknown: its reconcile returned None. Return the write's result "
                 "if it happened, or raise NotApplied if it did not."
             )
+        if error := error_in(self.result, self._given):
+            raise self._unknown(found, "Its reconcile returned an error message.") from error
         done = done_row(found.row, self._stored(self.result), self._options.ttl)
         # `updated_at` is not checked: the write has happened, even if its worker has shown a sign of life since.
         if not self._ledger._swap(done, found.row.token):
@@ -257,17 +263,30 @@ class Call:
         return Action.RETURN
 
     def returned(self, result: Any) -> None:
-        """Decide what `save` will record."""
+        """Decide what `save` will record. A tool's error message is no result, and counts as a raised error."""
+        if error := error_in(result, self._given):
+            if self._attempt.holds_failed_write:  # The message may be a nested guard's.
+                mark_leaving_guard(error)
+            self.raised(error)
+            if self._attempt.outer:
+                self._attempt.outer.holds_failed_write = True
+            return
+        if self._options.proof.not_applied and (asked := questions_asked()) != self._asked_before:
+            self._row = self._row._replace(body=json.dumps(json.loads(self._row.body) | {"asked": asked}))
         self._end("done", result)
 
-    def raised(self, error: BaseException) -> None:
-        """Decide what `save` will record. The run hears of it at once, since a cancelled caller may not be awaited."""
-        if self._attempt.would_release(error):
+    def raised(self, error: BaseException) -> bool:
+        """Decide what `save` will record, and return whether the error proves that nothing was written.
+
+        The run hears of it at once, since a cancelled caller may not be awaited.
+        """
+        if is_harmless := self._attempt.is_disproved_by(error):
             self._end("not applied")
         else:
             self._end("unknown", error_type := type(error).__name__)
             self._log(logging.WARNING, "write_unknown", "A write's outcome is unknown", error=error_type)
         mark_leaving_guard(error)
+        return is_harmless
 
     def refused(self) -> None:
         """Decide what `save` will record, where the function's request was held back."""

@@ -32,7 +32,7 @@ def idempotent(
     scope: Scope,
     compare: Names | EllipsisType = ...,
     single_request: bool = False,
-    not_applied: Callable[[Exception], object] | None = None,
+    not_applied: Callable[[Exception], object] | tuple[type[Exception], ...] | None = None,
     ttl: float | timedelta | None = None,
     lease: float | timedelta = 30,
     wait: float | timedelta = 30,
@@ -64,7 +64,10 @@ def idempotent(
         single_request: Your word that the function sends one request, with client retries off. An error
             that proves that this request had no effect then releases the key.
         not_applied: Says whether an error proves that nothing was written, for a tool whose code you cannot
-            change. The key is then released, and the error goes on as it would unguarded.
+            change. The key is then released, and the error goes on as it would unguarded. It is a function of
+            the error, or classes, which never accept an error that a timeout or a broken connection caused.
+            It is also asked about an `interrupt()`, as a `GraphInterrupt`, and about a returned `ToolMessage`
+            with `status="error"`, as a `ToolException`.
         ttl: How long a done record is kept, in seconds. By default for ever. Unknown records never expire.
         lease: The seconds of silence after which a worker counts as dead. It is renewed while the function
             runs. Keep it above the time that a request can take to land.
@@ -79,9 +82,11 @@ def idempotent(
     Returns:
         The decorator. Given a tool, it returns a guarded copy.
     """
+    accepts: Any = not_applied
     options = Options(
-        name, ledger, key, scope, compare, single_request, not_applied, ttl, lease, wait, reconcile, on_unknown
+        name, ledger, key, scope, compare, single_request, accepts, ttl, lease, wait, reconcile, on_unknown
     )
+    options.proof = options.proof._replace(is_by_class=isinstance(not_applied, type | tuple))
 
     def decorate(target: Guarded) -> Guarded:
         guarded = _guarded_tool(options, target) if isinstance(target, Runnable) else _guarded(options, target)

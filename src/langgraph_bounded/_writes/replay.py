@@ -5,6 +5,8 @@ from __future__ import annotations
 from itertools import zip_longest
 from typing import Any
 
+from langchain_core.messages import convert_to_messages
+
 from .._history.fresh_ids import (
     is_message,
     message_ids,
@@ -16,7 +18,7 @@ from .._history.fresh_ids import (
 )
 from .._shared.arguments import Arguments
 from .._shared.codec import Stored
-from .._shared.fields import named_parts
+from .._shared.fields import field_of, named_parts
 
 
 def as_given(arguments: Arguments) -> dict[str, Any]:
@@ -32,6 +34,19 @@ def _with_lists_copied(value: Any) -> Any:
     parts = named_parts(value)
     lists = {name: list(part) for name, part in parts.items() if isinstance(part, list)}
     return {**parts, **lists} if lists and not is_message(value, None) else value
+
+
+def error_in(result: Any, given: dict[str, Any]) -> Exception | None:
+    """The error that `result` stands for, if all the messages that it adds are a tool's errors."""
+    if not (messages := messages_in(result)):
+        return None
+    earlier = {field_of(message, "id") or id(message) for message in messages_in(given)}
+    added = [message for message in messages if (field_of(message, "id") or id(message)) not in earlier]
+    if not added or any(field_of(message, "status") != "error" for message in added):
+        return None
+    from langchain_core.tools import ToolException  # It is slow to import.
+
+    return ToolException("\n".join(message.text for message in convert_to_messages(added)))
 
 
 def to_store(result: Any, arguments: Arguments, given: dict[str, Any]) -> Stored:

@@ -12,8 +12,9 @@ from typing import Any
 from langgraph.errors import GraphInterrupt
 from pydantic import ValidationError
 
-from .._errors import LedgerError, UsageError
+from .._errors import LedgerError, UncaughtUsageError, UsageError
 from .._langgraph.interceptors import with_request_checked
+from .._shared.fields import field_of
 from .call import Action, Call
 from .guard import Guard
 
@@ -35,9 +36,9 @@ def sync_shell(guard: Guard, function: Callable[..., Any]) -> Callable[..., Any]
                     result = function(*args, **kwargs)
                 _refuse_unfinished(guard, result, inspect.isawaitable(result))
             except BaseException as error:
-                call.raised(error)
+                is_harmless = call.raised(error)
                 call.threads.save_in_turn(call.save)
-                _refuse_interrupt(guard, error)
+                _refuse_interrupt(guard, error, is_harmless)
                 raise
             call.returned(result)
             call.threads.save_in_turn(call.save)
@@ -73,9 +74,9 @@ def async_shell(guard: Guard, function: Callable[..., Any]) -> Callable[..., Any
             call.stop_renewing()
             raise
         except BaseException as error:
-            call.raised(error)
+            is_harmless = call.raised(error)
             await _save(call)
-            _refuse_interrupt(guard, error)
+            _refuse_interrupt(guard, error, is_harmless)
             raise
         call.returned(result)
         await _save(call)
@@ -133,9 +134,14 @@ def _refuse_unfinished(guard: Guard, result: object, is_awaitable: bool) -> None
         )
 
 
-def _refuse_interrupt(guard: Guard, error: BaseException) -> None:
-    if isinstance(error, GraphInterrupt):
-        raise UsageError(
-            f"interrupt() was called inside the guarded write {guard.options.name!r}, which a resume cannot "
-            "enter again. Ask first, and guard only the write: move it into a function of its own."
-        ) from error
+def _refuse_interrupt(guard: Guard, error: BaseException, is_harmless: bool) -> None:
+    if is_harmless or not isinstance(error, GraphInterrupt):
+        return
+    who, fix = "interrupt() was called", "Ask first, and guard only the write. Or, if it always asks before it writes"
+    if any(field_of(question.value, "type") == "mcp_elicitation" for question in error.args[0]):
+        who, fix = "The MCP server asked a question (an elicitation)", "If the server always asks before it writes"
+    # A tool node would take any other error for the write's own, and the developer would never see the fix.
+    raise UncaughtUsageError(
+        f"{who} inside the guarded write {guard.options.name!r}, which is now unknown, so a resume cannot enter it "
+        f"again. {fix}, pass not_applied=GraphInterrupt (from langgraph.errors), and release this record."
+    ) from error
