@@ -173,7 +173,8 @@ def test_a_flaky_tool_is_retried(mode, agent):
             raise errors.pop()
         return "rain"
 
-    graph = agent(ScriptedModel([ASK, "Rain."]), THRICE, TransientRetryMiddleware(initial_interval=0), tools=[weather])
+    retry = TransientRetryMiddleware(tools=["weather"], initial_interval=0)
+    graph = agent(ScriptedModel([ASK, "Rain."]), THRICE, retry, tools=[weather])
     result = mode.invoke(graph, QUESTION, thread())
     assert (result["messages"][2].text, figures(result)) == ("rain", ("completed", None, 2, 200, 1))
 

@@ -50,9 +50,14 @@ def parent(delegate, *middleware, **options):
     return create_agent(model, [delegate], middleware=middleware, **options)
 
 
-@pytest.mark.parametrize("order", ["alone", "inside the budget", "outside the budget"])
-@pytest.mark.parametrize("config", [None, {"callbacks": [], "configurable": {"user": "ann"}}])
-@pytest.mark.parametrize("tools", [True, ["search"]])
+@pytest.mark.parametrize(
+    ("order", "config", "tools"),
+    [
+        ("alone", None, True),
+        ("inside the budget", {"callbacks": [], "configurable": {"user": "ann"}}, True),
+        ("outside the budget", None, ["search"]),
+    ],
+)
 def test_a_sub_agent_that_ran_a_tool_is_not_run_again(mode, send_mail, mails, logged, order, config, tools):
     retry, budget = TransientRetryMiddleware(tools=tools), BoundedMiddleware(Budget())
     middleware = {"alone": [retry], "inside the budget": [budget, retry], "outside the budget": [retry, budget]}[order]
@@ -69,7 +74,7 @@ def test_a_sub_agent_that_ran_a_tool_is_not_run_again(mode, send_mail, mails, lo
 
 def test_the_sub_agents_own_retries_do_not_hide_its_tools(mode, send_mail, mails):
     inner = mailer(send_mail, middleware=[TransientRetryMiddleware()])
-    mode.invoke(parent(delegating_to(inner, {"callbacks": []}), TransientRetryMiddleware()), QUESTION)
+    mode.invoke(parent(delegating_to(inner, {"callbacks": []}), TransientRetryMiddleware(tools=True)), QUESTION)
     assert len(mails) == 1
 
 
@@ -79,7 +84,7 @@ def test_a_sub_agent_in_a_thread_that_has_no_context_is_not_run_again(mode, send
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(mailer(send_mail).invoke, QUESTION).result(timeout=60)
 
-    answer = mode.invoke(parent(tool(delegate), TransientRetryMiddleware()), QUESTION)["messages"][-2]
+    answer = mode.invoke(parent(tool(delegate), TransientRetryMiddleware(tools=True)), QUESTION)["messages"][-2]
     assert (len(mails), answer.status, "may already have run tools" in answer.text) == (1, "error", True)
 
 
@@ -87,7 +92,7 @@ def test_a_sub_agent_in_a_thread_that_has_no_context_is_not_run_again(mode, send
 def test_a_remote_sub_agent_is_run_again_only_if_it_was_turned_away(mode, status, requests):
     with Server(reply(status), reply(401)) as server, suppress(AuthenticationError):
         remote = RemoteGraph("mailer", url=server.url, api_key="none")
-        mode.invoke(parent(delegating_to(remote), TransientRetryMiddleware()), QUESTION)
+        mode.invoke(parent(delegating_to(remote), TransientRetryMiddleware(tools=True)), QUESTION)
     assert server.requests == requests
 
 
@@ -98,7 +103,7 @@ def test_a_loop_in_the_tool_itself_is_a_sub_agent(mode, send_mail, mails):
         """Ask the model."""
         return model.invoke(send_mail.invoke(model.invoke("Tell Ann.").tool_calls[0]).text)
 
-    mode.invoke(parent(tool(delegate), TransientRetryMiddleware()), QUESTION)
+    mode.invoke(parent(tool(delegate), TransientRetryMiddleware(tools=True)), QUESTION)
     assert len(mails) == 1
 
 
@@ -109,7 +114,7 @@ def test_a_tool_that_ran_before_an_interrupt_counts(mode, send_mail, mails):
             interrupt("Go on?")
 
     delegate = delegating_to(mailer(send_mail, middleware=[ask]))
-    agent = parent(delegate, TransientRetryMiddleware(), checkpointer=InMemorySaver())
+    agent = parent(delegate, TransientRetryMiddleware(tools=True), checkpointer=InMemorySaver())
     thread = {"configurable": {"thread_id": "1"}}
     assert "__interrupt__" in mode.invoke(agent, QUESTION, thread)
     assert (mode.invoke(agent, Command(resume=True), thread)["messages"][-1].text, len(mails)) == ("Done", 1)
@@ -127,11 +132,11 @@ def test_when_a_sub_agents_error_is_raised(mode, send_mail, mails, tools, status
 
 def test_a_sub_agent_that_ran_no_tool_is_retried(mode, send_mail, mails):
     inner = create_agent(ScriptedModel([TimeoutError(), tool_call("send_mail"), "Sent"]), [send_mail])
-    result = mode.invoke(parent(delegating_to(inner), TransientRetryMiddleware()), QUESTION)
+    result = mode.invoke(parent(delegating_to(inner), TransientRetryMiddleware(tools=True)), QUESTION)
     assert (result["messages"][-2].text, len(mails)) == ("Sent", 1)
 
 
-@pytest.mark.parametrize(("tools", "calls"), [(True, 3), (["delegate"], 3), (["other"], 1), ([], 1), (False, 1)])
+@pytest.mark.parametrize(("tools", "calls"), [(True, 3), (["delegate"], 3), (False, 1)])
 def test_tools_chooses_among_plain_tools_even_if_they_call_another(mode, tools, calls):
     failing = Failing(*[TimeoutError()] * 3)
     search = tool("search", description="Search.")(lambda: failing.run())

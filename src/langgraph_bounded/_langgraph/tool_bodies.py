@@ -19,6 +19,21 @@ def with_bodies_wrapped(tool: BaseTool, wrap: Callable[[Any], Any]) -> BaseTool:
     return twin
 
 
+def noting_handled_errors(tool: BaseTool, note: Callable[[Exception], None]) -> BaseTool:
+    """A copy of `tool` that shows `note` each error that its `handle_tool_error` turns into a message."""
+    handling = tool.handle_tool_error
+
+    def handle(error: Any) -> Any:
+        note(error)
+        if callable(handling):
+            return handling(error)
+        return handling if isinstance(handling, str) else next(iter(error.args), "Tool execution error")
+
+    twin = with_bodies_wrapped(tool, lambda body: body)
+    vars(twin)["handle_tool_error"] = handle
+    return twin
+
+
 @fails_closed
 def bodies_of(tool: BaseTool) -> dict[str, Any]:
     """The functions, by the name of the tool's attribute that holds each."""

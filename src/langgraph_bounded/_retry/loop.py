@@ -78,15 +78,7 @@ def retrying(
             return {"page": httpx.get(state["url"]).raise_for_status().text}
         ```
     """
-    loop = RetryLoop(
-        max_attempts=max_attempts,
-        rules=rules,
-        initial_interval=initial_interval,
-        backoff_factor=backoff_factor,
-        max_interval=max_interval,
-        jitter=jitter,
-        max_retry_after=max_retry_after,
-    )
+    loop = RetryLoop(max_attempts, rules, initial_interval, backoff_factor, max_interval, jitter, max_retry_after)
     decorate = functools.partial(_wrap, loop)
     return decorate if function is None else decorate(function)
 
@@ -136,7 +128,6 @@ class RetryLoop:
 
     def __init__(
         self,
-        *,
         max_attempts: int,
         rules: Iterable[Rule],
         initial_interval: float,

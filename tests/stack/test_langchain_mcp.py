@@ -1,0 +1,40 @@
+"""The tools of `langchain.mcp`, from a real server. It needs `mcp` 2, which langchain-mcp-adapters rules out."""
+
+import json
+import site
+from pathlib import Path
+
+import pytest
+
+from .environments import new_environment, pip, run
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory):
+    """What came of each call, and the server's effects. The environment adds to this one what `langchain.mcp` needs."""
+    directory = tmp_path_factory.mktemp("mcp")
+    programs = new_environment(directory)
+    [packages] = directory.glob("env/lib/*/site-packages")
+    (packages / "outer.pth").write_text(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")
+    pip(programs, "install", "-q", "--no-compile", "langchain[mcp]")
+    printed = run(programs / "python", Path(__file__).parent / "langchain_mcp/agent.py", cwd=directory)
+    return json.loads(printed), (directory / "effects").read_text().split()
+
+
+@pytest.mark.parametrize(
+    ("name", "effects", "said", "ending", "unknown"),
+    [
+        ("look", 2, "done", "completed", 0),
+        ("put", 2, "done", "completed", 0),
+        ("send", 1, "may have taken effect", "completed", 0),
+        ("refund", 1, "Result unknown", "write_unknown", 1),
+        ("crash", 1, "Result unknown", "write_unknown", 1),
+        ("refuse", 0, "needs a manager", "completed", 0),
+        ("ask", 1, "done", "completed", 0),
+        ("ask, not accepted", 0, "If the server always asks before it writes, pass not_applied=", "raised", 1),
+    ],
+)
+def test_a_call_has_no_second_effect(outcome, name, effects, said, ending, unknown):
+    found, all_effects = outcome
+    assert (all_effects.count(name), found[name]["ending"], found[name]["unknown"]) == (effects, ending, unknown)
+    assert said in found[name]["said"]
