@@ -4,13 +4,17 @@ import asyncio
 import os
 import sqlite3
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import TypedDict
+from uuid import uuid4
 
 from langchain.agents import create_agent
+from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import tool
+from langgraph.config import get_config
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import tools_condition
+from langgraph_sdk import Auth
 
 import langgraph_bounded as lb
 from langgraph_bounded.middleware import BoundedMiddleware, TransientRetryMiddleware
@@ -20,14 +24,20 @@ ledger = lb.open_ledger(os.environ["LEDGER_URL"])
 # A known model's name, so that the cost limit reads the price catalogue.
 model = ScriptedModel([tool_call("refund", order_id="B-1")], model_name="gpt-4o")
 budget = lb.Budget(attempts=3, tokens=20_000, cost=1, deadline=600)
-calls = Counter()
+calls = defaultdict(Counter)
+
+
+def count(what, owner=None):
+    """Count a call for its thread, and give its number."""
+    counts = calls[owner or get_config()["configurable"]["thread_id"]]
+    counts[what] += 1
+    return counts[what]
 
 
 @lb.cached("order_id", ttl=600, scope="thread")
 @lb.retrying()
 async def price(order_id: str) -> float:
-    calls["price"] += 1
-    if calls["price"] == 1:
+    if count("price") == 1:
         raise ConnectionResetError
     return 25.0
 
@@ -35,7 +45,7 @@ async def price(order_id: str) -> float:
 @lb.idempotent("refund", ledger=ledger, key="order_id", scope="thread")
 async def pay(order_id: str, amount: float) -> str:
     await asyncio.sleep(0)
-    calls["pay"] += 1
+    count("pay")
     return f"Refunded {amount:.2f} for {order_id}."
 
 
@@ -70,6 +80,41 @@ async_agent = create_agent(
 helper = create_agent(model, [refund])
 team = StateGraph(MessagesState).add_node("helper", helper).add_edge(START, "helper").compile()
 wrapped = lb.with_budget(team, budget)
+
+
+auth = Auth()
+
+
+@auth.authenticate
+async def authenticate(authorization: str | None):
+    """The header is a name and its permissions. The session differs in each request."""
+    identity, *permissions = (authorization or "anyone").split()
+    return {"identity": identity, "permissions": permissions, "session": str(uuid4())}
+
+
+class Search(TypedDict, total=False):
+    query: str
+    by_tool: int
+    by_policy: int
+
+
+@tool
+@lb.cached("query")
+async def documents(query: str, config: RunnableConfig) -> int:
+    """Search the caller's documents."""
+    return count("by_tool", "search")
+
+
+async def by_tool(state: Search):
+    return {"by_tool": await documents.ainvoke({"query": state["query"]})}
+
+
+async def by_policy(state: Search):
+    return {"by_policy": count("by_policy", "search")}
+
+
+searching = StateGraph(Search).add_node(by_tool).add_node(by_policy, cache_policy=lb.cache_policy("query"))
+search = searching.add_edge(START, "by_tool").add_edge(START, "by_policy").compile(cache=lb.EvictingCache())
 
 
 class Effects(TypedDict, total=False):

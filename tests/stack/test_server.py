@@ -3,7 +3,9 @@
 import json
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import product
 
 import httpx
 import pytest
@@ -13,7 +15,7 @@ from langgraph_bounded import open_ledger, report
 
 from ..support.loops import figures
 from ..support.servers import Server
-from .environments import ROOT, new_environment, pip, run, samples, variables
+from .environments import ROOT, run, samples, variables
 
 OFFLINE = {
     "LANGGRAPH_CLI_NO_ANALYTICS": "1",
@@ -52,8 +54,10 @@ class DevServer(Server):
         config = json.loads((ROOT / "examples/langgraph.json").read_text())
         # By module, not by file: the server would run a file once for each graph.
         config["graphs"] |= {
-            name: f"served:{name}" for name in ("async_graph", "async_agent", "wrapped", "effects", "blocking")
+            name: f"served:{name}"
+            for name in ("async_graph", "async_agent", "wrapped", "search", "effects", "blocking")
         }
+        config["auth"] = {"path": "served:auth"}
         (self.directory / "langgraph.json").write_text(json.dumps(config))
 
     def environment(self):
@@ -61,6 +65,7 @@ class DevServer(Server):
 
     def command(self):
         options = ["--no-browser", "--no-reload", "--host", "127.0.0.1", "--port", str(self.port)]
+        options += "--n-jobs-per-worker", "6"
         return [self.programs / "langgraph", "dev", *options]
 
     def is_ready(self):
@@ -88,77 +93,85 @@ class Thread:
 
 
 @pytest.fixture(scope="module")
-def programs(tmp_path_factory):
-    """The server cannot be installed beside the `dev` extra."""
-    programs = new_environment(tmp_path_factory.mktemp("server"))
-    pip(programs, "install", f"{ROOT}[agents,cost]", "langgraph-cli[inmem]")
-    return programs
-
-
-@pytest.fixture
-def server(programs):
-    with DevServer(programs) as server:
+def server(tmp_path_factory):
+    """The server cannot be installed beside the `dev` extra. With pip, installing it takes longer than the tests."""
+    directory = tmp_path_factory.mktemp("server")
+    run(sys.executable, "-m", "pip", "install", "--target", "tools", "uv", cwd=directory, PYTHONPATH="")
+    uv, packages = directory / "tools/bin/uv", (f"{ROOT}[agents,cost]", "langgraph-cli[inmem]")
+    run(uv, "venv", "--python", sys.executable, "env", cwd=directory)
+    run(uv, "pip", "install", "--python", "env", *packages, cwd=directory, PYTHONPATH="")
+    with DevServer(directory / "env/bin") as server:
         yield server
 
 
 @pytest.fixture
 def client(server):
+    earlier = len(server.log)
     with get_sync_client(url=server.url, api_key=None) as client:
         yield client
-    assert "BlockingError" not in server.log
+    assert "BlockingError" not in server.log[earlier:]
 
 
 def effects(client):
     return client.runs.wait(None, "effects", input={})
 
 
+def side_by_side(scenario, graphs):
+    """The server looks for a new run only twice a second, so most of a scenario's time is spent waiting."""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(scenario, graphs))
+
+
 def approve_to_the_end(thread):
     for attempts in (2, 3):
-        assert figures(thread.resume(APPROVALS[thread.graph]))[:4] == (
-            "running",
-            None,
-            attempts,
-            100 * attempts,
-        )
+        assert figures(thread.resume(APPROVALS[thread.graph]))[:4] == ("running", None, attempts, 100 * attempts)
     return thread.resume(APPROVALS[thread.graph])
 
 
-@pytest.mark.parametrize("graph", APPROVALS)
-def test_an_interrupt_a_resume_a_second_turn_and_a_restart(server, client, graph):
-    thread = Thread(client, graph)
-    for turn in (1, 2):
-        paused = thread.run(input=QUESTION)
-        assert ("__interrupt__" in paused, figures(paused)) == (True, ("running", None, 1, 100, 1))
-        result = approve_to_the_end(thread)
-        assert ("__interrupt__" in result, figures(result)) == (False, STOPPED)
-        assert result["messages"][-1]["response_metadata"]["bounded"]["reason"] == "no_progress"
-        assert effects(client) == {"calls": {}, "payments": [["A-17", 25.0]], "model_calls": 4 * turn}
+def test_an_interrupt_a_resume_a_second_turn_and_a_restart(server, client):
+    def two_turns(graph):
+        thread = Thread(client, graph)
+        for _ in range(2):
+            paused = thread.run(input=QUESTION)
+            assert ("__interrupt__" in paused, figures(paused)) == (True, ("running", None, 1, 100, 1))
+            result = approve_to_the_end(thread)
+            assert ("__interrupt__" in result, figures(result)) == (False, STOPPED)
+            assert result["messages"][-1]["response_metadata"]["bounded"]["reason"] == "no_progress"
+
+    def one_refund(graph):
+        thread = Thread(client, graph)
+        thread.run(input=QUESTION)
+        assert thread.resume(APPROVALS[graph])["messages"][2]["content"] == "Refunded 25.00 for A-17."
+
+    before = effects(client)
+    side_by_side(two_turns, APPROVALS)
+    after = effects(client)
+    assert (after["payments"], after["model_calls"] - before["model_calls"]) == ([["A-17", 25.0]], 16)
 
     server.restart(crash=True)
-    thread = Thread(client, graph)
-    thread.run(input=QUESTION)
-    assert thread.resume(APPROVALS[graph])["messages"][2]["content"] == "Refunded 25.00 for A-17."
+    side_by_side(one_refund, APPROVALS)
     assert effects(client)["payments"] == []
     with open_ledger(server.ledger_url) as ledger:
         assert ledger.unknown() == []
 
 
-@pytest.mark.parametrize("graph", ["async_graph", "async_agent"])
-def test_async_pieces_do_not_block_and_a_person_is_asked(client, graph):
-    thread = Thread(client, graph)
-    for _ in range(2):
-        asked = thread.run(input=QUESTION)
-        assert asked["__interrupt__"][0]["value"]["reason"] == "attempts"
-        assert figures(asked) == ("limit_reached", "attempts", 3, 300, 2)
-        assert figures(thread.resume(True)) == ("limit_reached", "attempts", 6, 600, 5)
-        refused = thread.resume(False)
-        assert ("__interrupt__" in refused, figures(refused)) == (
-            False,
-            ("limit_reached", "attempts", 6, 600, 5),
-        )
-        assert report(refused).cost > 0
-    # Ten tool calls: the price failed once and was then cached, and the payment was replayed.
-    assert effects(client) == {"calls": {"price": 2, "pay": 1}, "payments": [], "model_calls": 12}
+def test_async_pieces_do_not_block_and_a_person_is_asked(client):
+    def two_turns(graph):
+        thread = Thread(client, graph)
+        for _ in range(2):
+            asked = thread.run(input=QUESTION)
+            assert asked["__interrupt__"][0]["value"]["reason"] == "attempts"
+            assert figures(asked) == ("limit_reached", "attempts", 3, 300, 2)
+            assert figures(thread.resume(True)) == ("limit_reached", "attempts", 6, 600, 5)
+            refused = thread.resume(False)
+            assert ("__interrupt__" in refused, figures(refused)) == (False, ("limit_reached", "attempts", 6, 600, 5))
+            assert report(refused).cost > 0
+        # Ten tool calls: the price failed once and was then cached, and the payment was replayed.
+        assert effects(client)["calls"][thread.id] == {"price": 2, "pay": 1}
+
+    before = effects(client)["model_calls"]
+    side_by_side(two_turns, ["async_graph", "async_agent"])
+    assert effects(client)["model_calls"] - before == 24
 
 
 def test_the_server_does_refuse_a_blocking_call(server):
@@ -179,11 +192,11 @@ def forgeries(state):
     ]
 
 
-@pytest.mark.parametrize("graph", APPROVALS)
-def test_a_client_cannot_change_its_tally(client, graph):
-    thread = Thread(client, graph)
-    thread.run(input=QUESTION)
-    for which in range(len(forgeries(thread.state()))):
+def test_a_client_cannot_change_its_tally(client):
+    def forge(case):
+        graph, which = case
+        thread = Thread(client, graph)
+        thread.run(input=QUESTION)
         paused = thread.run(input=QUESTION | forgeries(thread.state())[which])
         assert figures(paused) == ("running", None, 1, 100, 1)
 
@@ -194,6 +207,8 @@ def test_a_client_cannot_change_its_tally(client, graph):
         assert figures(thread.state()) == ("running", None, 2, 200, 2)
         assert figures(thread.run())[2:4] == (2, 200)
         assert figures(thread.resume(APPROVALS[graph])) == ("running", None, 3, 300, 3)
+
+    side_by_side(forge, product(APPROVALS, range(3)))
 
 
 def test_the_deployment_guides_client(server, tmp_path):
@@ -209,4 +224,21 @@ def test_with_budget_holds_a_nested_agent_through_a_pause_and_a_second_turn(clie
         result = thread.run(**request)
         assert figures(result) == ("limit_reached", "attempts", 3, 300, 3)
         assert "bounded" in result["messages"][-1]["response_metadata"]
-    assert effects(client)["calls"]["pay"] == 1
+    assert effects(client)["calls"][thread.id]["pay"] == 1
+
+
+def test_cached_results_are_shared_by_one_tenants_threads_and_with_nobody_else(server, client):
+    acme, globex = {"tenant": "acme"}, {"tenant": "globex"}
+    callers = [
+        ("ann read", {"context": acme}, 1),
+        ("ann read", {"context": globex}, 2),
+        ("bob read", {"context": acme}, 3),
+        ("ann write", {"context": acme}, 4),
+        ("ann read", {"config": {"configurable": acme}}, 1),
+    ]
+    for number, (user, request, expected) in enumerate(callers):
+        headers = {"authorization": user, "x-request-id": f"request-{number}"}
+        thread_id = client.threads.create()["thread_id"]
+        result = client.runs.wait(thread_id, "search", input={"query": "returns"}, headers=headers, **request)
+        assert (result["by_tool"], result["by_policy"]) == (expected, expected)
+    assert "Not cached" not in server.log
