@@ -21,7 +21,7 @@ class Counted(Question):
     rounds: Annotated[int, operator.add]
 
 
-def test_a_hit_replays_the_route_but_not_with_cached(mode):
+def test_a_hit_replays_a_stale_route_but_not_with_ours(mode):
     def loop(node, policy=None):
         builder = StateGraph(Counted).add_node("node", node, cache_policy=policy).add_edge(START, "node")
         builder.add_node("count", lambda state: {"rounds": 1}).add_edge("count", "node")
@@ -29,7 +29,8 @@ def test_a_hit_replays_the_route_but_not_with_cached(mode):
         return mode.invoke(builder.compile(cache=InMemoryCache()), {"question": "a"}, {"recursion_limit": 30})
 
     with pytest.raises(GraphRecursionError):
-        loop(mode.node(answering([])), cache_policy("question"))
+        loop(mode.node(answering([])), CachePolicy(key_func=lambda state: state["question"]))
+    assert loop(mode.node(answering([])), cache_policy("question"))["rounds"] == 3
     calls = []
     assert loop(cached("question")(mode.node(answering(calls))))["rounds"] == 3
     assert len(calls) == 1
@@ -72,11 +73,12 @@ def test_one_user_gets_anothers_result_but_not_with_a_scope(mode, scoped, expect
     assert len(calls) == len(set(expected))
 
 
-@pytest.mark.parametrize(("inside", "replies"), [(False, 1), (True, 2)])
-def test_a_hit_overwrites_the_earlier_reply_but_not_with_cached(mode, inside, replies):
+@pytest.mark.parametrize(("fix", "replies"), [(None, 1), ("policy", 2), ("cached", 2)])
+def test_a_hit_overwrites_the_earlier_reply_but_not_with_ours(mode, fix, replies):
     model = ScriptedModel(["Hello"])
     node = mode.node(lambda state: {"messages": [model.invoke(state["question"])]})
-    node, policy = (cached("question")(node), None) if inside else (node, cache_policy("question"))
+    policy = cache_policy("question") if fix else CachePolicy(key_func=lambda state: state["question"])
+    node, policy = (cached("question")(node), None) if fix == "cached" else (node, policy)
     graph = one_node(node, Chat, policy=policy, cache=InMemoryCache(), checkpointer=InMemorySaver())
     for _ in range(2):
         state = mode.invoke(graph, {"question": "Hi"}, thread("1"))

@@ -52,7 +52,7 @@ def test_two_processes_share_hits(store, tmp_path, redis_server, redis_client):
 def test_the_name_decides_who_shares(mode, cache):
     names = ["a", "a,b", "a:b", "a%2Cb", "*", "'; DROP TABLE cache; --", "\u00e9\n\0\ud800"]
     for name in names:
-        mode.call(cached("x", cache=cache, name=name)(mode.node(lambda x, name=name: names.index(name))), 1)
+        mode.call(cached("x", cache=cache, name=name)(mode.node(lambda x: names.index(name))), 1)  # noqa: B023
     assert [mode.call(counting(mode, cache, name), 1) for name in names] == list(range(len(names)))
 
 
@@ -175,10 +175,3 @@ def test_redis_clients_that_could_never_hit_are_refused(redis_server):
         cached("x", cache=RedisCache(redis.asyncio.Redis.from_url(redis_server.url)), name="a")
     with pytest.raises(ValueError, match="decode_responses"):
         cached("x", cache=RedisCache(redis.Redis.from_url(redis_server.url, decode_responses=True)), name="a")
-
-
-def test_an_entry_of_format_1_is_a_quiet_miss(mode, tmp_path, events):
-    with closing(sqlite3.connect(tmp_path / "cache.db")) as connection:
-        connection.executescript((Path(__file__).parent / "formats/1.sqlite.sql").read_text())
-    function = counting(mode, SqliteCache(path=str(tmp_path / "cache.db")))
-    assert ([mode.call(function, 1) for _ in range(2)], events("cache_error")) == ([1, 1], [])

@@ -9,7 +9,6 @@ from langchain_core.messages import AIMessage, BaseMessage
 
 from .._errors import UsageError
 from .._history.fresh_ids import message_ids, messages_in, open_calls, paired_calls, refreshed
-from .._history.unfinished import why_unfinished
 from .._shared import clock
 from .._shared.arguments import MISSING, Arguments
 from .._shared.fields import field_of, fields_of
@@ -23,7 +22,10 @@ from .state import (
     without_library_updates,
 )
 
-_SCALARS = (str, bytes, int, float, type(None), tuple, frozenset)
+# It is part of each key, so that releases that store entries differently, or share them differently, can use one cache.
+_ENTRY_FORMAT = 3
+
+SCALARS = (str, bytes, int, float, type(None), tuple, frozenset)
 
 
 class CacheEntry(TypedDict):
@@ -51,32 +53,35 @@ class CachedCall:
     """What one call was given. It is read before the function runs, because the function may change its arguments.
 
     Args:
-        arguments: All the arguments.
         values: Those that make the key, by name.
         state: The first argument, unless it is itself in `values`.
         context: What else belongs in the key, such as the scope.
-        instance: The object whose method this is, if it has results of its own.
         is_node: Whether the result is an update to a graph's state, and not a tool's or a helper's data.
+        arguments: All the arguments, of which a tool's have its call's id and the state that it was injected.
+        instance: The object whose method this is, if it has results of its own.
+        is_graph: Whether the function runs a graph, which hands back all the fields that it has, changed or not.
     """
 
     def __init__(
         self,
-        arguments: Arguments,
         values: dict[str, Any],
         *,
         state: object,
         context: list[object],
-        instance: object,
         is_node: bool,
+        arguments: Arguments | None = None,
+        instance: object = None,
+        is_graph: bool = False,
     ) -> None:
-        self._tool_call_id = arguments.tool_call_id() or arguments.sent_tool_call_id()
+        self._tool_call_id = (arguments.tool_call_id() or arguments.sent_tool_call_id()) if arguments else None
         self._values = values
         self._state = state
-        self._context = [*context, None if instance is None else id(instance)]
+        self._context = [_ENTRY_FORMAT, *context, None if instance is None else id(instance)]
         self._instance = instance
         self._is_node = is_node
+        self._is_graph = is_graph
         fields = dict(fields_of(state))
-        for name, given in arguments.injected_states().items():
+        for name, given in (arguments.injected_states() if arguments else {}).items():
             if name not in values:
                 fields.update(fields_of(given) or {name: given})
         self._unkeyed = {name: value for name, value in fields.items() if isinstance(name, str) and name not in values}
@@ -126,12 +131,12 @@ class CachedCall:
         echoed = {name for name, value in unkeyed.items() if ids and ids & set(message_ids({name: value}))}
         required = without_library_keys(unkeyed).keys() | self._keyed_fields
         for update in updates_in(result):
-            has_every_field = required <= update.keys()
+            has_every_field = self._is_graph or required <= update.keys()
             for name, value in unkeyed.items():
                 if has_every_field:
                     is_echo = name in update and is_copy(update[name], value)
                 else:  # Python shares equal numbers and texts, so being the same object says nothing about those.
-                    is_echo = update.get(name, MISSING) is value and not isinstance(value, _SCALARS)
+                    is_echo = update.get(name, MISSING) is value and not isinstance(value, SCALARS)
                 if is_echo:
                     echoed.add(name)
         return sorted(echoed)
@@ -157,16 +162,6 @@ class CachedCall:
             if isinstance(message, BaseMessage):
                 _reset_metadata(message, originals.get(message.id or ""))
         return with_library_keys_in_sends(refreshed(result, self._tool_call_id, ids), self._state)
-
-
-def is_failure(result: object) -> bool:
-    """Whether `result` ends in a tool's error, or its last reply is unfinished. Another call may do better."""
-    messages = messages_in(result)
-    while messages and field_of(messages[-1], "tool_call_id"):  # Tool results before these are history.
-        if field_of(messages.pop(), "status") == "error":
-            return True
-    reply = next((message for message in reversed(messages) if isinstance(message, AIMessage)), None)
-    return reply is not None and why_unfinished(reply) is not None
 
 
 def _reset_metadata(message: BaseMessage, original: BaseMessage | None) -> None:

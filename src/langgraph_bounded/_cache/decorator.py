@@ -3,32 +3,33 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 from langchain_core.runnables import Runnable
+from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.cache.base import BaseCache
 
-from .._langgraph.task import has_resumed_interrupt
 from .._shared import clock
-from .._shared.arguments import MISSING, Parameters, Scope, check_scope, scope_of
+from .._shared.arguments import MISSING, Arguments, Parameters, Scope, check_scope, scope_of
 from .._shared.callables import is_async, is_generator, looking_like, name_of
-from .._shared.context import watching_stops
 from .._shared.fields import fields_of
 from .._shared.log import log_event
-from .call import CachedCall, CacheEntry, is_failure
+from .call import SCALARS, CachedCall, CacheEntry
+from .callers import Callers, Seen, seen_in_arguments, seen_in_config
 from .evicting import EvictingCache
 from .lookups import joining
 from .policy import field_names, ttl_seconds
 from .state import without_library_keys
-from .storage import Storage, check_cache
+from .storage import Storage, check_cache, logging_errors
+from .whole import is_whole, watching
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# It is part of each key, so that releases that store entries differently can share one cache.
-_ENTRY_FORMAT = 2
+_FIX = 'Say who shares results with scope="global", scope="thread" or a function from the config to a tenant.'
 
 
 def cached(
@@ -43,14 +44,16 @@ def cached(
 
     The router after the node still runs. A hit is a copy, costs no tokens, and its messages have fresh
     ids. Concurrent misses in one process compute once. An error, an interrupt, the answer to an
-    interrupt, an unfinished reply and a result that a budget cut short are never stored.
+    interrupt, an unfinished or cut-off reply and a result that a budget cut short are never stored.
 
     Args:
         field: What the result depends on: a parameter, else a field of the first argument.
         *fields: More of the same. Values count as in `cache_key`.
         ttl: How long a result lasts, in seconds or as a `timedelta`. `None` is until it is evicted.
-        scope: Who shares results: everyone (`None` or `"global"`), one `"thread"`, or those for whom a
-            function of the config returns the same tenant.
+        scope: Who shares results. By default, callers that are alike in the function's other parameters, the
+            run's `context` and their values under `configurable`. If one of those cannot be keyed, the call is not
+            cached, and a warning is logged once. Or everyone (`"global"`), one `"thread"`, or those for whom a
+            function of the config returns the same tenant. Only the fields count then.
         cache: Any LangGraph `BaseCache`. By default, each decoration has an `EvictingCache` of its own.
         name: Needed with `cache`. Functions share results if they have the same cache, name and fields.
 
@@ -63,14 +66,14 @@ def cached(
     """
     names = field_names((field, *fields), "@cached")
     seconds = ttl_seconds(ttl)
-    audience = "global" if scope is None else scope
-    check_scope(audience)
+    if scope is not None:
+        check_scope(scope)
     _check_sharing(cache, name)
 
     def decorate(function: F) -> F:
         _check_function(function)
         storage = Storage(EvictingCache() if cache is None else cache, name or name_of(function), seconds)
-        cached_function = _CachedFunction(function, names, storage, audience, is_shared=cache is not None)
+        cached_function = _CachedFunction(function, names, storage, scope, is_shared=cache is not None)
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return cached_function.call(args, kwargs)
@@ -113,7 +116,13 @@ class _CachedFunction:
     """One decorated function. `call` and `acall` are the same but for their awaits."""
 
     def __init__(
-        self, function: Callable[..., Any], fields: tuple[str, ...], storage: Storage, scope: Scope, *, is_shared: bool
+        self,
+        function: Callable[..., Any],
+        fields: tuple[str, ...],
+        storage: Storage,
+        scope: Scope | None,
+        *,
+        is_shared: bool,
     ) -> None:
         self._function = function
         self._parameters = Parameters(function)
@@ -122,10 +131,15 @@ class _CachedFunction:
         self._fields = fields
         self._storage = storage
         self._scope = scope
-        self._is_per_instance = self._parameters.receiver is not None and not is_shared
+        self._is_shared = is_shared
+        self._callers = Callers(storage.name, _FIX)
+        defaults = {name: each.default for name, each in inspect.signature(function).parameters.items()}
+        self._default_objects = {name: value for name, value in defaults.items() if not isinstance(value, SCALARS)}
+        """What came with the function, as a default or in a `partial`, such as a client. Every caller has the same."""
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = self._read_call(args, kwargs)
+        if (call := self._read_call(args, kwargs)) is None:
+            return self._function(*args, **kwargs)
         while True:
             # A sync caller never waits for an async one, whose event loop it might be blocking.
             with joining((self._storage.identity, call.key.digest, "sync")) as (lookup, is_leader):
@@ -135,7 +149,7 @@ class _CachedFunction:
                     continue  # The leader raised. One of those who waited leads next.
                 if (result := self._hit(call, lookup.entry)) is not MISSING:
                     return result
-                with watching_stops() as stops:
+                with watching() as stops:
                     result = self._function(*args, **kwargs)
                 entry = self._entry(call, result, stops)
                 if is_leader:
@@ -145,7 +159,8 @@ class _CachedFunction:
                 return result
 
     async def acall(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = self._read_call(args, kwargs)
+        if (call := self._read_call(args, kwargs)) is None:
+            return await self._function(*args, **kwargs)
         while True:
             with joining((self._storage.identity, call.key.digest, "async")) as (lookup, is_leader):
                 if is_leader:
@@ -154,7 +169,7 @@ class _CachedFunction:
                     continue
                 if (result := self._hit(call, lookup.entry)) is not MISSING:
                     return result
-                with watching_stops() as stops:
+                with watching() as stops:
                     result = await self._function(*args, **kwargs)
                 entry = self._entry(call, result, stops)
                 if is_leader:
@@ -163,7 +178,8 @@ class _CachedFunction:
                     await self._storage.aset(call.key.digest, entry)
                 return result
 
-    def _read_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CachedCall:
+    def _read_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CachedCall | None:
+        """The call, or `None` if it cannot be told from another caller's."""
         parameters = self._parameters
         arguments = parameters.bind(args, kwargs)
         first = arguments.values.get(parameters.first or "")
@@ -173,21 +189,42 @@ class _CachedFunction:
         for name in values:
             if name in parameters.injected or (name == "state" and name not in kwargs):
                 values[name] = without_library_keys(values[name])
+        if self._scope is not None:
+            audience = scope_of(self._scope, arguments)
+        elif digest := self._callers.digest(self._seen(arguments, args)):
+            audience = f"alike:{digest}"
+        else:
+            return None
         return CachedCall(
-            arguments,
             values,
             state=None if parameters.first in self._fields else first,
-            context=[_ENTRY_FORMAT, scope_of(self._scope, arguments)],
-            instance=args[0] if self._is_per_instance and args else None,
+            context=[audience],
             is_node=may_be_state and "langgraph_node" in arguments.config().get("metadata", ()),
+            arguments=arguments,
+            instance=args[0] if parameters.receiver and args and not self._is_shared else None,
         )
+
+    def _seen(self, arguments: Arguments, args: tuple[Any, ...]) -> Iterator[Seen]:
+        """All that the function can see, but for its state and the fields."""
+        parameters, given = self._parameters, arguments.values
+        config = var_child_runnable_config.get() or {}
+        yield from seen_in_config(config)
+        if parameters.receiver and args and self._is_shared:
+            yield parameters.receiver, args[0]
+        left_out = {*self._fields, *parameters.call_id_names}
+        if not given.keys() >= set(self._fields):  # A field is read from the first argument, so that is the state.
+            left_out.add(parameters.first or "")
+        # In a shared cache, another function of this name may have come with other objects.
+        if not self._is_shared:
+            left_out.update(name for name, default in self._default_objects.items() if given.get(name) is default)
+        yield from seen_in_arguments(arguments, left_out, config)
 
     def _hit(self, call: CachedCall, entry: CacheEntry | None) -> Any:
         """The result that `entry` holds for `call`, or `MISSING`."""
         if entry is None:
             return MISSING
         storage = self._storage
-        with storage.logging_errors("read"):
+        with logging_errors(storage.name, "read"):
             age = clock.now() - entry["stored_at"]
             if storage.ttl is not None and age >= storage.ttl:
                 return MISSING
@@ -198,9 +235,7 @@ class _CachedFunction:
 
     def _entry(self, call: CachedCall, result: object, stops: list[str]) -> CacheEntry | None:
         """What to store for `result`, or `None` if it must not or cannot be stored."""
-        # One caller's spent budget, or one person's approval, must not answer for everyone who comes after.
-        if stops or has_resumed_interrupt():
-            return None
-        with self._storage.logging_errors("store"):
-            return None if is_failure(result) else call.entry(result, self._storage.freeze)
+        with logging_errors(self._storage.name, "store"):
+            if is_whole(result, stops, var_child_runnable_config.get() or {}):
+                return call.entry(result, self._storage.freeze)
         return None

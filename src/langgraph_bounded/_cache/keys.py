@@ -62,23 +62,32 @@ def make_key(context: object, values: Iterable[tuple[str, Any]], *, list_message
         try:
             items += name, encoder.item(value)
         except Unencodable as problem:
-            raise UsageError(
-                f"Cannot make a cache key from {_culprit(name, value)}: {problem}. Name only fields that "
-                "hold data, or keep an id for this value in a field of its own."
-            ) from None
+            error = Unkeyable(
+                f"Cannot make a cache key from {(field := _culprit(name, value))!r}: {problem}. Name only fields "
+                "that hold data, or keep an id for this value in a field of its own."
+            )
+            error.field, error.problem = field, str(problem)
+            raise error from None
     return Key(sha256(_pack(items)).hexdigest(), list(encoder.call_numbers), encoder.messages or [])
 
 
 def _culprit(name: str, value: object) -> str:
     """The name of the field that cannot be encoded, for the error's message."""
     if name:
-        return repr(name)
+        return name
     for field, part in fields_of(value).items():
         try:
             Encoder().item(part, depth=1)
         except Unencodable:
-            return repr(field)
-    return "the input"
+            return str(field)
+    return "input"
+
+
+class Unkeyable(UsageError):
+    """The value named `field` cannot be part of a key, because of `problem`."""
+
+    field: str
+    problem: str
 
 
 class Unencodable(Exception):

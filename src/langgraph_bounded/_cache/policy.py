@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, cast
 
+from langchain_core.runnables import RunnableConfig
 from langgraph.types import CachePolicy
 
 from .._errors import UsageError
+from .._langgraph.caching import task_being_keyed
 from .._shared import checks
 from .._shared.arguments import MISSING
 from .._shared.fields import field_of, fields_of
+from .call import CachedCall, CacheEntry
+from .callers import Callers, seen_in_config
 from .keys import Encoder, Unencodable, make_key
 from .state import LIBRARY_PREFIX, is_library_key, without_library_keys
+from .storage import logging_errors
+from .whole import is_whole, watching
 
 # Far below the point where LangGraph's caches overflow a `datetime`.
 _LONGEST_TTL = timedelta(days=36_500).total_seconds()
@@ -25,6 +32,9 @@ def cache_key(*fields: str, version: object = None) -> Callable[..., str]:
     Values that are equal in type and value give equal keys in every process, and no others do. The order
     of dicts and sets, message ids, response and usage metadata and the library's own state keys do not
     count. Of a tool call's id, all that counts is which result answers it.
+
+    In a graph, the run's `context` and the caller's values under `configurable` count too, and so does the
+    whole state if the node has a router. What `cached` never stores is not stored.
 
     Args:
         *fields: The fields of the node's input that its result depends on. With none, the whole input
@@ -46,15 +56,50 @@ def cache_key(*fields: str, version: object = None) -> Callable[..., str]:
     except Unencodable as problem:
         raise TypeError(f"version must be data, such as a str or an int, but {problem}") from None
     context = make_key(None, [("version", version)]).digest
+    callers = Callers("cache_policy", "Use @cached instead, and say who shares results with scope=.")
 
     def key_func(*args: Any, **kwargs: Any) -> str:
         if names:
-            values = [(name, _field(name, args, kwargs)) for name in names]
+            values = {name: _field(name, args, kwargs) for name in names}
         else:
-            values = [("", without_library_keys(value)) for value in args] + sorted(kwargs.items())
-        return make_key(context, values).digest
+            values = {str(place or ""): without_library_keys(value) for place, value in enumerate(args)}
+            values |= sorted(kwargs.items())
+        if (task := task_being_keyed()) is None:
+            return make_key(context, values.items()).digest
+        # A hit replays the route, which is right only for the state from which the router chose it.
+        routed = without_library_keys(task.state_for_routers())
+        seen = [*seen_in_config(task.config), *((f"state[{key!r}]", routed[key]) for key in sorted(routed))]
+        caller = callers.digest(seen)
+        state = args[0] if names and args else None
+        call = CachedCall(values, state=state, context=[context, caller], is_node=True, is_graph=task.runs_graph)
+        task.hand_to(_Judge(call) if caller else None)
+        return call.key.digest
 
     return key_func
+
+
+class _Judge:
+    """Holds one task's use of LangGraph's node cache to the rules of `@cached`."""
+
+    def __init__(self, call: CachedCall) -> None:
+        self._call = call
+        self._stops: list[str] = []
+
+    def replay(self, entry: CacheEntry, result: Any) -> Any:
+        with logging_errors("cache_policy", "read"):
+            return None if (fitted := self._call.replay(entry, result)) is MISSING else fitted
+        return None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with watching() as self._stops:
+            yield
+
+    def entry(self, result: Any, config: RunnableConfig) -> CacheEntry | None:
+        with logging_errors("cache_policy", "store"):
+            if is_whole(result, self._stops, config):
+                return self._call.entry(result, freeze=lambda result: result)  # The cache makes the copy.
+        return None
 
 
 def cache_policy(
@@ -62,8 +107,8 @@ def cache_policy(
 ) -> CachePolicy[Callable[..., str]]:
     """Make a `CachePolicy` whose key is `cache_key(*fields, version=version)`.
 
-    A hit replays everything that the node's task wrote, its route and its message ids included, for
-    whoever asks. For a node that has a router, returns messages or depends on the config, use `cached`.
+    A hit replays what the node's task wrote, with its route. For a node in a loop, or to choose who shares
+    results, use `cached`.
 
     Args:
         *fields: As for `cache_key`.

@@ -9,6 +9,7 @@ from typing import Any
 from langgraph.types import Command, Send
 from pydantic import BaseModel
 
+from .._langgraph.caching import returned_by_task
 from .._shared.fields import fields_of, with_parts
 
 LIBRARY_PREFIX = "bounded_"
@@ -61,7 +62,8 @@ def updates_in(result: Any) -> list[Mapping[Any, Any]]:
         return [fields_of(result)]
     update: Any = result.update
     payloads = [fields_of(target.arg) for target in _targets(result) if isinstance(target, Send)]
-    return [dict(update) if _is_pairs(update) else fields_of(update), *payloads]
+    fields = dict(update) if _is_pairs(update) else fields_of(update)
+    return [fields, *payloads, fields_of(returned_by_task(fields))]
 
 
 def without_library_updates(result: Any) -> Any:

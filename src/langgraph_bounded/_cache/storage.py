@@ -71,36 +71,37 @@ class Storage:
         return frozen() if self._is_in_memory else codec.decode(frozen).value
 
     def get(self, key: str) -> Any:
-        with self.logging_errors("read"):
+        with logging_errors(self.name, "read"):
             return self._cache.get([(self._namespace, key)]).get((self._namespace, key))
         return None
 
     def set(self, key: str, entry: object) -> None:
-        with self.logging_errors("store"):
+        with logging_errors(self.name, "store"):
             self._cache.set({(self._namespace, key): (entry, self._rounded_ttl)})
 
     async def aget(self, key: str) -> Any:
-        with self.logging_errors("read"):
+        with logging_errors(self.name, "read"):
             if self._needs_thread:
                 return await asyncio.to_thread(self.get, key)
             return (await self._cache.aget([(self._namespace, key)])).get((self._namespace, key))
         return None
 
     async def aset(self, key: str, entry: object) -> None:
-        with self.logging_errors("store"):
+        with logging_errors(self.name, "store"):
             if self._needs_thread:
                 await asyncio.to_thread(self.set, key, entry)
             else:
                 await self._cache.aset({(self._namespace, key): (entry, self._rounded_ttl)})
 
-    @contextmanager
-    def logging_errors(self, action: str) -> Iterator[None]:
-        """Log an error of the block instead of raising it. A cache's trouble must not fail the call."""
-        try:
-            yield
-        except Exception as error:
-            fields = {"name": self.name, "action": action, "error": type(error).__name__}
-            log_event(logging.WARNING, "cache_error", f"Could not {action} a cached result", **fields)
+
+@contextmanager
+def logging_errors(name: str, action: str) -> Iterator[None]:
+    """Log an error of the block instead of raising it. A cache's trouble must not fail the call."""
+    try:
+        yield
+    except Exception as error:
+        fields = {"name": name, "action": action, "error": type(error).__name__}
+        log_event(logging.WARNING, "cache_error", f"Could not {action} a cached result", **fields)
 
 
 def _serialized(result: object) -> bytes:

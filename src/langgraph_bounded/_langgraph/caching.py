@@ -1,0 +1,211 @@
+"""What caching needs of LangGraph: who is calling, whether a task has resumed, and a hand in its node cache."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.types import Command
+
+from . import private
+from .edges import branches_of
+from .private import fails_closed
+
+# What LangGraph, its server and its tracers put under `configurable` to tell runs apart, and not callers.
+# Other names with two underscores count, because that is how a caller keeps a secret out of traces.
+_BOOKKEEPING = frozenset(
+    {"thread_id", "run_id", "cron_id", "tool_call_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map"}
+    | {"request_id", "langgraph_request_id", "x-request-id", "__request_start_time_ms__", "__after_seconds__"}
+    | {"__event_streaming_v2", "__otel_traceparent__", "__otel_tracestate__", "__dd_trace_headers__", "ls_agent_type"}
+    | {"langsmith-trace", "langsmith-metadata", "langsmith-tags", "langsmith-project"}
+    | {"__langsmith_project__", "__langsmith_example_id__"}
+)
+
+
+def is_bookkeeping(name: object) -> bool:
+    """Whether this key of `configurable` says nothing about who is calling."""
+    return isinstance(name, str) and (name in _BOOKKEEPING or name.startswith("__pregel_"))
+
+
+def runtime_in(config: Mapping[str, Any]) -> Any:
+    """The `Runtime` of the run that `config` belongs to, or `None`."""
+    return (config.get("configurable") or {}).get(private.CONFIG_KEY_RUNTIME)
+
+
+@fails_closed
+def may_have_used_resume(config: RunnableConfig) -> bool:
+    """Whether the task of `config` has gone on from an interrupt: its own, or one in a subgraph or `@task`."""
+    configurable = config.get("configurable", {})
+    if private.CONFIG_KEY_READ not in configurable:
+        return False
+    scratchpad = configurable[private.CONFIG_KEY_SCRATCHPAD]
+    # The flag is set in the first step of a resume. A value that no task took then is on offer to a subgraph's later
+    # steps too. A counter is made at its first use.
+    is_resuming = configurable.get(private.CONFIG_KEY_RESUMING) or scratchpad.get_null_resume(False) is not None
+    has_nested_work = any(counter._counter for counter in (scratchpad.subgraph_counter, scratchpad.call_counter))
+    return bool(scratchpad.resume or (is_resuming and has_nested_work))
+
+
+class Judge(Protocol):
+    """Decides what the node cache serves to one task, and what it stores of it."""
+
+    def replay(self, entry: Any, result: Any) -> Any:
+        """`result`, which is from `entry`, as it suits this task. `None` if it does not."""
+
+    def watching(self) -> AbstractContextManager[Any]:
+        """A block in which each attempt of the task runs."""
+
+    def entry(self, result: Any, config: RunnableConfig) -> Any:
+        """A dict to store, with what is to be replayed under `"result"`. `None` to store nothing."""
+
+
+class TaskBeingKeyed(NamedTuple):
+    """The task for which LangGraph is calling a `key_func`."""
+
+    loop: Any
+    id: str
+    config: RunnableConfig
+    node: Any
+    """`None` for a `@task`."""
+
+    @property
+    def runs_graph(self) -> bool:
+        return bool(self.node and self.node.subgraphs)
+
+    @fails_closed
+    def state_for_routers(self) -> dict[str, Any]:
+        """The state that the node's routers will see, whatever its input schema is. Empty if it has none."""
+        channels = self.loop.channels if self.node and branches_of(self.node) else {}
+        keys = [key for key in channels if ":" not in key and not key.startswith("__")]
+        return {key: channels[key].get() for key in keys if channels[key].is_available()}
+
+    def hand_to(self, judge: Judge | None) -> None:
+        """Put this task's use of the cache in the hands of `judge`. With `None`, it does not use the cache."""
+        if not hasattr(self.loop.cache, "judges_by_task"):  # Another wrapper may be around ours.
+            self.loop.cache = _JudgedCache(self.loop)
+        self.loop.cache.judges_by_task[self.id] = judge
+
+
+@fails_closed
+def task_being_keyed() -> TaskBeingKeyed | None:
+    """The task, if a running graph that has a cache is asking for its key.
+
+    A `key_func` is given only the input, and runs outside the task's context. The rest is in its callers' frames.
+    """
+    frame: Any = sys._getframe(1)
+    while frame and not _module_of(frame).startswith("langgraph."):
+        frame = frame.f_back
+    if frame is None or not any(name.endswith("cache_policy") for name in frame.f_code.co_varnames):
+        return None  # The user's own code wants a key.
+    local = frame.f_locals
+    while frame.f_code.co_name.startswith("prepare_"):
+        frame = frame.f_back
+    loop = frame.f_locals["self"]  # It is the graph itself when the state is only read or edited.
+    if not isinstance(loop, private.PregelLoop) or loop.cache is None:
+        return None
+    return TaskBeingKeyed(loop, local["task_id"], local["config"], local.get("proc"))
+
+
+def _module_of(frame: Any) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+class _JudgedCache:
+    """One invocation's node cache. LangGraph reads it after it has made tasks, and before it runs them.
+
+    LangGraph stores a task's list of writes. For a task with a judge, the judge's dict is stored instead.
+    """
+
+    def __init__(self, loop: Any) -> None:
+        self._cache = loop.cache
+        self._loop = weakref.proxy(loop)
+        self.judges_by_task: dict[str, Judge | None] = {}
+        self._missed: dict[int, tuple[Any, Judge]] = {}
+        """The tasks that have to run, by the `id` of their writes, which is all that `set` is told of them."""
+
+    def get(self, keys: Sequence[Any]) -> dict[Any, Any]:
+        return self._hits(self._cache.get(keys))
+
+    async def aget(self, keys: Sequence[Any]) -> dict[Any, Any]:
+        return self._hits(await self._cache.aget(keys))
+
+    def set(self, pairs: Mapping[Any, Any]) -> None:
+        if entries := self._entries(pairs):
+            self._cache.set(entries)
+
+    async def aset(self, pairs: Mapping[Any, Any]) -> None:
+        if entries := self._entries(pairs):
+            await self._cache.aset(entries)
+
+    @fails_closed
+    def _hits(self, found: Mapping[Any, Any]) -> dict[Any, Any]:
+        hits = {key: writes for key, writes in found.items() if not isinstance(writes, dict)}
+        tasks = [task for task in list(self._loop.tasks.values()) if task.cache_key and not task.writes]
+        served = {task.cache_key[:2]: task for task in tasks}  # Of several with one key, LangGraph serves the last.
+        for task in tasks:
+            if task.id not in self.judges_by_task:
+                continue
+            judge, key = self.judges_by_task.pop(task.id), task.cache_key[:2]
+            entry = found.get(key) if served[key] is task else None
+            if judge is None:
+                object.__setattr__(task, "cache_key", None)
+            elif entry and (writes := _replayed(judge, entry)):
+                hits[key] = writes
+            else:
+                self._missed[id(task.writes)] = task, judge
+                object.__setattr__(task, "proc", _Watched(task.proc, judge.watching))
+        return hits
+
+    def _entries(self, pairs: Mapping[Any, Any]) -> dict[Any, Any]:
+        entries = {}
+        for key, (writes, ttl) in pairs.items():
+            task, judge = self._missed.pop(id(writes), (None, None))
+            if judge is None:
+                entries[key] = writes, ttl
+            elif entry := judge.entry(_result_of(writes), task.config):  # type: ignore[union-attr]
+                entries[key] = entry | {"result": _writes_of(entry["result"])}, ttl
+        return entries
+
+
+def _replayed(judge: Judge, entry: Mapping[str, Any]) -> list[Any] | None:
+    result = judge.replay(entry, _result_of(entry["result"]))
+    return None if result is None else _writes_of(result)
+
+
+def _result_of(writes: Sequence[Any]) -> Command[Any]:
+    """A task's writes as the `Command` that would make them."""
+    update = [(key, value) for key, value in writes if key not in (private.TASKS, private.NO_WRITES)]
+    return Command(update=update, goto=[value for key, value in writes if key == private.TASKS])
+
+
+def returned_by_task(update: Mapping[str, Any]) -> Any:
+    """What a `@task` returned, if `update` has its writes."""
+    return update.get("__return__")
+
+
+def _writes_of(result: Any) -> list[Any]:
+    return [*result.update, *((private.TASKS, send) for send in result.goto)] or [(private.NO_WRITES, None)]
+
+
+class _Watched:
+    """Runs a task's Runnable inside a block."""
+
+    def __init__(self, runnable: Any, block: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._runnable, self._block = runnable, block
+
+    def invoke(self, *args: Any) -> Any:
+        with self._block():
+            return self._runnable.invoke(*args)
+
+    async def ainvoke(self, *args: Any) -> Any:
+        with self._block():
+            return await self._runnable.ainvoke(*args)
+
+    async def astream(self, *args: Any) -> AsyncIterator[Any]:
+        with self._block():
+            async for chunk in self._runnable.astream(*args):
+                yield chunk
