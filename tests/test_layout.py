@@ -11,7 +11,7 @@ SOURCE = Path(__file__).parents[1] / "src"
 ORDER = [
     *("_errors", "_langgraph", "_shared", "_history", "_budget"),
     *("_retry", "ledgers", "_writes", "_cache", "_quotas"),
-    *("_tracking", "_metering", "_loops", "_nodes", "_any_graph"),
+    *("_metering", "_engine", "_any_graph", "_nodes", "_routers"),
     *("middleware", "_diagnose", "_cli", "testing", "__init__", "__main__"),
 ]
 

@@ -5,6 +5,9 @@ from ._budget.budget import Budget
 from ._budget.report import Report, report
 from ._cache import EvictingCache, cache_key, cache_policy, cached
 from ._diagnose import Problem, check_graph, explain
+from ._engine.remaining import remaining
+from ._engine.repeats import watch_calls
+from ._engine.state import BoundedDataclassState, BoundedPydanticState, BoundedState
 from ._errors import (
     BoundedError,
     BudgetExceeded,
@@ -17,16 +20,13 @@ from ._errors import (
     UsageError,
     WriteInProgress,
 )
-from ._loops.command import bounded_command
-from ._loops.progress import watch_calls
-from ._loops.router import bounded_router
-from ._metering.decorators import bounded, metered, spend
 from ._metering.prices import set_price
-from ._metering.remaining import remaining
+from ._nodes.decorators import bounded, metered, spend
 from ._nodes.ready import continue_node, failure_handler, start_node, stop_node, tool_node
 from ._quotas.quota import Quota
 from ._retry import Failure, classify, is_transient, retry_policy, retrying
-from ._tracking.state import BoundedDataclassState, BoundedPydanticState, BoundedState
+from ._routers.command import bounded_command
+from ._routers.router import bounded_router
 from ._writes import Ledger, WriteRecord, idempotent, open_ledger, write_key
 
 __all__ = [

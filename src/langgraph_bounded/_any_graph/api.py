@@ -12,15 +12,15 @@ from langgraph.pregel import Pregel
 from .._budget.budget import BudgetSource, checked_source
 from .._budget.labels import Progress, by_reason, checked_progress, listed
 from .._budget.tally import KEY, Tally
+from .._engine.channel import TallyChannel
+from .._engine.closing import Notice, checked_notice
 from .._errors import UsageError
 from .._langgraph.graphs import copy_with_channel, state_reader
 from .._langgraph.invocation import Invocation, Step
 from .._langgraph.steps import hook_own_steps
 from .._langgraph.task import Task
 from .._metering import prices
-from .._nodes.closing import Notice, checked_notice
 from .._shared.callables import is_named
-from .._tracking.channel import TallyChannel
 from .gate import Gate, before_step
 from .graph_run import GraphRun
 from .net import Terms

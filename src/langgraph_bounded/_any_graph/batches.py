@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from .._budget import limits
 from .._budget.tally import CountedBatch, has_router
+from .._engine.loops import counted
 from .._history.calls import Batch, batches_backwards
-from .._loops.rounds import counted
 from .graph_run import GraphRun, NextStep
 from .net import Net
 

@@ -9,13 +9,13 @@ from uuid import uuid4
 from langchain_core.messages import AIMessage, BaseMessage
 
 from .._budget.tally import CountedBatch
+from .._engine.closing import Closing
+from .._engine.stopping import as_last_report
 from .._history.calls import batches_backwards
 from .._history.in_state import makes_messages, update_for
 from .._langgraph.nodes import Write
-from .._nodes.closing import Closing
 from .._shared.fields import field_of
 from .._shared.reach import reachable
-from .._tracking.endings import as_last_report
 from .graph_run import GraphRun, NextStep
 from .net import Net
 

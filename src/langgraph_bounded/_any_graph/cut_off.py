@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from langchain_core.messages import AIMessage
 
+from .._engine.tools import ToolRun
 from .._history.calls import Call
 from .._history.unfinished import why_unfinished
-from .._metering.sub_agents import ToolRun
 
 
 class CutOffCalls:

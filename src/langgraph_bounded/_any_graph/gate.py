@@ -10,15 +10,15 @@ from langgraph.errors import ParentCommand
 
 from .._budget import limits
 from .._budget.tally import KEY, LoopRecord, Tally, Walk
+from .._engine import resume
+from .._engine.channel import TallyChannel
+from .._engine.enforcer import require_prices
 from .._errors import BudgetExceeded
 from .._history.in_state import reply_among
 from .._langgraph.graphs import root_key
 from .._langgraph.invocation import Invocation, Step
 from .._langgraph.steps import add_channel, channel_of, paths_of_task_call
-from .._metering.enforcer import require_prices
 from .._shared.fields import fields_of
-from .._tracking import notes
-from .._tracking.channel import TallyChannel
 from . import closing, replies, subgraphs
 from .batches import NewBatches, open_batches
 from .graph_run import Caller, GraphRun, NextStep
@@ -47,7 +47,7 @@ class Gate:
     def __init__(self, graph: GraphRun) -> None:
         self._graph = graph
         self._is_first_step = True
-        self._notes_of_calls: notes.NotesByTask | None = None
+        self._notes_of_calls: resume.NotesByTask | None = None
         # These are about the current step.
         self._walk: Walk = {}
         self._rounds: Rounds | None = None
@@ -94,7 +94,7 @@ class Gate:
         subgraphs.recover_spend(graph)
         graph.run.wide.is_under_with_budget = True
         if graph.invocation.is_checkpointed:
-            self._notes_of_calls = notes.NotesByTask(graph.run, graph.invocation, graph.steps.pending_notes())
+            self._notes_of_calls = resume.NotesByTask(graph.run, graph.invocation, graph.steps.pending_notes())
         stop = graph.run.current_tally().get("stop")
         for net in graph.own_nets:
             if stop and stop.get("net") == net.depth:

@@ -9,6 +9,9 @@ from langchain_core.messages import ToolMessage
 from langgraph.constants import START
 
 from .._budget.tally import Walk
+from .._engine.channel import TallyChannel
+from .._engine.run import Account
+from .._engine.tools import running_tool
 from .._history.calls import Batch
 from .._history.in_state import messages_of
 from .._langgraph.graphs import root_key
@@ -16,10 +19,7 @@ from .._langgraph.invocation import Invocation
 from .._langgraph.steps import Steps
 from .._langgraph.task import Task
 from .._langgraph.tool_nodes import tool_nodes_of
-from .._metering.sub_agents import running_tool
 from .._shared.reach import reachable
-from .._tracking.channel import TallyChannel
-from .._tracking.run import Account
 from .deadline import Deadline
 from .net import Net, Terms
 

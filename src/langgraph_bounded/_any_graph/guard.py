@@ -13,14 +13,14 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.constants import START
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, GraphRecursionError, ParentCommand
 
+from .._engine import resume
+from .._engine.scope import Meter
 from .._errors import BoundedError, BudgetExceeded, UsageError
 from .._langgraph import private
 from .._langgraph.namespaces import namespace_in
 from .._langgraph.steps import hook_starting_graph, is_task_start, with_task_calls
 from .._langgraph.task import Task
-from .._metering.meter import Meter
 from .._shared.log import log_event
-from .._tracking import notes
 from . import replies
 from .graph_run import GraphRun
 from .net import Net, NetEnforcer
@@ -231,7 +231,7 @@ class RunningTask:
                 net.mark(task, self.account)
                 raise BudgetExceeded(self.account.report()) from None
             self._lead_to_closing(net)
-        notes.save(self.account, task)
+        resume.save(self.account, task)
 
     def _lead_to_closing(self, net: Net) -> None:
         graph, task = self.graph, self.task

@@ -9,16 +9,16 @@ from .._budget import limits
 from .._budget.budget import Budget, BudgetSource, resolved
 from .._budget.labels import Progress
 from .._budget.tally import Stop, Totals, Walk
+from .._engine.closing import Notice
+from .._engine.enforcer import Enforcer
+from .._engine.model_calls import OpenCall
+from .._engine.run import Account
+from .._engine.stopping import failure_stop, keep_from_caches, limit_stop, mark_stopped
 from .._errors import BudgetExceeded, UncaughtBudgetExceeded
 from .._langgraph.nodes import Write
 from .._langgraph.task import Task
-from .._metering.charges import OpenCall
-from .._metering.enforcer import Enforcer
-from .._nodes.closing import Notice
 from .._shared import clock
 from .._shared.context import given_runtime
-from .._tracking.endings import failure_stop, keep_from_caches, limit_stop, mark_stopped
-from .._tracking.run import Account
 from .cut_off import CutOffCalls
 
 

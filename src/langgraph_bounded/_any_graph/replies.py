@@ -9,6 +9,8 @@ from typing import Any
 from langchain_core.messages import ToolMessage
 
 from .._budget.tally import Tally
+from .._engine.roles import AGENT_KEY
+from .._engine.stopping import failure_stop, keep_from_caches, log_stop
 from .._history import calls as history
 from .._history.in_state import reply_among, update_for
 from .._history.repair import repaired
@@ -16,8 +18,6 @@ from .._history.unfinished import answer_to_unfinished, is_cut_off_text, why_unf
 from .._langgraph.graphs import asks_for_structured_response, is_out_of_steps_reply, root_key
 from .._langgraph.task import Task
 from .._langgraph.tool_nodes import tool_calls_given
-from .._tracking.endings import failure_stop, keep_from_caches, log_stop
-from .._tracking.roles import AGENT_KEY
 from .graph_run import GraphRun
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from .._budget import limits
 from .._budget.tally import KEY, Amount, LoopRecord, Walk, has_router
+from .._engine import forecast, repeats
 from .._langgraph.graphs import root_key
 from .._langgraph.invocation import Step
-from .._loops import forecast, progress
 from .._shared import clock
-from . import repeats, walk
+from . import walk, watching
 from .graph_run import GraphRun, NextStep
 from .net import Net
 from .walk import Trail
@@ -31,25 +31,25 @@ class Rounds:
                 graph.state_keys or [key for key in step.reader.state_keys() if key != KEY] or [root_key()]
             )
             self._state = step.reader.read(graph.state_keys)
-            visit["seen"] = repeats.ends_of(self._state)
+            visit["seen"] = watching.ends_of(self._state)
         self._earlier_visits = step.walk.get("visits", {})
         self._visits = self._earlier_visits | dict.fromkeys(step.nodes, visit)
         for new_round in self._new_rounds if self._watching else ():
             before = self._earlier_visits.get(new_round.node, visit)
             latest = self._digest(step, before.get("seen", ""))
-            self._visits[new_round.node] = before | visit | (progress.after_round(before, latest) if latest else {})
+            self._visits[new_round.node] = before | visit | (repeats.after_round(before, latest) if latest else {})
 
     def _digest(self, step: NextStep, earlier_ends: str) -> str | None:
         """What `repeats` sees of the round that began when the histories had these ends."""
         net, reader = self._watching, step.reader
         assert net
         watcher = net.terms.progress
-        if not isinstance(watcher, progress.CallWatcher):
+        if not isinstance(watcher, repeats.CallWatcher):
             # The user's function knows the wrapped graph's state, and not that of a graph nested in it.
             if watcher and net in self._graph.own_nets:
-                return progress.digest(watcher(net.terms.read_state(reader, ())))
-            watcher = progress.EVERY_CALL
-        return repeats.digest_of_round(self._state, earlier_ends, watcher)
+                return repeats.digest(watcher(net.terms.read_state(reader, ())))
+            watcher = repeats.EVERY_CALL
+        return watching.digest_of_round(self._state, earlier_ends, watcher)
 
     def judge(self, net: Net) -> None:
         """Halt the net if it has no room for one of the new rounds. Hold the run's lock."""
@@ -62,7 +62,7 @@ class Rounds:
             needed = last = spent.beyond(Amount(*self._earlier_visits.get(node, self._visits[node])["mark"]))
             if run.parent and limits.limits_spend(budget):
                 needed = last.plus(forecast.other_subgraphs(run, last))
-            is_stuck = progress.is_stuck(self._visits[node], budget.repeats)
+            is_stuck = repeats.is_stuck(self._visits[node], budget.repeats)
             next_round = limits.Forecast(rounds, needed, tool_calls=0, stuck=is_stuck, spare_steps=None)
             if reason := limits.round_reason(budget, net.used(), clock.now(), next_round):
                 net.halt(reason, self._graph.path_of(node))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from .._budget import tally as tallies
 from .._budget.tally import Stop, Tally
-from .._tracking.run import Account
+from .._engine.run import Account
 from .graph_run import GraphRun
 
 

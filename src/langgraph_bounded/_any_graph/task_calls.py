@@ -10,8 +10,8 @@ from langchain_core.messages import AIMessage
 
 from .._budget import limits
 from .._budget.tally import Amount, LoopRecord
+from .._engine import repeats
 from .._history.fresh_ids import messages_in
-from .._loops import progress
 from .._shared import clock
 from .._shared.callables import name_of
 from .graph_run import Caller
@@ -98,9 +98,9 @@ class TaskCalls:
         graph, account = self._caller.graph, self._caller.account
         spent = graph.run.spent.amount
         if read := [call for call in loop.all_calls if call.was_read]:
-            loop.watched = progress.after_round(loop.watched, progress.digest(*(call.outcome() for call in read)))
+            loop.watched = repeats.after_round(loop.watched, repeats.digest(*(call.outcome() for call in read)))
         for net in graph.nets if loop.rounds else ():
-            is_stuck = progress.is_stuck(loop.watched, net.budget.repeats)
+            is_stuck = repeats.is_stuck(loop.watched, net.budget.repeats)
             next_round = limits.Forecast(loop.rounds, spent.beyond(loop.spent_before), 0, is_stuck, None)
             if reason := limits.round_reason(net.budget, net.used(), clock.now(), next_round):
                 net.halt(reason, name)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from langchain_core.messages import AIMessage, ToolMessage
 
-from .._metering.sub_agents import SubAgents, ToolRun
-from .._tracking.run import Account
+from .._engine.run import Account
+from .._engine.tools import SubAgents, ToolRun
 from .graph_run import Caller
 from .net import NetEnforcer
 

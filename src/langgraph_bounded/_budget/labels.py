@@ -26,6 +26,13 @@ def label_of(choice: Any) -> Any:
     return choice.node if isinstance(choice, Send) else choice
 
 
+def unknown_label(node: str, label: object, ends: Mapping[Hashable, str] | None) -> str:
+    if ends is not None and label not in ends:
+        return f"After {node!r}, {label!r} is not among the labels {listed(ends)}. Correct it, or add it to path_map."
+    name = label if ends is None else ends[label]
+    return f"After {node!r}, {name!r} names no node. Correct the label, add the node, or map it with path_map=."
+
+
 def checked_progress(progress: Progress | None) -> Progress | None:
     if progress is not None and (not callable(progress) or is_async(progress)):
         raise TypeError("progress must be a plain function from the state to what should keep changing")

@@ -10,12 +10,12 @@ from langchain_core.runnables.base import RunnableBindingBase
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
-from .._budget.labels import listed
+from .._budget.labels import listed, unknown_label
 from .._budget.tally import KEY
-from .._loops import decision
-from .._loops.rounds import unmetered
-from .._tracking.channel import TallyChannel, missing_mixin
-from .._tracking.roles import AGENT_KEY
+from .._engine.channel import TallyChannel, missing_mixin
+from .._engine.loops import unmetered
+from .._engine.roles import AGENT_KEY
+from .._routers import decision
 from .cycles import EXITS, Edge, Kind
 from .loops import Loops
 from .problem import Problem, accepted
@@ -121,7 +121,7 @@ def _in_graph(wiring: Wiring, *, in_meter: bool) -> Iterator[Problem]:
     for node in dict.fromkeys(edge.source for edge in loops.bypasses):
         yield Problem("bypassed-router", (node,), decision.bypassed(node))
     for nodes, label, ends in wiring.bad_labels:
-        message = decision.unknown_label(nodes[0], label, ends) if nodes else _edge_from_nowhere(label)
+        message = unknown_label(nodes[0], label, ends) if nodes else _edge_from_nowhere(label)
         yield Problem("unknown-label", nodes or (str(label),), message)
     for loop in wiring.loops:
         if labels := loops.dead_ends(loop):

@@ -19,10 +19,10 @@ from langgraph.types import Command
 from pydantic import BaseModel
 
 from .._budget.labels import Routing
+from .._engine import roles
 from .._langgraph.nodes import callable_of
 from .._langgraph.tool_code import functions_of_tool
-from .._metering.decorators import spend
-from .._tracking import roles
+from .._nodes.decorators import spend
 
 
 def _is_decorated(value: object) -> bool:

@@ -15,8 +15,8 @@ from .._budget import limits
 from .._budget.budget import Budget
 from .._budget.labels import Routing
 from .._budget.tally import KEY
+from .._engine import roles
 from .._langgraph.nodes import is_prebuilt_agent, node_defaults, nodes_of
-from .._tracking import roles
 from .code import Callees, callees_of, commands_of, labels_of, routing_in
 from .cycles import Edge, Kind
 

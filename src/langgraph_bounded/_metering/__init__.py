@@ -1,1 +1,1 @@
-"""Model calls: what they use and cost, and whether they may start."""
+"""What a model call used, and what that costs."""

@@ -1,1 +1,1 @@
-"""The ready nodes, and the messages that close a stopped run."""
+"""The ready nodes, and the decorators that meter or bound a node."""

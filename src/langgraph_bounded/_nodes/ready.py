@@ -11,27 +11,27 @@ from langgraph.types import Command
 
 from .._budget import limits
 from .._budget.budget import Budget
+from .._budget.labels import unknown_label
 from .._budget.tally import has_router
+from .._engine import resume
+from .._engine.channel import current
+from .._engine.closing import UNSTREAMED, Closing, Notice, checked_notice, without_tools
+from .._engine.continuing import ask_for_grant, require_checkpointer
+from .._engine.enforcer import WrapUpEnforcer
+from .._engine.loops import counted
+from .._engine.roles import runs_tools, with_roles
+from .._engine.run import Account
+from .._engine.scope import Meter
+from .._engine.stopping import error_stop, mark_stopped
+from .._engine.wiring import bounded_loops, may_lead_to
 from .._errors import BudgetExceeded, UsageError
 from .._history.calls import batches_backwards
 from .._history.in_state import messages_of, update_for
 from .._history.repair import repaired
 from .._langgraph.nodes import as_instant_node, as_runnable
 from .._langgraph.task import current_task
-from .._loops.decision import unknown_label
-from .._loops.rounds import counted
 from .._metering import prices
-from .._metering.enforcer import WrapUpEnforcer
-from .._metering.meter import Meter
-from .._metering.wrapping import declare_return
-from .._tracking import notes
-from .._tracking.channel import current
-from .._tracking.endings import error_stop, mark_stopped
-from .._tracking.roles import runs_tools, with_roles
-from .._tracking.run import Account
-from .._tracking.wiring import bounded_loops, may_lead_to
-from .closing import UNSTREAMED, Closing, Notice, checked_notice, without_tools
-from .continuing import ask_for_grant, require_checkpointer
+from .._shared.wrapping import declare_return
 
 if TYPE_CHECKING:
     from langgraph.prebuilt import ToolNode
@@ -81,7 +81,7 @@ class _Stopping:
 
     def update(self) -> dict[str, Any]:
         update = {self._key: update_for(self._task, self._key, self._messages, self.closing.history())}
-        notes.save(self._account, self._task)
+        resume.save(self._account, self._task)
         return update
 
 
@@ -163,7 +163,7 @@ def continue_node(*, goto: str, otherwise: str) -> Callable[..., Command[Any]]:
         elif runs_tools(account.run.invocation.node(goto)):
             # It was the model's call that was refused. A `ToolNode` would run the last reply's calls a second time.
             command = Command(goto=sorted(account.run.invocation.links()[goto].always) or stopped or goto)
-        notes.save(account, task)
+        resume.save(account, task)
         return command
 
     declare_return(ask_to_continue, Command[Literal[goto, otherwise]])  # type: ignore[valid-type]
@@ -205,7 +205,7 @@ def failure_handler(*, goto: str) -> Callable[..., Command[Any]]:
             )
         else:
             mark_stopped(task, account, error_stop(cause, error.node))
-        notes.save(account, task)
+        resume.save(account, task)
         return command
 
     declare_return(record_failure, Command[Literal[goto]])  # type: ignore[valid-type]

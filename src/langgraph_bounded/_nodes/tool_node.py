@@ -9,13 +9,13 @@ from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.prebuilt import ToolNode
 
+from .._engine.scope import Meter, open_meters, task_and_account
+from .._engine.tool_call import ToolCall
+from .._engine.tools import SubAgents
 from .._history.calls import Batch, Call, kind_of
 from .._history.unfinished import answer_to_unfinished, answers_to_unparsed, why_unfinished
-from .._metering.meter import Meter, open_meters, task_and_account
-from .._metering.node_calls import MeteredCall
-from .._metering.sub_agents import SubAgents
 from .._shared.fields import field_of
-from .tool_call import ToolCall
+from .node_calls import MeteredCall
 
 
 def refusal_if_cut_off(call: Call, messages: Sequence[Any]) -> ToolMessage | None:

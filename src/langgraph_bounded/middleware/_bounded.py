@@ -11,11 +11,11 @@ from langchain.agents.middleware.types import OmitFromInput, PrivateStateAttr, T
 
 from .._budget.budget import BudgetSource, checked_source
 from .._budget.labels import Progress, checked_progress
+from .._engine.channel import TallyChannel
+from .._engine.closing import UNSTREAMED, Notice, checked_notice
 from .._errors import UncaughtUsageError, UsageError
 from .._metering import prices
-from .._nodes.closing import UNSTREAMED, Notice, checked_notice
 from .._shared import checks
-from .._tracking.channel import TallyChannel
 from ._channel import AgentChannel
 from ._model_step import ModelStep, Settings
 from ._other_middleware import hold_to_quotas

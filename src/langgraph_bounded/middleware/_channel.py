@@ -8,13 +8,13 @@ from typing import Any, Self
 from langgraph.channels import LastValue
 
 from .._budget.budget import BudgetSource
+from .._engine.channel import account_of
+from .._engine.meter import BoundedListener
+from .._engine.scope import Meter, open_meters
 from .._langgraph.agents import HookSteps, has_one_middleware, hook_steps
 from .._langgraph.invocation import Invocation, invocation_being_opened
 from .._langgraph.namespaces import task_ids_in
 from .._langgraph.task import Task
-from .._metering.listener import BoundedListener
-from .._metering.meter import Meter, open_meters
-from .._tracking.channel import account_of
 
 
 class AgentChannel(LastValue[Any]):

@@ -15,6 +15,18 @@ from .._budget import limits
 from .._budget.budget import BudgetSource, resolved
 from .._budget.labels import Progress
 from .._budget.tally import KEY, LoopRecord, Stop, reopened
+from .._engine import resume
+from .._engine.channel import current
+from .._engine.closing import Closing, Notice, settings_without_tools, without_tools
+from .._engine.continuing import ask_for_grant, require_checkpointer
+from .._engine.enforcer import Enforcer, WrapUpEnforcer
+from .._engine.loops import Round
+from .._engine.remaining import agent_rounds
+from .._engine.roles import AGENT_KEY
+from .._engine.run import ParkedStep
+from .._engine.scope import Meter
+from .._engine.state import state_for
+from .._engine.stopping import failure_stop
 from .._errors import UncaughtBudgetExceeded
 from .._history.calls import WARNING_KEY, Batch, is_unparsed, is_warning
 from .._history.in_state import update_for
@@ -27,19 +39,7 @@ from .._history.unfinished import (
     why_unfinished,
 )
 from .._langgraph.agents import TOOLS_NODE, keep_from_message_stream
-from .._loops.rounds import Round
-from .._metering.enforcer import Enforcer, WrapUpEnforcer
-from .._metering.meter import Meter
-from .._metering.remaining import agent_rounds
-from .._metering.wrapping import Around
-from .._nodes.closing import Closing, Notice, settings_without_tools, without_tools
-from .._nodes.continuing import ask_for_grant, require_checkpointer
-from .._tracking import notes
-from .._tracking.channel import current
-from .._tracking.endings import failure_stop
-from .._tracking.roles import AGENT_KEY
-from .._tracking.run import ParkedStep
-from .._tracking.state import state_for
+from .._shared.wrapping import Around
 from ._channel import AgentChannel
 from ._warnings import warning_due
 
@@ -332,7 +332,7 @@ class ModelStep:
             messages = self._new_messages()
         structured = self._reply.structured_response if self._reply and not self.closing else None
         response: ModelResponse[Any] = ModelResponse(messages, structured)
-        if note := notes.note_of(self._account):
+        if note := resume.note_of(self._account):
             update[KEY] = note
         return ExtendedModelResponse(response, Command(update=update)) if update else response
 

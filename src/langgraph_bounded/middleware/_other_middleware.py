@@ -13,15 +13,15 @@ from langchain.agents.middleware import ExtendedModelResponse, ModelRequest
 from langchain_core.runnables import Runnable, RunnableConfig
 
 from .._budget.budget import Budget, resolved
+from .._engine import resume
+from .._engine.channel import current
+from .._engine.quotas import HeldQuotas, allowances_of, runtime_of
+from .._engine.scope import Meter, open_meters
+from .._engine.state import state_for
+from .._engine.stopping import limit_stop, mark_stopped
 from .._langgraph.agents import MODEL_NODE, TOOLS_NODE, wrap_nodes
 from .._langgraph.invocation import Invocation
-from .._metering.meter import Meter, open_meters
-from .._metering.quotas import HeldQuotas, allowances_of, runtime_of
-from .._metering.wrapping import Around
-from .._tracking import notes
-from .._tracking.channel import current
-from .._tracking.endings import limit_stop, mark_stopped
-from .._tracking.state import state_for
+from .._shared.wrapping import Around
 from ._model_step import ModelStep, Settings
 
 
@@ -80,7 +80,7 @@ class _NodeCall(Around):
         if not self._meter.has_raised(error):
             raise error
         update = self._closing_update() if self._meter.account.node == MODEL_NODE else None
-        notes.save(self._meter.account, self._meter.task)
+        resume.save(self._meter.account, self._meter.task)
         return update
 
     def _closing_update(self) -> dict[str, Any]:

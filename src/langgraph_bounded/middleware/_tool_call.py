@@ -13,17 +13,17 @@ from langgraph.types import Command
 from .._budget import limits
 from .._budget.budget import Budget, BudgetSource, resolved
 from .._budget.report import MIXINS
+from .._engine import resume
+from .._engine.channel import account_of, caller_of, current
+from .._engine.enforcer import ToolEnforcer
+from .._engine.loops import Round
+from .._engine.remaining import agent_rounds
+from .._engine.scope import Meter
+from .._engine.state import state_for
+from .._engine.tool_call import ToolCall
+from .._engine.tools import SubAgents
 from .._errors import UncaughtUsageError
 from .._langgraph.task import Task
-from .._loops.rounds import Round
-from .._metering.enforcer import ToolEnforcer
-from .._metering.meter import Meter
-from .._metering.remaining import agent_rounds
-from .._metering.sub_agents import SubAgents
-from .._nodes.tool_call import ToolCall
-from .._tracking import notes
-from .._tracking.channel import account_of, caller_of, current
-from .._tracking.state import state_for
 
 # For each invocation of a parent graph that has no tally: the handoffs of each of its nodes.
 _uncounted_handoffs: weakref.WeakKeyDictionary[object, Counter[str]] = weakref.WeakKeyDictionary()
@@ -63,7 +63,7 @@ class AgentToolCall(ToolCall):
     def _saved(self, result: Any) -> Any:
         """Return `result`, and store the account with it if this call has stopped the run."""
         if "stop" in self._account.entry:
-            notes.save(self._account, self._task)
+            resume.save(self._account, self._task)
         return result
 
     def _record_direct_result(self, *, is_error: bool) -> None:

@@ -12,11 +12,11 @@ from .._budget.budget import Budget
 from .._budget.labels import Progress
 from .._budget.remaining import Remaining, remaining_of
 from .._budget.tally import LoopRecord
+from .._engine import repeats
+from .._engine.run import Account
 from .._history.calls import WARNING_KEY
 from .._history.loose_ends import awaits_built_in_result
-from .._loops import progress
 from .._shared import clock
-from .._tracking.run import Account
 
 _NEAR_LIMIT = (
     "Budget notice: this turn has {left} left. Finish the most important work, and give your answer before that runs "
@@ -51,10 +51,10 @@ def warning_due(
         if remaining.fraction is not None and 1 - remaining.fraction >= warn_at - _ROUNDING:
             texts["limit"] = _NEAR_LIMIT.format(left=_in_words(remaining))
     if "repeats" not in given and budget.repeats:
-        watched = watched or progress.EVERY_CALL
-        if isinstance(watched, progress.CallWatcher):
-            loop = loop | progress.after_latest_results(loop, messages, watched, across_turns=False)
-        if progress.is_nearly_stuck(loop, budget.repeats):
+        watched = watched or repeats.EVERY_CALL
+        if isinstance(watched, repeats.CallWatcher):
+            loop = loop | repeats.after_latest_results(loop, messages, watched, across_turns=False)
+        if repeats.is_nearly_stuck(loop, budget.repeats):
             texts["repeats"] = _NEARLY_STUCK
     if not texts:
         return None

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 from langchain_core.runnables import Runnable, RunnableConfig
 
 from .._langgraph.nodes import InstantNode, as_runnable
-from .._shared.callables import hints_of, is_async, is_generator, is_named, looking_like
-from .._shared.context import given_config
+from .callables import hints_of, is_async, is_generator, is_named, looking_like
+from .context import given_config
 
 
 class CallMaker(Protocol):

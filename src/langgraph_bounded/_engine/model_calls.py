@@ -9,12 +9,12 @@ from typing import Any
 
 from .._budget.tally import Amount, LastCall, ModelRecord, Tally
 from .._langgraph.namespaces import namespace_in, node_path
+from .._metering import prices
+from .._metering.estimates import text_tokens
+from .._metering.usage import Usage
+from .._metering.usage_reader import UsageReader
 from .._shared.log import log_event, logger
-from .._tracking.run import Account
-from . import prices
-from .estimates import text_tokens
-from .usage import Usage
-from .usage_reader import UsageReader
+from .run import Account
 
 
 class OpenCall:

@@ -19,12 +19,12 @@ from .._langgraph.invocation import is_any_invocation_running
 from .._langgraph.task import Task, current_task, outer_tasks
 from .._shared.context import Budgets, WriteState
 from .._shared.threads import is_on_event_loop, until_done
-from .._tracking.channel import EnclosingMeter, account_of, enclosing_meter, has_tally, missing_mixin
-from .._tracking.run import Account, Run
+from .channel import EnclosingMeter, account_of, enclosing_meter, has_tally, missing_mixin
 from .enforcer import Enforcer
-from .listener import BoundedListener, abandon, current_listener
+from .meter import BoundedListener, abandon, current_listener
 from .quotas import HeldQuotas, note_holder
-from .sub_agents import SubAgents
+from .run import Account, Run
+from .tools import SubAgents
 
 _innermost: ContextVar[Meter | None] = ContextVar("bounded_meter", default=None)
 

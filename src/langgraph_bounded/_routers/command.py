@@ -15,17 +15,17 @@ from .._budget.budget import BudgetSource, resolved
 from .._budget.labels import Labels, OnExhausted, Progress, Routing, label_of
 from .._budget.report import MIXINS
 from .._budget.tally import attempts_used
+from .._engine.channel import current
+from .._engine.roles import with_roles
+from .._engine.scope import Meter
+from .._engine.state import state_for
 from .._errors import UsageError
 from .._langgraph.nodes import updates_of
 from .._metering import prices
-from .._metering.decorators import NodeDecorator
-from .._metering.meter import Meter
-from .._metering.node_calls import MeteredCall
-from .._metering.wrapping import declare_return, wrapped
+from .._nodes.decorators import NodeDecorator
+from .._nodes.node_calls import MeteredCall
 from .._shared.callables import hints_of
-from .._tracking.channel import current
-from .._tracking.roles import with_roles
-from .._tracking.state import state_for
+from .._shared.wrapping import declare_return, wrapped
 from .decision import Decision
 
 

@@ -6,7 +6,7 @@ from langgraph.types import interrupt
 
 from .._budget.report import as_question
 from .._errors import UsageError
-from .._tracking.run import Account
+from .run import Account
 
 
 def require_checkpointer(feature: str, account: Account) -> None:

@@ -27,9 +27,9 @@ from .._langgraph.invocation import (
 )
 from .._langgraph.task import Task, current_task
 from .._shared import clock
-from . import notes
-from .endings import as_last_report, ended_tally, log_run_end
+from . import resume
 from .run import Account, Run
+from .stopping import as_last_report, ended_tally, log_run_end
 
 
 class EnclosingMeter(NamedTuple):
@@ -92,7 +92,7 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
             channel.open(checkpoint, invocation, current_task())
         else:
             channel.run = Run(fresh() if is_missing(checkpoint) else opened(checkpoint))
-            notes.show_unfinished_step(channel.run, notes_of_state_being_read())
+            resume.show_unfinished_step(channel.run, notes_of_state_being_read())
         return channel
 
     def open(self, checkpoint: Any, invocation: Invocation, caller: Task | None) -> None:
@@ -142,7 +142,7 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
             with self.run.wide.lock:
                 if self._earlier_exits is None:
                     self.invocation.on_exit(self._keep_unfinished_step)
-                    self._earlier_exits = notes.resume_step(self.run, self.invocation)
+                    self._earlier_exits = resume.resume_step(self.run, self.invocation)
 
     def copy(self) -> Any:
         return _Preview(self.run)
@@ -168,7 +168,7 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         self._has_begun = False
         self.resume()
         if step.ran and not self.invocation:
-            notes.load_finished_tasks(self.run, step)
+            resume.load_finished_tasks(self.run, step)
         is_node_step = step.ran and not step.begins_run
         self.run.commit(counts_step=is_node_step)
         if is_node_step and any(ended_early(reply_among(task.writes)) for task in step.tasks):
@@ -190,7 +190,7 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         if self._parent:
             run.rejoins_on_resume = False  # It is joined before its first step, and a resume finds none left.
         if run.parent and run.parent.run.invocation.is_subgraph(run.parent.node):
-            notes.save(run.parent, run.parent_task)
+            resume.save(run.parent, run.parent_task)
         return True
 
     def show_ending(self, invocation: Invocation) -> None:
@@ -199,7 +199,7 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
     def _keep_unfinished_step(self, error: BaseException | None) -> None:
         self._is_exiting = True
         assert self.invocation
-        notes.keep_unfinished_step(self.run, self.invocation, self._earlier_exits or 0)
+        resume.keep_unfinished_step(self.run, self.invocation, self._earlier_exits or 0)
 
     def _close(self, error: BaseException | None) -> None:
         # No state comes back from this run, so the error is the only place where it can tell of an unknown write.

@@ -10,19 +10,19 @@ from langgraph.constants import END
 from langgraph.types import Send
 
 from .._budget.budget import Budget
-from .._budget.labels import Routing, label_of, listed
+from .._budget.labels import Routing, label_of, unknown_label
 from .._budget.tally import Stop
+from .._engine.loops import Round
+from .._engine.run import Account
+from .._engine.state import state_for
+from .._engine.stopping import failure_stop
+from .._engine.wiring import is_bypassed
 from .._errors import BudgetExceeded, UsageError
 from .._history.in_state import messages_of, reply_among
 from .._history.unfinished import is_cut_off_text, why_unfinished
 from .._langgraph.nodes import Write
 from .._langgraph.task import Task
-from .._tracking.endings import failure_stop
-from .._tracking.run import Account
-from .._tracking.state import state_for
-from .._tracking.wiring import is_bypassed
 from .quota_check import require_holders
-from .rounds import Round
 
 
 def cached_source(node: str) -> str:
@@ -37,13 +37,6 @@ def bypassed(node: str) -> str:
         f"A static edge from {node!r} leads back to it, so the loop goes on after its exit is taken. "
         f"Remove that add_edge({node!r}, ...), and let the bounded router or command choose that way."
     )
-
-
-def unknown_label(node: str, label: object, ends: Mapping[Hashable, str] | None) -> str:
-    if ends is not None and label not in ends:
-        return f"After {node!r}, {label!r} is not among the labels {listed(ends)}. Correct it, or add it to path_map."
-    name = label if ends is None else ends[label]
-    return f"After {node!r}, {name!r} names no node. Correct the label, add the node, or map it with path_map=."
 
 
 class Decision:

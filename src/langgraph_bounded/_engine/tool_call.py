@@ -12,10 +12,10 @@ from langgraph.errors import GraphBubbleUp, GraphRecursionError
 
 from .._errors import BadToolCall, KeyConflict, OutcomeUnknown
 from .._history.calls import CUT_SHORT, NOT_RUN, Call, as_custom_output, error_answer
-from .._metering.meter import Meter, enforcers_of, open_meters
-from .._metering.wrapping import Around
 from .._shared import context
-from .._tracking.endings import failure_stop, mark_stopped
+from .._shared.wrapping import Around
+from .scope import Meter, enforcers_of, open_meters
+from .stopping import failure_stop, mark_stopped
 
 _WRITE_UNKNOWN = "Result unknown: this action may or may not have taken effect. Do not repeat it."
 _OUT_OF_STEPS = "Error: this tool ran out of steps before it had a result. Part of its work may have taken effect."

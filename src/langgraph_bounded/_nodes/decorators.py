@@ -11,19 +11,19 @@ from langgraph.pregel import Pregel
 
 from .._budget.budget import Budget, BudgetSource, checked_source, resolved
 from .._budget.limits import limits_spend
+from .._engine.channel import has_tally, missing_mixin
+from .._engine.enforcer import Enforcer
+from .._engine.meter import release_reservations
+from .._engine.model_calls import charge_spend
+from .._engine.quotas import charge_spend_to_quotas
+from .._engine.roles import enforced_budgets, runs_tools, with_roles
+from .._engine.scope import Meter, enforcers_of, is_under_a_meter, open_meters, running_account, task_and_account
+from .._engine.state import state_for
 from .._errors import UsageError
+from .._metering import prices
 from .._shared.checks import amount, whole_number
-from .._tracking.channel import has_tally, missing_mixin
-from .._tracking.roles import enforced_budgets, runs_tools, with_roles
-from .._tracking.state import state_for
-from . import prices
-from .charges import charge_spend
-from .enforcer import Enforcer
-from .listener import release_reservations
-from .meter import Meter, enforcers_of, is_under_a_meter, open_meters, running_account, task_and_account
+from .._shared.wrapping import wrapped
 from .node_calls import MeteredCall, SkippableCall
-from .quotas import charge_spend_to_quotas
-from .wrapping import wrapped
 
 F = TypeVar("F", bound=Callable[..., Any])
 In = TypeVar("In")

@@ -8,9 +8,9 @@ from langchain_core.messages import AIMessage
 
 from .._budget import limits
 from .._langgraph.namespaces import without_task_id
-from .._tracking.run import Account, RunWide
-from .charges import OpenCall
 from .enforcer import Enforcer
+from .model_calls import OpenCall
+from .run import Account, RunWide
 
 _innermost: ContextVar[ToolRun | None] = ContextVar("bounded_tool_run", default=None)
 

@@ -20,7 +20,7 @@ from .._history.loose_ends import without_signed_thinking
 from .._history.repair import repaired
 from .._history.unfinished import why_unfinished
 from .._shared.log import log_event
-from .._tracking.run import Account
+from .run import Account
 
 Notice = str | Callable[[Report], str]
 

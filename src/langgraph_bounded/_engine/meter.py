@@ -15,12 +15,12 @@ from langchain_core.tracers.context import register_configure_hook
 from .._history.unfinished import why_unfinished
 from .._langgraph.callbacks import SyncOrAsync, hide_errors_of, withdraw_start
 from .._langgraph.namespaces import namespace_in
-from .._tracking.endings import keep_from_caches
-from .charges import OpenCall
+from .._metering.usage import Usage
 from .enforcer import Enforcer
+from .model_calls import OpenCall
 from .quotas import QuotaCall, QuotaMeter
-from .sub_agents import SubAgents, ToolRun
-from .usage import Usage
+from .stopping import keep_from_caches
+from .tools import SubAgents, ToolRun
 
 
 class MeterLike(QuotaMeter, Protocol):

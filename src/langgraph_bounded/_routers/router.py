@@ -14,14 +14,14 @@ from langgraph.types import Send
 from .._budget.budget import BudgetSource, resolved
 from .._budget.labels import Labels, OnExhausted, Progress, Routing
 from .._budget.tally import Tally
+from .._engine import resume, roles
+from .._engine.channel import current
+from .._engine.state import state_for
+from .._engine.stopping import error_stop
 from .._errors import BudgetExceeded
 from .._langgraph.invocation import MaybeInvocation
-from .._metering.wrapping import declare_return, wrapped
 from .._shared.callables import hints_of
-from .._tracking import notes, roles
-from .._tracking.channel import current
-from .._tracking.endings import error_stop
-from .._tracking.state import state_for
+from .._shared.wrapping import declare_return, wrapped
 from .decision import Decision
 
 P = ParamSpec("P")
@@ -52,7 +52,7 @@ class _RouterCall:
         for_resume: Tally | None = None
         if isinstance(error, Exception) and not isinstance(error, BudgetExceeded | GraphBubbleUp):
             for_resume = {"stop": error_stop(error, f"the router after {self._task.name}")}
-        notes.save(self._account, self._task, for_resume)
+        resume.save(self._account, self._task, for_resume)
 
     def _allowed(self, result: Any) -> Any:
         routing, task, account = self._routing, self._task, self._account

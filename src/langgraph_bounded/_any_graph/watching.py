@@ -8,9 +8,9 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
+from .._engine import repeats
+from .._engine.repeats import CallWatcher
 from .._history.calls import is_warning
-from .._loops import progress
-from .._loops.progress import CallWatcher
 
 
 def ends_of(state: Mapping[str, Any]) -> str:
@@ -45,10 +45,10 @@ def digest_of_round(state: Mapping[str, Any], earlier_ends: str, watcher: CallWa
             has_watched_call |= bool(watched)
         elif getattr(message, "type", None) == "tool":
             if message.tool_call_id not in ignored:
-                parts.append(watcher.masked(progress.content_of(message)))
+                parts.append(watcher.masked(repeats.content_of(message)))
         elif not is_warning(message):
             parts.append(watcher.masked(message.text) if watcher.masks and hasattr(message, "text") else message)
     if has_watched_call:
-        return progress.digest(*parts)
+        return repeats.digest(*parts)
     rest = {key: value for key, value in state.items() if key not in new}
-    return None if ignored else progress.digest(*parts, watcher.masked(rest))
+    return None if ignored else repeats.digest(*parts, watcher.masked(rest))

@@ -12,13 +12,13 @@ from .._budget.budget import Budget
 from .._budget.tally import Amount, LastCall, Totals
 from .._errors import BudgetExceeded
 from .._langgraph.task import Task
+from .._metering import prices
 from .._shared import clock
 from .._shared.threads import is_on_event_loop, until_done
-from .._tracking.endings import limit_stop, mark_stopped
-from .._tracking.run import Account, RunWide
-from . import prices
-from .charges import OpenCall
+from .model_calls import OpenCall
 from .quotas import allowances_of
+from .run import Account, RunWide
+from .stopping import limit_stop, mark_stopped
 
 
 def require_prices(budget: Budget, account: Account) -> None:

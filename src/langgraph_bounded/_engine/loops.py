@@ -13,13 +13,12 @@ from .._errors import UsageError
 from .._history.calls import Batch, batches_backwards
 from .._history.unfinished import why_unfinished
 from .._langgraph.task import Task
-from .._metering.enforcer import require_prices
 from .._shared import clock
-from .._tracking import roles
-from .._tracking.endings import keep_from_caches, limit_stop, log_stop
-from .._tracking.run import Account
-from .._tracking.wiring import loop_body
-from . import forecast, progress
+from . import forecast, repeats, roles
+from .enforcer import require_prices
+from .run import Account
+from .stopping import keep_from_caches, limit_stop, log_stop
+from .wiring import loop_body
 
 _SHORTEST_ROUND = 2
 
@@ -168,15 +167,13 @@ class Round:
 
     def _watch(self, watched: Progress | None, state: Callable[[], Any]) -> None:
         """Add this round's digest to the record, for `repeats`."""
-        watched = watched or progress.EVERY_CALL
-        if isinstance(watched, progress.CallWatcher):
+        watched = watched or repeats.EVERY_CALL
+        if isinstance(watched, repeats.CallWatcher):
             # In a loop's first round, results from before the last human message are not its own.
             across_turns = bool(self._before)
-            self.record |= progress.after_latest_results(
-                self.record, self._messages, watched, across_turns=across_turns
-            )
+            self.record |= repeats.after_latest_results(self.record, self._messages, watched, across_turns=across_turns)
         else:
-            self.record |= progress.after_round(self.record, progress.digest(watched(state())))
+            self.record |= repeats.after_round(self.record, repeats.digest(watched(state())))
 
     def _reason(self, spare_steps: int | None) -> str | None:
         """The limit that forbids one more round like the last, beside the work that is under way."""
@@ -189,7 +186,7 @@ class Round:
             spend=needed,
             # A router after the tools sees a batch only once it has run, so it needs room for one more like it.
             tool_calls=self._uncounted_calls * (1 if self.has_open_calls else 2),
-            stuck=progress.is_stuck(self.record, self._budget.repeats),
+            stuck=repeats.is_stuck(self.record, self._budget.repeats),
             spare_steps=spare_steps,
         )
         return limits.round_reason(self._budget, self._account.used(), clock.now(), next_round)

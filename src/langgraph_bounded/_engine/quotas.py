@@ -18,6 +18,8 @@ from .._budget.quota import NOTHING, Claim, Limits, Quantity, picodollars
 from .._budget.tally import Amount, LastCall
 from .._errors import BoundedError, LedgerError, UncaughtLedgerError, UncaughtUsageError, UsageError
 from .._langgraph.task import Task
+from .._metering import prices
+from .._metering.usage import Usage
 from .._quotas.count import Allowance
 from .._quotas.holds import Holds, charge, distinct
 from .._quotas.quota import Quota
@@ -25,13 +27,11 @@ from .._quotas.requests import Hold
 from .._shared import clock
 from .._shared.context import given_config, given_runtime
 from .._shared.threads import is_on_event_loop
-from .._tracking import roles
-from .._tracking.run import Account
-from .._tracking.state import state_for
-from .._tracking.wiring import bounded_loops, is_in_loop
-from . import prices
-from .charges import OpenCall
-from .usage import Usage
+from . import roles
+from .model_calls import OpenCall
+from .run import Account
+from .state import state_for
+from .wiring import bounded_loops, is_in_loop
 
 # What a run's first call holds beyond its prompt.
 _FIRST_REPLY_TOKENS = 4000

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from .._budget.tally import Amount
-from .._tracking.run import Account, Run
-from .._tracking.wiring import loop_body
+from .run import Account, Run
+from .wiring import loop_body
 
 
 def rest_of_step(account: Account) -> Amount:

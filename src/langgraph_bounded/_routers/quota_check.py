@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from .._budget.budget import Budget, BudgetSource
+from .._engine import roles
+from .._engine.quotas import quotas_held_by
+from .._engine.run import Account
+from .._engine.scope import open_meters
+from .._engine.wiring import is_in_loop
 from .._errors import UsageError
 from .._langgraph.nodes import inner_nodes
-from .._metering.meter import open_meters
-from .._metering.quotas import quotas_held_by
-from .._tracking import roles
-from .._tracking.run import Account
-from .._tracking.wiring import is_in_loop
 
 
 def require_holders(budget: Budget, account: Account) -> None:

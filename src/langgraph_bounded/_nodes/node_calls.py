@@ -6,13 +6,13 @@ from typing import Any
 
 from langgraph.types import Command
 
+from .._engine import resume, roles
+from .._engine.scope import Meter
 from .._history.calls import CUT_SHORT, NOT_RUN, error_answer, last_batch
 from .._history.unfinished import answers_to_unparsed
 from .._langgraph.nodes import function_of
 from .._langgraph.tool_nodes import tool_calls_given
-from .._tracking import notes, roles
-from .meter import Meter
-from .wrapping import Around
+from .._shared.wrapping import Around
 
 
 class MeteredCall(Around):
@@ -30,7 +30,7 @@ class MeteredCall(Around):
         if account.run.invocation.is_checkpointed:
             node = account.run.invocation.node(account.node)
             if self._wrapper is node or self._wrapper is function_of(node):
-                notes.save(account, self._meter.task)
+                resume.save(account, self._meter.task)
         return result
 
 

@@ -12,12 +12,12 @@ from .._langgraph.agents import MODEL_NODE
 from .._langgraph.task import Task
 from .._shared import clock
 from .._shared.context import Budgets
-from .._tracking.roles import AGENT_KEY
-from .._tracking.run import Account
-from .._tracking.state import state_for
-from .._tracking.wiring import bounded_loops, is_in_loop
 from .enforcer import Enforcer, reserved_by_others
-from .meter import Meter, enforcers_of, open_meters, running_account
+from .roles import AGENT_KEY
+from .run import Account
+from .scope import Meter, enforcers_of, open_meters, running_account
+from .state import state_for
+from .wiring import bounded_loops, is_in_loop
 
 
 class _InView(NamedTuple):

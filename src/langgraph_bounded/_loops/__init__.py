@@ -1,1 +1,0 @@
-"""Loops: whether another round may start, for routers, commands and agents alike."""

@@ -1,0 +1,1 @@
+"""`bounded_router` and `@bounded_command`."""
