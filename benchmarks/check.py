@@ -9,7 +9,7 @@ from functools import partial
 
 from langgraph.graph import END, START, StateGraph
 
-from langgraph_bounded import BoundedState, Budget, bounded_router, check_graph, metered
+from langgraph_bounded import BoundedState, Budget, bounded_router, check_graph
 
 SIZES = (375, 750, 1500, 3000)
 
@@ -48,7 +48,7 @@ def graph_of(shape, size):
     names = [f"n{number}" for number in range(size)]
     builder = StateGraph(BoundedState).add_edge(START, names[0])
     for at, following in enumerate([*names[1:], END]):
-        builder.add_node(names[at], metered(lambda state: {}))
+        builder.add_node(names[at], lambda state: {})
         builder.add_conditional_edges(names[at], *shape(names, at, following))
     return builder
 

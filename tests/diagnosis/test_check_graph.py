@@ -216,7 +216,7 @@ def test_ignore(ignore, left):
     ("ignore", "error", "words"),
     [
         ("unbounded", ValueError, "unbounded-loop"),
-        ("unmetered:", ValueError, "name a node"),
+        ("unnamed-exit:", ValueError, "name a node"),
         ([3], TypeError, "text"),
     ],
 )

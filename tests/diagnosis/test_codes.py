@@ -1,17 +1,15 @@
-"""The codes that are about labels, state, caching and metering. Each fault is also shown by a run."""
+"""The codes that are about labels, state and caching. Each fault is also shown by a run."""
 
 import functools
 from dataclasses import dataclass
 from typing import Literal
 
 import pytest
-from langchain_core.runnables import RunnableLambda
 from langgraph.cache.memory import InMemoryCache
 from langgraph.graph import END, MessagesState
 from langgraph.prebuilt import tools_condition
 from langgraph.types import CachePolicy, Command, Send
 
-import langgraph_bounded
 from langgraph_bounded import (
     BoundedDataclassState,
     BoundedPydanticState,
@@ -24,7 +22,6 @@ from langgraph_bounded import (
     failure_handler,
     metered,
     report,
-    spend,
     stop_node,
     tool_node,
 )
@@ -176,64 +173,14 @@ def test_cached_router(mode):
     assert both(build("a", nodes={"a": cached("messages")(idle)}, a=bounded("a", END))) == []
 
 
-UNMETERED = {
-    "nothing": lambda: build("a b>a", a=bounded("b", END, budget=TOKENS)),
-    "a cost limit": lambda: build("a", a=bounded("a", END, budget=Budget(cost=1))),
-    "only before the loop": lambda: build("s>a", nodes={"s": metered(idle)}, a=bounded("a", END, budget=TOKENS)),
-    "only in the outer loop": lambda: build(
-        "a b", nodes={"b": metered(idle)}, a=bounded("a", "b", done="b", budget=TOKENS), b=bounded("a", END)
-    ),
-}
+def test_a_loop_with_a_token_limit_needs_no_metered_node():
+    assert both(build("a b>a", a=bounded("b", END, budget=TOKENS))) == []
 
 
-@pytest.mark.parametrize("case", UNMETERED)
-def test_unmetered(case, mode):
-    assert both(UNMETERED[case]()) == [("unmetered", "a")]
-    with pytest.raises(UsageError, match="@metered"):
-        run(mode, UNMETERED[case]())
-
-
-def test_tool_node_alone_does_not_meter_a_loop():
-    builder = build("a b>a", nodes={"b": tool_node([])}, a=bounded("b", END, budget=TOKENS))
-    assert both(builder) == [("unmetered", "a")]
-
-
-@metered
-def helper():
-    return {}
-
-
-def by_spending(state):
-    spend(tokens=1)
-
-
-class Worker:
-    def __call__(self, state):
-        return self.step(state)
-
-    def step(self, state):
-        langgraph_bounded.spend(tokens=1)
-
-
-METERED = {
-    "metered": metered(idle),
-    "bounded": langgraph_bounded.bounded(TOKENS)(idle),
-    "a runnable": metered(RunnableLambda(idle)),
-    "under a retry": metered(RunnableLambda(idle)).with_retry(),
-    "a partial": functools.partial(metered(lambda state, more: {}), more=1),
-    "a helper": lambda state: helper(),
-    "spend": by_spending,
-    "an object": Worker(),
-    "a method": Worker().step,
-    "a subgraph": build("inner", nodes={"inner": metered(idle)}).compile(),
-}
-
-
-@pytest.mark.parametrize("case", METERED)
-def test_a_metered_loop(case, mode):
-    builder = build("a b>a", nodes={"b": METERED[case]}, a=bounded("b", END, budget=TOKENS, on_exhausted=END))
-    assert both(builder) == []
-    assert report(run(mode, builder)).reason == "attempts"
+def test_a_graph_that_a_metered_node_runs_needs_no_tally_for_its_own_metered_nodes(mode):
+    inner = build("x", MessagesState, nodes={"x": metered(idle)}).compile()
+    builder = build("a", nodes={"a": metered(lambda state: inner.invoke(state))})
+    assert (both(builder), run(mode, builder)["messages"]) == ([], [])
 
 
 def test_a_budget_function_is_not_called():

@@ -12,7 +12,7 @@ from langgraph.graph import END, START
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
 
-from langgraph_bounded import Budget, bounded_command, metered, report, spend, tool_node
+from langgraph_bounded import bounded_command, report, tool_node
 from langgraph_bounded.middleware import BoundedMiddleware
 from langgraph_bounded.testing import ScriptedModel
 
@@ -20,7 +20,6 @@ from .graphs import BUDGET, both, bounded, build, go_to, idle
 
 ENDLESS = build("x>y>x").compile()
 MODEL = ScriptedModel(["Done."])
-TOKENS = Budget(tokens=100)
 
 
 def go_back(state):
@@ -139,45 +138,12 @@ def test_a_graph_behind_a_tool_is_checked():
     assert both(build("a", nodes={"a": ToolNode([delegate])})) == [("unbounded-loop", "a/x", "a/y")]
 
 
-def test_a_tool_that_spends_does_not_hide_an_unmetered_model():
-    @tool
-    def paid() -> None:
-        """Call a paid service."""
-        spend(tokens=1)
-
-    builder = build("a b>a", nodes={"b": tool_node([paid])}, a=bounded("b", END, budget=TOKENS))
-    assert both(builder) == [("unmetered", "a")]
+SERVICES = SimpleNamespace(graph=ENDLESS)
 
 
-@pytest.mark.parametrize("inner", [RunnableLambda(idle), RunnableLambda(idle).with_config(tags=["t"])])
-def test_a_metered_runnable_that_a_node_calls_counts(inner):
-    called = metered(inner)
-    builder = build("a", nodes={"a": lambda state: called}, a=bounded("a", END, budget=TOKENS))
-    assert both(builder) == []
-
-
-class Service:
-    @metered
-    def __call__(self, state):
-        return {}
-
-    @metered
-    def run(self, state):
-        return {}
-
-
-SERVICE = Service()
-DEPENDENCIES = SimpleNamespace(graph=build("x", nodes={"x": metered(idle)}).compile())
-
-
-@pytest.mark.parametrize(
-    "node",
-    [SERVICE, lambda state: SERVICE(state), lambda state: SERVICE.run(state), lambda s: DEPENDENCIES.graph.invoke(s)],
-)
-def test_a_meter_on_an_object_counts(node):
-    builder = build("a", nodes={"a": node}, a=bounded("a", END, budget=Budget(attempts=3, tokens=9), on_exhausted=END))
-    assert both(builder) == []
-    assert report(builder.compile().invoke({"messages": []})).attempts == 3
+def test_a_graph_on_an_object_is_checked():
+    builder = build("a", nodes={"a": lambda state: SERVICES.graph.invoke(state)})
+    assert both(builder) == [("unbounded-loop", "a/x", "a/y")]
 
 
 @bounded_command(BUDGET, on_exhausted=END)

@@ -13,13 +13,12 @@ from langgraph.pregel import Pregel
 from .._budget.labels import listed, unknown_label
 from .._budget.tally import KEY
 from .._engine.channel import TallyChannel, missing_mixin
-from .._engine.loops import unmetered
 from .._engine.roles import AGENT_KEY
 from .._routers import decision
 from .cycles import EXITS, Edge, Kind
 from .loops import Loops
 from .problem import Problem, accepted
-from .wiring import Wiring, limits_spend
+from .wiring import Wiring
 
 _MOST_NAMES = 8
 
@@ -28,8 +27,8 @@ _AGENT_LOOP = (
     "Wrap it in with_budget(agent, Budget(...)), or give create_agent middleware=[BoundedMiddleware(Budget(...))]."
 )
 
-# `with_budget` holds every cycle, wherever it leads, meters every call, and brings its own tally.
-_MENDED_BY_BUDGET = ("unbounded-loop", "unknown-routes", "unmetered", "missing-state")
+# `with_budget` holds every cycle, wherever it leads, and brings its own tally.
+_MENDED_BY_BUDGET = ("unbounded-loop", "unknown-routes", "missing-state")
 
 _UNDECLARED = {
     "router": (
@@ -100,9 +99,7 @@ def _with_subgraphs(
         if not (in_budget and found.code in _MENDED_BY_BUDGET):
             yield Problem(found.code, tuple(prefix + node for node in found.nodes), where + found.message)
     for node, subgraphs in wiring.subgraphs.items():
-        is_metered = (
-            in_meter or node in wiring.may_need_tally or (node in wiring.always_need_tally and node in wiring.metered)
-        )
+        is_metered = in_meter or node in wiring.metered
         for subgraph in subgraphs:
             yield from _with_subgraphs(subgraph, f"{prefix}{node}/", seen, in_meter=is_metered, in_budget=in_budget)
 
@@ -128,9 +125,7 @@ def _in_graph(wiring: Wiring, *, in_meter: bool) -> Iterator[Problem]:
             yield Problem("unnamed-exit", (loop.node,), _unnamed_exit(loop.node, labels))
         if loop.node in wiring.cached:
             yield Problem("cached-router", (loop.node,), decision.cached_source(loop.node))
-        if limits_spend(loop.routing) and loops.is_unmetered(loop):
-            yield Problem("unmetered", (loop.node,), unmetered(loop.node))
-    needing_tally = wiring.always_need_tally if in_meter else wiring.always_need_tally | wiring.may_need_tally
+    needing_tally = wiring.need_tally if in_meter else wiring.need_tally | wiring.metered
     if needing_tally and not has_tally:
         nodes = tuple(node for node in wiring.order if node in needing_tally)
         yield Problem("missing-state", nodes, missing_mixin("The budget", nodes[0]))

@@ -22,7 +22,6 @@ from .._budget.labels import Routing
 from .._engine import roles
 from .._langgraph.nodes import callable_of
 from .._langgraph.tool_code import functions_of_tool
-from .._nodes.decorators import spend
 
 
 def _is_decorated(value: object) -> bool:
@@ -187,11 +186,7 @@ class Callees(NamedTuple):
     """What a node calls, directly or through helpers and tools."""
 
     graphs: list[Pregel[Any, Any, Any, Any]]
-    """The graphs that it calls itself."""
-    tool_graphs: list[Pregel[Any, Any, Any, Any]]
-    """The graphs that its tools call."""
-    meters: bool
-    """It, or something that it calls other than a tool, is metered or calls `spend`."""
+    """The graphs that it or its tools call."""
     with_goto: bool
     """It, a helper or a tool makes a `Command` that routes."""
     to_parent: bool
@@ -212,9 +207,7 @@ def callees_of(node: object) -> Callees:
     ]
     words = [_words_of(target) for target in _reached([node, *tools], for_commands=True)]
     return Callees(
-        graphs=[target for target in direct if _is_a(target, Pregel)],
-        tool_graphs=[target for target in _reached(tools) if _is_a(target, Pregel)],
-        meters=any(target is spend or (not _is_proxy(target) and roles.is_metered(target)) for target in direct),
+        graphs=[target for target in (*direct, *_reached(tools)) if _is_a(target, Pregel)],
         with_goto=any(each.goes_to for each in words),
         to_parent=any({"Command", "PARENT"}.issubset(each.names) and not each.only_updates for each in words),
     )
@@ -241,7 +234,7 @@ def _identity(target: Any) -> Hashable:
 
 
 def _called_by(target: Any, *, for_commands: bool) -> Iterator[Any]:
-    if _is_a(target, Runnable | type) or _is_proxy(target) or target is spend or not (function := _function(target)):
+    if _is_a(target, Runnable | type) or _is_proxy(target) or not (function := _function(target)):
         return
     if for_commands and _words(function.__code__).builds_graph:
         return
@@ -251,13 +244,9 @@ def _called_by(target: Any, *, for_commands: bool) -> Iterator[Any]:
         return
     owner = None if isinstance(target, FunctionType) else getattr(target, "__self__", target)
     for value in _mentioned(function, owner):
-        if _is_a(value, Runnable):
-            yield value
-        elif _is_a(value, FunctionType | MethodType | functools.partial):
-            routes = for_commands and _words_of(value).goes_to
-            if routes or value is spend or roles.is_metered(value) or _is_helper(value, function):
-                yield value
-        elif _is_plain_object(value) and roles.needs_tally(type(value).__call__):
+        is_function = _is_a(value, FunctionType | MethodType | functools.partial)
+        routes = is_function and for_commands and _words_of(value).goes_to
+        if _is_a(value, Runnable) or routes or (is_function and _is_helper(value, function)):
             yield value
 
 

@@ -24,13 +24,12 @@ class Loops:
         # Where routes are unknown, any node may come next, so that nothing is reported on a guess.
         unsure = {node for gap in wiring.undeclared for node in gap.nodes}
         unsure.update(node for gap in wiring.bad_labels for node in gap.nodes)
-        self._possible = [
+        possible = [
             *wiring.edges,
             *(Edge(node, _ANYWHERE, Kind.CHOSEN) for node in unsure),
             *(Edge(_ANYWHERE, node, Kind.CHOSEN) for node in wiring.order if unsure and node != START),
         ]
-        self._leaving = by_source(self._possible)
-        self._component = components(self._possible)
+        self._component = components(possible)
 
     def _leads_back(self, target: str, node: str) -> bool:
         return target in self._component and self._component[target] == self._component.get(node)
@@ -38,22 +37,6 @@ class Loops:
     def dead_ends(self, loop: Loop) -> list[Hashable]:
         """The labels that are taken as rounds, but cannot lead back."""
         return [label for label, target in loop.rounds.items() if not self._leads_back(target, loop.node)]
-
-    def is_unmetered(self, loop: Loop) -> bool:
-        """Whether `loop` can go round, and nothing on its way back is metered."""
-        metered, node = self._wiring.metered, loop.node
-        body = [target for target in loop.rounds.values() if self._leads_back(target, node)]
-        if node in metered or not body:
-            return False
-        seen = {node, *body}
-        for name in body:
-            if name in metered:
-                return False
-            for edge in self._leaving[name] if name != node else ():
-                if edge.target not in seen and self._leads_back(edge.target, node):
-                    seen.add(edge.target)
-                    body.append(edge.target)
-        return True
 
     @cached_property
     def bypasses(self) -> list[Edge]:

@@ -15,7 +15,6 @@ CODES = (
     "unnamed-exit",
     "missing-state",
     "cached-router",
-    "unmetered",
     "unknown-routes",
 )
 
@@ -64,7 +63,7 @@ def _accepted(entry: object) -> Accepted:
         raise TypeError(f'ignore takes "code" or "code:node", as text, not {type(entry).__name__}')
     # LangGraph allows no colon in a node's name.
     typed, colon, node = (part.strip() for part in entry.partition(":"))
-    if (code := typed.lower().replace("_", "-")) not in CODES:
+    if (code := typed.lower().replace("_", "-")) not in (*CODES, "unmetered"):  # That one is never found now.
         raise ValueError(f"There is no code {typed!r} to ignore. The codes are {listed(CODES)}.")
     if colon and not node:
         raise ValueError(f"To ignore {code}, name a node after the colon, or leave the colon out.")

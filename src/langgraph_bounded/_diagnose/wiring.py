@@ -11,7 +11,6 @@ from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
 from .._any_graph.api import GatedTally
-from .._budget import limits
 from .._budget.budget import Budget
 from .._budget.labels import Routing
 from .._budget.tally import KEY
@@ -48,15 +47,11 @@ class Undeclared(NamedTuple):
     what: Literal["router", "command", "subgraph", "handler"]
 
 
-def limits_spend(routing: Routing) -> bool:
-    """Whether the budget limits tokens or cost. A budget function cannot be judged, and counts as not."""
-    budget = routing.budget
-    return isinstance(budget, Budget) and limits.limits_spend(budget)
-
-
 def _round_kind(routing: Routing) -> Kind:
-    has_deadline = isinstance(routing.budget, Budget) and routing.budget.deadline is not None
-    return Kind.HELD if has_deadline or limits_spend(routing) else Kind.ROUND
+    """A budget function cannot be judged, and counts as limiting only attempts."""
+    budget = routing.budget
+    has_total = isinstance(budget, Budget) and (budget.deadline, budget.tokens, budget.cost) != (None, None, None)
+    return Kind.HELD if has_total else Kind.ROUND
 
 
 def _exits(routing: Routing) -> tuple[Hashable, ...]:
@@ -90,12 +85,10 @@ class Wiring:
         self.subgraphs: defaultdict[str, list[Wiring]] = defaultdict(list)
         self.cached: set[str] = set()
         self.deferred: set[str] = set()
-        # The nodes that are metered, or run something that is.
-        self.metered: set[str] = set()
         # The nodes that need the tally in the state.
-        self.always_need_tally: set[str] = set()
-        # The nodes that need it only if no metered node runs this graph.
-        self.may_need_tally: set[str] = set()
+        self.need_tally: set[str] = set()
+        # Those that are `@metered` or the like, which need it only if no such node runs this graph.
+        self.metered: set[str] = set()
         # For each node that sends a command to the parent graph, its `bounded_command` settings or `None`.
         self.handoffs: list[Routing | None] = []
         if isinstance(builder, StateGraph):
@@ -104,10 +97,6 @@ class Wiring:
             for name, node in builder.nodes.items():
                 self.order[name] = len(self.order)
                 self._read_code(name, node.bound, routing_in(node.bound))
-
-    @property
-    def meters(self) -> bool:
-        return self.has_budget or bool(self.metered) or roles.AGENT_KEY in self.channels
 
     def _read_builder(self, builder: Builder, *, caches: bool) -> None:
         default_handler, default_policy = node_defaults(builder)
@@ -148,21 +137,15 @@ class Wiring:
                 self.bad_labels.append(BadLabel((edge.source,), edge.target, None))
 
     def _read_code(self, name: str, runnable: object, routing: Routing | None) -> Callees:
-        """Note what the code of a node or a router needs, meters and runs."""
+        """Note what the code of a node or a router needs and runs."""
         if routing or roles.destinations_of(runnable) or roles.is_stop_node(runnable):
-            self.always_need_tally.add(name)
-        elif roles.needs_tally(runnable):
-            self.may_need_tally.add(name)
-        callees = callees_of(runnable)
-        inner = self._wirings(callees.graphs)
-        self.subgraphs[name] += inner + self._wirings(callees.tool_graphs)
-        if callees.meters or any(wiring.meters for wiring in inner):
+            self.need_tally.add(name)
+        if roles.needs_tally(runnable):
             self.metered.add(name)
+        callees = callees_of(runnable)
+        wirings = [self._read.get(_key_of(graph)) or Wiring(graph, self._read) for graph in callees.graphs]
+        self.subgraphs[name] += [wiring for wiring in wirings if wiring is not self]
         return callees
-
-    def _wirings(self, graphs: Iterable[Pregel[Any, Any, Any, Any]]) -> list[Wiring]:
-        wirings = [self._read.get(_key_of(graph)) or Wiring(graph, self._read) for graph in graphs]
-        return [wiring for wiring in wirings if wiring is not self]
 
     def _read_node(self, name: str, node: object, given: Sequence[str], handler: object, *, has_edges: bool) -> None:
         """Add the edges by which a node routes itself. `given` is the destinations that `add_node` knows of."""
@@ -186,7 +169,7 @@ class Wiring:
         # The node is held by its own `bounded_command`, or by those in its subgraphs if every handoff has one.
         holders = [routing] if routing else list(dict.fromkeys(filter(None, handoffs))) if all(handoffs) else []
         for holder in holders:
-            self.always_need_tally.add(name)
+            self.need_tally.add(name)
             others = {label for other in holders if other is not holder for label in _exits(other)}
             self._read_loop(name, holder, [end for end in declared if end not in others], None)
         if not holders:
@@ -207,13 +190,9 @@ class Wiring:
         return bool(graphs) and all(roles.AGENT_KEY in graph.channels for graph in graphs)
 
     def _read_handler(self, handler: object, given_by_node: Mapping[str, Sequence[str]]) -> None:
-        names, destinations, commands = (
-            tuple(given_by_node),
-            _handler_destinations(handler),
-            commands_of(handler),
-        )
+        names, destinations, commands = tuple(given_by_node), _handler_destinations(handler), commands_of(handler)
         if roles.needs_tally(handler):
-            self.always_need_tally.update(names)
+            self.need_tally.update(names)
         callees = callees_of(handler)
         if callees.to_parent:
             self.handoffs.append(None)
