@@ -1,11 +1,14 @@
 import asyncio
 from datetime import timedelta
+from typing import Annotated
 
 import pytest
 from langchain_core.messages import AIMessage
+from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
-from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.graph import END, START, MessagesState, StateGraph, add_messages
+from langgraph.prebuilt import ToolNode
 from langgraph.types import CachePolicy, Command, Send, interrupt
 
 from langgraph_bounded import BoundedError, Budget, EvictingCache, cache_policy, cached, with_budget
@@ -209,3 +212,33 @@ def test_a_node_with_a_timeout_is_cached_under_astream_events():
     builder = StateGraph(Question).add_node(node, cache_policy=cache_policy("question"), timeout=30)
     graph = builder.add_edge(START, "node").compile(cache=EvictingCache())
     assert [asyncio.run(run()) for _ in range(2)] == ["answer 1"] * 2
+
+
+class History(Question):
+    history: Annotated[list, add_messages]
+    messages: Annotated[list, add_messages]
+
+
+@pytest.mark.parametrize(("key", "more"), [("history", {}), ("messages", {"id": "reply"})])
+def test_a_message_that_is_a_dict_is_added_at_each_hit(mode, key, more):
+    node = mode.node(lambda state: calls.append(1) or {key: [{"role": "ai", "content": "Hello", **more}]})
+    graph = one_node(
+        node, History, policy=cache_policy("question"), cache=EvictingCache(), checkpointer=InMemorySaver()
+    )
+    calls = []
+    assert ([len(mode.invoke(graph, {"question": "a"}, thread("1"))[key]) for _ in range(3)], calls) == ([1, 2, 3], [1])
+
+
+def test_a_hit_of_a_tool_node_answers_the_current_call(mode):
+    calls = []
+    search = tool("search", description="Search.")(lambda query: calls.append(query))
+    graph = one_node(ToolNode([search]), Chat, policy=cache_policy("messages"), cache=EvictingCache())
+    for call_id in ("first", "second"):
+        request = AIMessage("", tool_calls=[{"name": "search", "args": {"query": "a"}, "id": call_id}])
+        assert mode.invoke(graph, {"messages": [request]})["messages"][-1].tool_call_id == call_id
+    assert calls == ["a"]
+
+
+def test_the_graph_can_be_drawn():
+    graph = one_node(answering([]), policy=cache_policy("question"), cache=EvictingCache())
+    assert list(graph.get_graph().nodes) == [START, "node", END]

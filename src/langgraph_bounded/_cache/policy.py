@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, cast
+from uuid import uuid4
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import CachePolicy
@@ -59,12 +60,15 @@ def cache_key(*fields: str, version: object = None) -> Callable[..., str]:
     callers = Callers("cache_policy", "Use @cached instead, and say who shares results with scope=.")
 
     def key_func(*args: Any, **kwargs: Any) -> str:
+        task = task_being_keyed()
+        if task and task.loop is None:
+            return uuid4().hex  # It is never looked up, and the input may be a stand-in that lacks the fields.
         if names:
             values = {name: _field(name, args, kwargs) for name in names}
         else:
             values = {str(place or ""): without_library_keys(value) for place, value in enumerate(args)}
             values |= sorted(kwargs.items())
-        if (task := task_being_keyed()) is None:
+        if not (task and task.has_cache):
             return make_key(context, values.items()).digest
         # A hit replays the route, which is right only for the state from which the router chose it.
         routed = without_library_keys(task.state_for_routers())

@@ -15,7 +15,7 @@ from uuid import uuid4
 
 from langchain_core.messages import BaseMessage, RemoveMessage
 
-from .._shared.fields import named_parts, with_parts
+from .._shared.fields import field_of, named_parts, with_parts
 
 T = TypeVar("T")
 Message = BaseMessage | dict[str, Any]
@@ -44,7 +44,7 @@ def refreshed(result: T, tool_call_id: str | None = None, ids: Mapping[str, str]
     known = dict(ids or {})
 
     def refresh(message: Message) -> Message:
-        old_id = _field(message, "id")
+        old_id = field_of(message, "id")
         changes: dict[str, Any] = {}
         if old_id in known:
             changes["id"] = known[old_id]
@@ -56,8 +56,8 @@ def refreshed(result: T, tool_call_id: str | None = None, ids: Mapping[str, str]
             for call in calls:
                 known.setdefault(call, call if old_id in known else f"call_{uuid4().hex[:24]}")
             renamed = {call: known[call] for call in calls}
-            changes |= {f: _rename(held, renamed) for f in _CALL_HOLDERS if (held := _field(message, f))}
-        if answered := _field(message, "tool_call_id"):
+            changes |= {f: _rename(held, renamed) for f in _CALL_HOLDERS if (held := field_of(message, f))}
+        if answered := field_of(message, "tool_call_id"):
             changes["tool_call_id"] = known.get(answered) or tool_call_id or answered
         return message | changes if isinstance(message, dict) else message.model_copy(update=changes)
 
@@ -88,7 +88,7 @@ def messages_in(value: object) -> list[Message]:
 
 def message_ids(value: object) -> list[str]:
     """The ids of the messages in `value`, in order."""
-    return [id_ for message in messages_in(value) if (id_ := _field(message, "id"))]
+    return [id_ for message in messages_in(value) if (id_ := field_of(message, "id"))]
 
 
 def tool_call_ids(value: object) -> list[str]:
@@ -100,7 +100,7 @@ def open_calls(value: object) -> dict[str, str]:
     """By id, the latest tool calls in `value` that no message answers, each as `"<name>:<digest of arguments>"`."""
     waiting: list[dict[str, Any]] = []
     for message in messages_in(value):
-        waiting = _calls(message) or [call for call in waiting if call["id"] != _field(message, "tool_call_id")]
+        waiting = _calls(message) or [call for call in waiting if call["id"] != field_of(message, "tool_call_id")]
     return {call["id"]: _signature(call.get("function", call)) for call in waiting}
 
 
@@ -125,17 +125,12 @@ def _is_same_tool(signature: str, other: str) -> bool:
     return signature.rpartition(":")[0] == other.rpartition(":")[0]
 
 
-def _field(message: Message, name: str) -> Any:
-    """As `field_of`, but quick where a message lacks the field, which Pydantic is slow to say."""
-    return (message if isinstance(message, dict) else vars(message)).get(name)
-
-
 def _call_ids(message: Message) -> list[str]:
     return [call["id"] for call in _calls(message)]
 
 
 def _calls(message: Message) -> list[dict[str, Any]]:
-    calls = [*(_field(message, "tool_calls") or ()), *(_field(message, "invalid_tool_calls") or ())]
+    calls = [*(field_of(message, "tool_calls") or ()), *(field_of(message, "invalid_tool_calls") or ())]
     return [call for call in calls if isinstance(call, dict) and call.get("id")]
 
 
@@ -180,6 +175,8 @@ def _map_parts(
         return value
     path = (*path, id(value))
     is_sequence = isinstance(value, list | tuple)
+    if type(value) is tuple and len(value) == 2 and type(value[0]) is str and value[0].endswith("messages"):
+        field = value[0]  # An update as pairs.
     changed = {
         name: new
         for name, part in (enumerate(value) if is_sequence else named_parts(value).items())

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, Protocol
 
 from langchain_core.runnables import RunnableConfig
@@ -67,10 +67,15 @@ class TaskBeingKeyed(NamedTuple):
     """The task for which LangGraph is calling a `key_func`."""
 
     loop: Any
+    """`None` if the task will not run, because the graph is only being drawn, or its state read or edited."""
     id: str
     config: RunnableConfig
     node: Any
     """`None` for a `@task`."""
+
+    @property
+    def has_cache(self) -> bool:
+        return self.loop.cache is not None
 
     @property
     def runs_graph(self) -> bool:
@@ -92,26 +97,20 @@ class TaskBeingKeyed(NamedTuple):
 
 @fails_closed
 def task_being_keyed() -> TaskBeingKeyed | None:
-    """The task, if a running graph that has a cache is asking for its key.
+    """The task, if it is LangGraph that is asking for a key, and not the user's own code.
 
     A `key_func` is given only the input, and runs outside the task's context. The rest is in its callers' frames.
     """
     frame: Any = sys._getframe(1)
-    while frame and not _module_of(frame).startswith("langgraph."):
+    while frame and not frame.f_globals.get("__name__", "").startswith("langgraph."):
         frame = frame.f_back
     if frame is None or not any(name.endswith("cache_policy") for name in frame.f_code.co_varnames):
-        return None  # The user's own code wants a key.
+        return None
     local = frame.f_locals
     while frame.f_code.co_name.startswith("prepare_"):
         frame = frame.f_back
-    loop = frame.f_locals["self"]  # It is the graph itself when the state is only read or edited.
-    if not isinstance(loop, private.PregelLoop) or loop.cache is None:
-        return None
+    loop = owner if isinstance(owner := frame.f_locals.get("self"), private.PregelLoop) else None
     return TaskBeingKeyed(loop, local["task_id"], local["config"], local.get("proc"))
-
-
-def _module_of(frame: Any) -> str:
-    return str(frame.f_globals.get("__name__"))
 
 
 class _JudgedCache:
@@ -124,7 +123,7 @@ class _JudgedCache:
         self._cache = loop.cache
         self._loop = weakref.proxy(loop)
         self.judges_by_task: dict[str, Judge | None] = {}
-        self._missed: dict[int, tuple[Any, Judge]] = {}
+        self._missed: dict[int, _Miss] = {}
         """The tasks that have to run, by the `id` of their writes, which is all that `set` is told of them."""
 
     def get(self, keys: Sequence[Any]) -> dict[Any, Any]:
@@ -156,17 +155,16 @@ class _JudgedCache:
             elif entry and (writes := _replayed(judge, entry)):
                 hits[key] = writes
             else:
-                self._missed[id(task.writes)] = task, judge
-                object.__setattr__(task, "proc", _Watched(task.proc, judge.watching))
+                miss = self._missed[id(task.writes)] = _Miss(task, judge)
+                object.__setattr__(task, "proc", miss)
         return hits
 
     def _entries(self, pairs: Mapping[Any, Any]) -> dict[Any, Any]:
         entries = {}
         for key, (writes, ttl) in pairs.items():
-            task, judge = self._missed.pop(id(writes), (None, None))
-            if judge is None:
+            if (miss := self._missed.pop(id(writes), None)) is None:
                 entries[key] = writes, ttl
-            elif entry := judge.entry(_result_of(writes), task.config):  # type: ignore[union-attr]
+            elif entry := miss.judge.entry(_result_of(miss.written), miss.config):
                 entries[key] = entry | {"result": _writes_of(entry["result"])}, ttl
         return entries
 
@@ -191,21 +189,28 @@ def _writes_of(result: Any) -> list[Any]:
     return [*result.update, *((private.TASKS, send) for send in result.goto)] or [(private.NO_WRITES, None)]
 
 
-class _Watched:
-    """Runs a task's Runnable inside a block."""
+class _Miss:
+    """Stands in for the Runnable of a task that has to run, so that its judge can watch."""
 
-    def __init__(self, runnable: Any, block: Callable[[], AbstractContextManager[Any]]) -> None:
-        self._runnable, self._block = runnable, block
+    def __init__(self, task: Any, judge: Judge) -> None:
+        self._runnable, self._writes = task.proc, task.writes
+        self.judge, self.config, self.written = judge, task.config, task.writes
+
+    @contextmanager
+    def _attempt(self) -> Iterator[None]:
+        with self.judge.watching():
+            yield
+        self.written = list(self._writes)  # Before LangGraph gives ids to the dicts that stand for messages.
 
     def invoke(self, *args: Any) -> Any:
-        with self._block():
+        with self._attempt():
             return self._runnable.invoke(*args)
 
     async def ainvoke(self, *args: Any) -> Any:
-        with self._block():
+        with self._attempt():
             return await self._runnable.ainvoke(*args)
 
     async def astream(self, *args: Any) -> AsyncIterator[Any]:
-        with self._block():
+        with self._attempt():
             async for chunk in self._runnable.astream(*args):
                 yield chunk
