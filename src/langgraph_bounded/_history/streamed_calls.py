@@ -16,8 +16,6 @@ from .unfinished import FINISH_KEYS, INCOMPLETE_JSON, is_incomplete_json
 class StreamedCalls:
     """The arguments of one reply's tool calls, as they arrive, and whether the provider has said why it stopped."""
 
-    __slots__ = ("_arguments", "_latest_by_index", "has_finished")
-
     def __init__(self) -> None:
         self._arguments: list[list[str]] = []
         self._latest_by_index: dict[Any, tuple[str | None, list[str]]] = {}

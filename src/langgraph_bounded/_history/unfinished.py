@@ -58,18 +58,11 @@ _PARTS_BY_KIND = {
     ),
     "pending": "^queued$|^inprogress$",  # OpenAI's Responses API, in the background
 }
-_KINDS = list(_PARTS_BY_KIND)
 # Another round would meet the same filter, or start a second job beside the one that is pending.
 _FINAL_KINDS = ("refused", "filtered", "pending")
 
 # Where clients put a provider's word in `response_metadata`.
 FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "native_finish_reason")
-
-# A reply is finished if each of these keys that it has holds a usual word, and it has nothing but text and calls.
-_TELLING_KEYS = frozenset(
-    {*FINISH_KEYS, "normalized_finish_reason", "incomplete_details", "status", "prompt_feedback", INCOMPLETE_JSON}
-)
-_USUAL_WORDS = (None, "stop", "tool_calls", "end_turn", "tool_use", "STOP")
 
 _SHORTER = "Make the call again, with shorter arguments or fewer calls at once."
 _ANSWERS = {
@@ -90,8 +83,6 @@ def why_unfinished(reply: AIMessage) -> Unfinished | None:
     Two odd endings count as finished: an empty reply that its provider calls finished, and text without tool calls
     that reached the length limit.
     """
-    if _is_plainly_finished(reply):
-        return None
     kind, word = _provider_verdict(reply)
     if kind == "length":
         return None if _is_only_text(reply) else Unfinished("length", may_retry=True, blocks_calls=True)
@@ -106,7 +97,7 @@ def why_unfinished(reply: AIMessage) -> Unfinished | None:
 
 def is_cut_off_text(reply: AIMessage) -> bool:
     """Whether `reply` is text, without tool calls, that reached the length limit."""
-    return not reply.tool_calls and _provider_verdict(reply)[0] == "length" and _is_only_text(reply)
+    return _is_only_text(reply) and _provider_verdict(reply)[0] == "length"
 
 
 def ended_early(reply: AIMessage | None) -> bool:
@@ -148,16 +139,6 @@ def is_incomplete_json(text: str) -> bool:
     return False
 
 
-def _is_plainly_finished(reply: AIMessage) -> bool:
-    """A quick test that most replies pass. Every reply is asked about, several times."""
-    if type(reply) is not AIMessage or type(reply.content) is not str:
-        return False
-    if reply.invalid_tool_calls or any(reply.additional_kwargs.values()):
-        return False
-    metadata = reply.response_metadata
-    return all(map(_USUAL_WORDS.__contains__, map(metadata.get, _TELLING_KEYS)))
-
-
 def _is_only_text(reply: AIMessage) -> bool:
     return not (reply.tool_calls or reply.invalid_tool_calls) and bool(reply.text.strip())
 
@@ -171,7 +152,7 @@ def _provider_verdict(reply: AIMessage) -> tuple[str | None, str | None]:
         if "UNSPECIFIED" not in word:
             verdicts.append(("filtered", word))
     if verdicts:
-        return min(verdicts, key=lambda verdict: _KINDS.index(verdict[0]))
+        return min(verdicts, key=lambda verdict: list(_PARTS_BY_KIND).index(verdict[0]))
     # LangChain's own word covers a provider's word that the table lacks. Its "other" says nothing.
     normalized = said_once(reply.response_metadata.get("normalized_finish_reason") or "")
     return (None if normalized == "other" else _kind_of(normalized)), normalized
@@ -183,16 +164,16 @@ def _kind_of(word: str) -> str | None:
     return next((kind for kind, parts in _PARTS_BY_KIND.items() if re.search(parts, letters)), None)
 
 
-def _provider_words(reply: AIMessage) -> Iterator[str]:
+def _provider_words(reply: AIMessage) -> list[str]:
     metadata = reply.response_metadata
     # Beside a `finish_reason` of "stop", vLLM's `stop_reason` is the caller's own stop sequence.
     keys = [key for key in FINISH_KEYS if key != "stop_reason" or metadata.get("finish_reason") != "stop"]
     words = [field_of(metadata.get("incomplete_details"), "reason"), *map(metadata.get, keys)]
     if metadata.get("object") == "response":
         words.append(metadata.get("status"))
-    yield from (said_once(word) for word in words if isinstance(word, str))
     if reply.additional_kwargs.get("refusal") or any(block.get("type") == "refusal" for block in blocks_of(reply)):
-        yield "refusal"
+        words.append("refusal")
+    return [said_once(word) for word in words if isinstance(word, str)]
 
 
 def said_once(word: str) -> str:
@@ -206,7 +187,7 @@ def _repaired_arguments(reply: AIMessage) -> Iterator[str]:
         return
     parsed = {call["id"] for call in reply.tool_calls}
     raw_calls = reply.additional_kwargs.get("tool_calls") or ()
-    for part in (*getattr(reply, "tool_call_chunks", ()), *blocks_of(reply), *raw_calls):
+    for part in (*vars(reply).get("tool_call_chunks", ()), *blocks_of(reply), *raw_calls):
         if (field_of(part, "call_id") or field_of(part, "id")) in parsed:
             holder = field_of(part, "function") or part
             # The `input` of OpenAI's custom tools is free text, but that of a streamed Bedrock call is JSON.

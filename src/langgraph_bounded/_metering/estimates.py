@@ -11,6 +11,8 @@ from itertools import chain
 from operator import itemgetter, methodcaller
 from typing import Any
 
+from .._history.blocks import blocks_of
+
 # The tokens that 100 bytes of UTF-8 come to, by their kind. `benchmarks/estimates.py` holds these against tokenizers.
 _TOKENS_PER_100 = {
     string.ascii_lowercase.encode(): 25,
@@ -31,7 +33,7 @@ _READ_WHOLE, _SAMPLE, _SAMPLE_EVERY = 4000, 32, 499
 _PROMPT_SETTINGS = ("tools", "functions", "toolConfig", "response_format", "system")
 # A block's fields that hold text for the model. Those of files and media, such as `base64` and `url`, are not here.
 _TEXT_FIELDS = ("text", "thinking", "reasoning", "reasoning_content", "summary", "content", "output", "value", "source")
-_MEDIA_TYPE = re.compile("image|audio|video|media|file|document")
+_MEDIA = re.compile("image|audio|video|media|file|document")
 # What frames a message, and what a small image takes. The size of a file says too little about its tokens.
 _PER_MESSAGE, _PER_MEDIA_BLOCK = 4, 85
 _are_plain = {str}.issuperset
@@ -76,23 +78,12 @@ def text_in(content: Any) -> str:
     return "".join([text_in(content[name]) for name in _TEXT_FIELDS if name in content])
 
 
-def tokens_in(messages: Sequence[Any]) -> int:
-    """Estimate all the tokens of messages, or strings: their text, their frames, and their media."""
-    media = sum(_count_media(getattr(message, "content", None)) for message in messages)
-    return text_tokens(messages) + len(messages) * _PER_MESSAGE + media * _PER_MEDIA_BLOCK
-
-
-def _count_media(content: Any) -> int:
-    blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
-    # A block of Bedrock's has no type, and is named by its one key.
-    return sum(bool(_MEDIA_TYPE.search(str(block.get("type") or list(block)))) for block in blocks)
-
-
 def tokens_in_request(prompt: Sequence[Any], settings: Mapping[str, Any]) -> int:
-    """Estimate the input of a call: its messages, and the tools and schemas among its settings."""
+    """Estimate the input of a call: its messages and their media, and the tools and schemas among its settings."""
     read = [settings[name] for name in _PROMPT_SETTINGS if settings.get(name)]
-    text = json.dumps(read, default=_described, skipkeys=True, ensure_ascii=False)
-    return tokens_in(prompt) + int(tokens_in_text(text))
+    schemas = json.dumps(read, default=_described, skipkeys=True, ensure_ascii=False)
+    media = sum(bool(_MEDIA.search(str(block.get("type")))) for message in prompt for block in blocks_of(message))
+    return text_tokens(prompt) + text_tokens([schemas]) + len(prompt) * _PER_MESSAGE + media * _PER_MEDIA_BLOCK
 
 
 def _described(value: Any) -> Any:
@@ -103,8 +94,6 @@ def _described(value: Any) -> Any:
 
 class StreamedOutput:
     """The running estimate of one reply's output tokens. A chunk takes the same time however many came before it."""
-
-    __slots__ = ("_by_chunks", "_by_text")
 
     def __init__(self) -> None:
         self._by_chunks, self._by_text = 0, 0.0

@@ -7,7 +7,7 @@ import functools
 import importlib.util
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._errors import UsageError
 from .._history.unfinished import said_once
@@ -21,20 +21,8 @@ _SELF_HOSTED = ("ollama", "ollama_chat", "llamacpp", "llamafile", "lm_studio", "
 _PRICE_TIERS = ("service_tier", "speed")
 
 
-class _Price(NamedTuple):
-    input: float
-    output: float
-    cached_input: float
-
-
-class _Listing(NamedTuple):
-    """A model's name in genai-prices, and the arguments of `calc_price` that name its host."""
-
-    model: str
-    host: dict[str, Any]
-
-
-_own: dict[str, _Price] = {}
+# The prices of `set_price`, by model: of input, of output, and of cached input.
+_own: dict[str, tuple[float, ...]] = {}
 # For each name of a model that had no price: the one in its reply, and the one that it was requested by.
 _names_of_unpriced: dict[str, tuple[str, ...]] = {}
 
@@ -61,12 +49,8 @@ def set_price(model: str, *, input: float, output: float, cached_input: float | 
         raise TypeError(f"model must be the model's name, not {type(model).__name__}")
     if not model.strip():
         raise ValueError("model must be the model's name, not empty text")
-    given = {
-        "input": input,
-        "output": output,
-        "cached_input": input if cached_input is None else cached_input,
-    }
-    _own[_normal(model)] = _Price(*(amount(name, value, "USD per million tokens") for name, value in given.items()))
+    given = {"input": input, "output": output, "cached_input": input if cached_input is None else cached_input}
+    _own[_normal(model)] = tuple(amount(name, value, "USD per million tokens") for name, value in given.items())
 
 
 @functools.cache
@@ -97,15 +81,15 @@ def cost_of(usage: Usage, call: UsageReader) -> float | None:
 def _cost_of_pass(usage: Usage, models: tuple[str, ...], call: UsageReader) -> float | None:
     for model in models:
         if price := _own.get(_normal(model)):
-            uncached = usage.input - usage.cache_read
-            return (uncached * price.input + usage.cache_read * price.cached_input + usage.output * price.output) / 1e6
+            counts = usage.input - usage.cache_read, usage.output, usage.cache_read
+            return sum(count * each for count, each in zip(counts, price, strict=True)) / 1e6
     url = _url_of(call)
     if _is_self_hosted(call, url):
         # Ollama also relays to its own cloud, whose prices are not published by the token.
         is_cloud = "//ollama.com" in url or any(model.endswith((":cloud", "-cloud")) for model in models)
         return None if is_cloud else 0.0
     listing = _listing(models, call.provider, url)
-    return _catalogue_cost(usage, listing, call) if listing else None
+    return _catalogue_cost(usage, *listing, call) if listing else None
 
 
 def _url_of(call: UsageReader) -> str:
@@ -127,8 +111,8 @@ def _is_self_hosted(call: UsageReader, url: str) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _listing(models: tuple[str, ...], provider: str, url: str) -> _Listing | None:
-    """Where genai-prices has the model, by the most telling clue first."""
+def _listing(models: tuple[str, ...], provider: str, url: str) -> tuple[str, dict[str, Any]] | None:
+    """The model's name in genai-prices, and the arguments that name its host there. The most telling clue wins."""
     if not load_catalogue():
         return None
     import genai_prices
@@ -142,11 +126,11 @@ def _listing(models: tuple[str, ...], provider: str, url: str) -> _Listing | Non
         for model in map(_normal, models):
             with contextlib.suppress(Exception):
                 genai_prices.calc_price(genai_prices.Usage(input_tokens=1), model, **host)
-                return _Listing(model, host)
+                return model, host
     return None
 
 
-def _catalogue_cost(usage: Usage, listing: _Listing, call: UsageReader) -> float | None:
+def _catalogue_cost(usage: Usage, model: str, host: dict[str, Any], call: UsageReader) -> float | None:
     import genai_prices
 
     tiers: Any = {name: said_once(value) for name in _PRICE_TIERS if isinstance(value := call.setting(name), str)}
@@ -159,10 +143,8 @@ def _catalogue_cost(usage: Usage, listing: _Listing, call: UsageReader) -> float
     # It rejects counts that contradict each other, so a host's odd breakdown is priced without its details.
     for counts in (totals | cached | apart, totals | cached, totals):
         with contextlib.suppress(Exception):
-            counted = genai_prices.Usage(**counts)
-            return float(
-                genai_prices.calc_price(counted, listing.model, price_context=tiers, **listing.host).total_price
-            )
+            price = genai_prices.calc_price(genai_prices.Usage(**counts), model, price_context=tiers, **host)
+            return float(price.total_price)
     return None
 
 

@@ -32,49 +32,46 @@ def reported_usage(reported: Any) -> Usage | None:
     """Read LangChain's `usage_metadata` or a provider's own `usage`. All zeros is how some hosts say nothing."""
     if not reported:
         return None
-    sent = _number(reported, "input_tokens", "prompt_tokens")
-    received = _number(reported, "output_tokens", "completion_tokens")
-    inputs = _details(
-        reported, "input_token_details", "prompt_tokens_details", "input_tokens_details", "cache_creation"
-    )
-    outputs = _details(reported, "output_token_details", "completion_tokens_details", "output_tokens_details")
+    fields = fields_of(reported)
+    counts = _counts_in(fields)
+    inputs = _details(fields, "input_token_details", "prompt_tokens_details", "input_tokens_details", "cache_creation")
+    outputs = _details(fields, "output_token_details", "completion_tokens_details", "output_tokens_details")
+    sent = counts.get("input_tokens") or counts.get("prompt_tokens", 0)
+    received = counts.get("output_tokens") or counts.get("completion_tokens", 0)
+    read = written = by_lifetime = 0
     # OpenAI's client puts the service tier before a name, and Anthropic splits cache writes by their lifetime.
-    read = sum(count for name, count in inputs.items() if name.endswith(("cache_read", "cached_tokens")))
-    read = read or _number(reported, "cached_tokens", "prompt_cache_hit_tokens")  # Moonshot's and DeepSeek's own.
-    by_lifetime = sum(count for name, count in inputs.items() if name.startswith("ephemeral_"))
-    written = sum(count for name, count in inputs.items() if name.endswith(("cache_creation", "cache_write_tokens")))
+    for name, count in inputs.items():
+        read += count if name.endswith(("cache_read", "cached_tokens")) else 0
+        written += count if name.endswith(("cache_creation", "cache_write_tokens")) else 0
+        by_lifetime += count if name.startswith("ephemeral_") else 0
+    read = read or counts.get("cached_tokens") or counts.get("prompt_cache_hit_tokens", 0)  # Moonshot, DeepSeek
     written = max(written, by_lifetime)
-    if field_of(reported, "prompt_tokens") is None:
+    if fields.get("prompt_tokens") is None:
         # Anthropic's own `input_tokens` leaves out what was cached.
-        own_read, own_written = (_number(reported, f"cache_{kind}_input_tokens") for kind in ("read", "creation"))
+        own_read, own_written = counts.get("cache_read_input_tokens", 0), counts.get("cache_creation_input_tokens", 0)
         sent, read, written = sent + own_read + own_written, read or own_read, written or own_written
     sent = max(sent, read + written)
-    received = max(received, _number(reported, "total_tokens") - sent)
-    apart = {
-        "input_audio_tokens": _number(inputs, "audio", "audio_tokens"),
-        "output_audio_tokens": _number(outputs, "audio", "audio_tokens"),
-        "output_reasoning_tokens": _number(outputs, "reasoning", "reasoning_tokens"),
+    received = max(received, counts.get("total_tokens", 0) - sent)
+    kinds = {
+        "input_audio_tokens": inputs.get("audio") or inputs.get("audio_tokens"),
+        "output_audio_tokens": outputs.get("audio") or outputs.get("audio_tokens"),
+        "output_reasoning_tokens": outputs.get("reasoning") or outputs.get("reasoning_tokens"),
     }
-    apart = {name: count for name, count in apart.items() if count}
+    apart = {name: count for name, count in kinds.items() if count}
     if by_lifetime:
-        apart["cache_write_1h_tokens"] = _number(inputs, "ephemeral_1h_input_tokens")
+        apart["cache_write_1h_tokens"] = inputs.get("ephemeral_1h_input_tokens", 0)
     return Usage(sent, received, read, written, priced_apart=apart) if sent or received else None
 
 
-def _number(holder: Any, *names: str) -> int:
-    """The first of the named fields that holds a count, or 0."""
-    for name in names:
-        if isinstance(count := field_of(holder, name), int | float) and 0 < count < math.inf:
-            return int(count)
-    return 0
+def _counts_in(fields: Mapping[Any, Any]) -> dict[str, int]:
+    """Those of the fields that hold a number above 0."""
+    return {str(name): int(n) for name, n in fields.items() if isinstance(n, (int, float)) and 0 < n < math.inf}
 
 
-def _details(reported: Any, *names: str) -> dict[str, int]:
+def _details(fields: Mapping[Any, Any], *names: str) -> dict[str, int]:
     """The counts in the first of the named breakdowns that there is."""
-    for name in names:
-        if details := fields_of(field_of(reported, name)):
-            return {str(key): _number(details, key) for key in details}
-    return {}
+    details = next(filter(None, map(fields.get, names)), None)
+    return _counts_in(fields_of(details)) if details else {}
 
 
 def usage_by_pass(raw: Any) -> Usage | None:
@@ -87,11 +84,5 @@ def usage_by_pass(raw: Any) -> Usage | None:
 
 def sum_of_passes(passes: Sequence[tuple[str | None, Usage]]) -> Usage:
     usages = [usage for _, usage in passes]
-    return Usage(
-        input=sum(usage.input for usage in usages),
-        output=sum(usage.output for usage in usages),
-        cache_read=sum(usage.cache_read for usage in usages),
-        cache_write=sum(usage.cache_write for usage in usages),
-        estimated=any(usage.estimated for usage in usages),
-        passes=tuple(passes),
-    )
+    sent, received, read, written = (sum(counts) for counts in zip(*(usage[:4] for usage in usages), strict=True))
+    return Usage(sent, received, read, written, any(usage.estimated for usage in usages), passes=tuple(passes))

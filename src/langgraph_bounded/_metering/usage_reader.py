@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.messages.ai import UsageMetadata, add_usage
-from langchain_core.outputs import LLMResult
+from langchain_core.outputs import ChatGenerationChunk, LLMResult
 
 from .._history.blocks import Block, blocks_of
 from .._history.streamed_calls import StreamedCalls
@@ -35,7 +35,7 @@ class UsageReader:
         metadata = details.get("metadata") or {}
         self._prompt = prompt
         self._settings: Mapping[str, Any] = details.get("invocation_params") or {}
-        self._calls: StreamedCalls | None = None
+        self._calls = StreamedCalls()
         self._chunk_usage: UsageMetadata | None = None
         self._has_running_totals = False
         self._has_chunks = self._has_events = False
@@ -59,47 +59,40 @@ class UsageReader:
     def streamed(self, token: Any, chunk: Any) -> bool:
         """Take note of one chunk of a stream. Return whether it is output, and not a part of the stream's ending."""
         self._has_chunks = True
-        if (message := getattr(chunk, "message", None)) is None:
-            return self._add_output(str(token))
-        self._calls = self._calls or StreamedCalls()
+        chunk = chunk if hasattr(chunk, "message") else ChatGenerationChunk(message=AIMessageChunk(content=str(token)))
+        message = chunk.message
         self._calls.add(chunk)
         prose = text_in(message.content) or text_in(message.additional_kwargs)
         arguments = "".join([part.get("args") or "" for part in getattr(message, "tool_call_chunks", ())])
         has_ended = self._calls.has_finished or getattr(message, "chunk_position", None) == "last"
-        is_output = bool(prose or arguments or not has_ended) and self._add_output(prose, arguments)
+        if is_output := bool(prose or arguments or not has_ended):
+            self.last_prose = prose
+            self.output.add(prose + arguments)
         reported = getattr(message, "usage_metadata", None)
         if reported and (reported["input_tokens"] or reported["output_tokens"]):
-            self._add_chunk_usage(reported)
+            self._has_running_totals = self._has_running_totals or self._repeats_totals(reported)
+            is_total = self._has_running_totals and reported["input_tokens"] > 0
+            self._chunk_usage = reported if is_total else add_usage(self._chunk_usage, reported)
+            if reported["output_tokens"]:
+                self.output.correct(self._chunk_usage["output_tokens"])
         return is_output
 
-    def _add_output(self, prose: str, arguments: str = "") -> bool:
-        self.last_prose = prose
-        self.output.add(prose + arguments)
-        return True
-
-    def _add_chunk_usage(self, reported: UsageMetadata) -> None:
-        if self._chunk_usage and self._is_running_total(reported, self._chunk_usage):
-            self._has_running_totals, self._chunk_usage = True, reported
-        else:
-            self._chunk_usage = add_usage(self._chunk_usage, reported)
-        if reported["output_tokens"]:
-            self.output.correct(self._chunk_usage["output_tokens"])
-
-    def _is_running_total(self, reported: UsageMetadata, so_far: UsageMetadata) -> bool:
+    def _repeats_totals(self, reported: UsageMetadata) -> bool:
         """Some hosts repeat the totals so far in each chunk, and LangChain adds those up all the same."""
         # Google's clients work out the differences themselves, and a prompt can grow there, by a server-side tool.
-        if self.provider.startswith("google") or reported["input_tokens"] <= 0:
+        if not (so_far := self._chunk_usage) or self.provider.startswith("google"):
             return False
         repeats_prompt = reported["input_tokens"] >= so_far["input_tokens"] > 0
-        return self._has_running_totals or (repeats_prompt and reported["output_tokens"] >= so_far["output_tokens"])
+        return repeats_prompt and reported["output_tokens"] >= so_far["output_tokens"]
 
     def streamed_event(self, event: Any) -> bool:
         """As `streamed`, for an event of LangChain's event protocol. Most clients send their chunks too, and first."""
         self._has_events = True
-        self._calls = self._calls or StreamedCalls()
         if self._has_chunks or not (delta := field_of(event, "delta")):
             return False
-        return self._add_output(text_in(delta), field_of(delta, "args") or "")
+        self.last_prose = text_in(delta)
+        self.output.add(self.last_prose + (field_of(delta, "args") or ""))
+        return True
 
     def replied(self, response: LLMResult) -> Usage | None:
         """What the call used. `None` for a hit of LangChain's LLM cache, which replays an earlier call's counts."""
@@ -109,7 +102,7 @@ class UsageReader:
         if reported and reported.get("total_cost") == 0:
             return None
         self.has_replied = True
-        if self._calls and isinstance(message, AIMessage):
+        if (self._has_chunks or self._has_events) and isinstance(message, AIMessage):
             self._calls.mark(message)
         about = self.reply_metadata = {**(response.llm_output or {}), **getattr(message, "response_metadata", {})}
         if isinstance(served := about.get("model_name") or about.get("model"), str) and served:
@@ -119,14 +112,14 @@ class UsageReader:
             reported = self._chunk_usage
         if usage := usage_by_pass(about.get("usage")):
             return self._with_server_work(usage, message)
-        if usages := list(filter(None, map(reported_usage, (reported, about.get("token_usage"), about.get("usage"))))):
-            # LangChain's counts come first, but they miss the cache reads that a host reports under a name of its own.
-            usage = usages[0]._replace(cache_read=min(max(one.cache_read for one in usages), usages[0].input))
+        raw = reported_usage(about.get("token_usage")) or reported_usage(about.get("usage"))
+        if usage := reported_usage(reported) or raw:
+            if raw and usage.cache_read < raw.cache_read <= usage.input:  # LangChain misses a host's own name for it.
+                usage = usage._replace(cache_read=raw.cache_read)
             return self._with_server_work(self._with_cache_lifetime(usage), message)
         replies = [getattr(generation, "message", generation.text) for generation in generations]
         reasoning = text_in(getattr(message, "additional_kwargs", None))
-        whole = text_tokens(replies) + text_tokens([reasoning])
-        return self._with_server_work(self._estimate(whole), message)
+        return self._with_server_work(self._estimate(text_tokens(replies) + text_tokens([reasoning])), message)
 
     def failed(self, error: BaseException | None, response: LLMResult | None) -> Usage | None:
         """What the call used before it failed. `None` if there is no sign that the model served anything."""
@@ -151,15 +144,12 @@ class UsageReader:
         """A stream does not say how long its cache writes live, which sets their price. The request does."""
         if not usage.cache_write or "cache_write_1h_tokens" in usage.priced_apart:
             return usage
-        if all(field_of(control, "ttl") != "1h" for control in self._cache_controls()):
+        blocks = [block for message in self._prompt for block in blocks_of(message)]
+        holders = (self._settings, self._settings.get("model_kwargs"), *(self._settings.get("tools") or ()), *blocks)
+        holders += tuple(field_of(holder, "extras") for holder in holders)
+        if all(field_of(field_of(holder, "cache_control"), "ttl") != "1h" for holder in holders):
             return usage
         return usage._replace(priced_apart={**usage.priced_apart, "cache_write_1h_tokens": usage.cache_write})
-
-    def _cache_controls(self) -> Iterator[Any]:
-        blocks = [block for message in self._prompt for block in blocks_of(message)]
-        tools = self._settings.get("tools") or ()
-        for holder in (self._settings, self._settings.get("model_kwargs"), *tools, *blocks):
-            yield field_of(holder, "cache_control") or field_of(field_of(holder, "extras"), "cache_control")
 
     def _with_server_work(self, usage: Usage, reply: Any) -> Usage:
         """Add what the provider did on its own side and LangChain's counts leave out: more passes, and searches."""
@@ -177,9 +167,10 @@ class UsageReader:
         advisor = next((field_of(tool, "model") for tool in tools if field_of(tool, "name") == "advisor"), None)
         models = {"compaction": None, "advisor_tool_result": advisor}
         for block in blocks:
-            if block.get("type") in models and not field_of(block.get("content"), "error_code"):
+            kind = field_of(block.get("extras"), "block_type") or block.get("type")  # In either form of block.
+            if kind in models and not field_of(block.get("content") or block.get("output"), "error_code"):
                 read, written = tokens_in_request(self._prompt, self._settings), text_tokens([text_in(block)])
-                yield models[block["type"]], Usage(read, written, estimated=True)
+                yield models[kind], Usage(read, written, estimated=True)
 
     def _google_searches(self) -> int:
         """Gemini bills each distinct query that is not empty. Before Gemini 3, it bills one for the whole prompt."""
