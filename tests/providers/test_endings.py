@@ -31,10 +31,6 @@ LENGTH = {
     "ollama": "length",
 }
 deliveries = pytest.mark.parametrize("delivery", DELIVERIES)
-# For the long tables, each delivery is tried in one mode only.
-each_delivery_once = pytest.mark.parametrize(
-    ("mode", "delivery"), [("async", "whole"), ("sync", "chunks"), ("async", "events")], indirect=["mode"]
-)
 
 
 @pytest.fixture
@@ -94,7 +90,7 @@ def test_no_call_runs_when_a_streams_json_breaks_off(
 
 
 @all_forms
-@each_delivery_once
+@deliveries
 @pytest.mark.parametrize("client", ["openai", "anthropic", "bedrock"])
 def test_a_call_without_arguments_is_whole(mode, form, provider, client, delivery, refund, paid):
     provider.script({"calls": [("refund", "")]}, DONE)
@@ -151,7 +147,7 @@ RETRIED = [
 retried = pytest.mark.parametrize(("client", "reply", "cause"), RETRIED, ids=[f"{r[0]}-{r[2]}" for r in RETRIED])
 
 
-@each_delivery_once
+@deliveries
 @retried
 def test_an_agent_gets_another_round_that_its_provider_accepts(
     mode, provider, client, reply, cause, delivery, refund, paid
@@ -170,7 +166,7 @@ def test_an_agents_further_rounds_end_on_its_budget(mode, provider, client, repl
     assert (verdict(result), requests) == (("limit_reached", "attempts"), 2)
 
 
-@each_delivery_once
+@deliveries
 @retried
 def test_a_graph_that_ends_on_such_a_reply_has_no_answer(mode, provider, client, reply, cause, delivery, refund):
     provider.script(reply)
@@ -178,8 +174,20 @@ def test_a_graph_that_ends_on_such_a_reply_has_no_answer(mode, provider, client,
     assert (verdict(result), report(result).detail, requests) == (NO_ANSWER, cause, 1)
 
 
+@all_forms
+@pytest.mark.parametrize("word", ["network_error", "aborted", "abort", "repetition"])
+def test_text_that_zhipu_deepseek_or_vllm_cut_off_is_no_answer(mode, form, provider, word, refund):
+    provider.script({"finish": word, "text": "It will"})
+    delivery = "chunks" if mode.is_async else "whole"
+    result = run(mode, delivery, form(mode, provider.openai(), BUDGET, [refund]), QUESTION)
+    # An agent tries again until its budget ends.
+    expected = ("limit_reached", None) if form is as_agent else ("failed", f"cut off: {word}")
+    assert (report(result).outcome, report(result).detail) == expected
+
+
 FINAL = [
     ("openai", {"finish": "content_filter"}, "filtered: content_filter"),
+    ("openai", {"finish": "sensitive", "text": "First,"}, "filtered: sensitive"),
     ("openai", {"refusal": "I can't."}, "refused: refusal"),
     ("responses", {"finish": "content_filter", "text": "First,"}, "filtered: content_filter"),
     ("responses", {"refusal": "I can't.", "thinking": True}, "refused: refusal"),
@@ -192,7 +200,7 @@ FINAL = [
 
 
 @all_forms
-@each_delivery_once
+@deliveries
 @pytest.mark.parametrize(("client", "reply", "cause"), FINAL, ids=[f"{row[0]}-{row[2]}" for row in FINAL])
 def test_a_filtered_or_refused_reply_is_no_answer_at_once(mode, form, provider, client, reply, cause, delivery, refund):
     provider.script(reply, DONE)
@@ -207,6 +215,14 @@ def test_the_calls_of_a_filtered_or_refused_reply_do_not_run(mode, form, provide
     result, _ = one_turn(mode, form, provider, getattr(provider, client)(), [refund])
     # A graph's own route leads to the tools, which answer with errors, so its loop goes on until the budget ends it.
     assert (paid, verdict(result)) == ([], NO_ANSWER if form is as_agent else ("limit_reached", "attempts"))
+
+
+@all_forms
+@pytest.mark.parametrize("status", ["queued", "in_progress"])
+def test_a_background_response_is_no_answer_and_is_not_started_again(mode, form, provider, status, refund):
+    provider.script({"status": status})
+    result = mode.invoke(form(mode, provider.responses(model_kwargs={"background": True}), BUDGET, [refund]), QUESTION)
+    assert (verdict(result), report(result).detail, len(provider.requests)) == (NO_ANSWER, f"pending: {status}", 1)
 
 
 class City(BaseModel):
@@ -269,7 +285,7 @@ def test_a_run_that_ends_while_paused_is_not_completed(mode, form, provider, del
 
 
 @all_forms
-@each_delivery_once
+@deliveries
 @pytest.mark.parametrize("client", LENGTH)
 def test_text_that_reached_the_length_limit_is_an_answer(mode, form, provider, client, delivery, refund):
     provider.script({"text": "It will", "finish": LENGTH[client]})

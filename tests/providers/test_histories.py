@@ -109,12 +109,14 @@ def stopped(mode, form, provider, model, stop, delivery="whole", tools=(weather,
     return graph, config
 
 
-@forms_with_stops(*STOPS)
+@all_forms
+@pytest.mark.parametrize("stop", STOPS)
+@pytest.mark.parametrize("delivery", DELIVERIES)
 @pytest.mark.parametrize("client", CLIENTS)
-def test_the_turns_after_each_kind_of_stop(mode, form, provider, client, stop, advance):
+def test_the_turns_after_each_kind_of_stop(mode, form, provider, client, delivery, stop, advance):
+    if form is FORMS["wrapped"] and stop == "abandoned":  # It has no `ask` to abandon a turn at.
+        form = as_agent
     provider.reply = lambda request: advance(600 * (stop == "deadline")) or ASKING
-    # The deliveries take turns, as all of them with every stop and client would take minutes.
-    delivery = DELIVERIES[(CLIENTS.index(client) + list(STOPS).index(stop) + mode.is_async) % 3]
     provider.stream_usage = "once"
     graph, config = stopped(mode, form, provider, getattr(provider, client)(), stop, delivery)
     takes_more_turns(mode, delivery, provider, graph, config)

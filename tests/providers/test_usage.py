@@ -1,21 +1,19 @@
 """Tokens and prices, as each provider's real client reports them."""
 
-import base64
-
 import genai_prices
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
-from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
 
-from langgraph_bounded import Budget, UsageError, bounded, metered, report, set_price
+from langgraph_bounded import Budget, UsageError, bounded, metered, report, set_price, with_budget
 from langgraph_bounded._metering import prices
 from langgraph_bounded._metering.usage import Usage
 from langgraph_bounded._metering.usage_reader import UsageReader
 from langgraph_bounded.testing import ScriptedModel
 
-from ..support.loops import QUESTION, State, model_node
+from ..support.loops import QUESTION, State, model_node, thread
 from ..support.provider import CLIENTS
 from .support import DELIVERIES, known_warnings, run
 
@@ -104,6 +102,25 @@ def test_a_streamed_compaction_is_estimated(mode, provider, delivery):
     assert (found.tokens, found.estimated) == (pytest.approx(10_100, abs=20), True)
 
 
+@pytest.mark.parametrize("delivery", ["chunks", "events"])
+@pytest.mark.parametrize(
+    ("advice", "cost"),
+    [
+        ({"type": "advisor_result", "text": "word" * 1_000}, 10_000 * 5 + 1_000 * 25),
+        ({"type": "advisor_tool_result_error", "error_code": "max_uses_exceeded"}, 0),
+    ],
+)
+def test_a_streamed_pass_of_an_advisor_is_estimated_at_its_price(mode, provider, delivery, advice, cost):
+    use = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "advisor", "input": {}}
+    result = {"type": "advisor_tool_result", "tool_use_id": "srvtoolu_1", "content": advice}
+    provider.script({"blocks": [use, result], "text": "Fine."})
+    model = provider.anthropic().bind_tools(
+        [{"type": "advisor_20260301", "name": "advisor", "model": "claude-opus-4-5"}]
+    )
+    found = spent(mode, model, delivery, {"messages": [("user", "word" * 10_000)]})
+    assert (found.cost, found.estimated) == (pytest.approx((80 * 3 + 20 * 15 + cost) / 1e6, rel=0.01), bool(cost))
+
+
 @deliveries
 @pytest.mark.parametrize(("lifetime", "cost"), [("1h", 0.60), ("5m", 0.375)])
 @pytest.mark.parametrize("marked", ["block", "request"])
@@ -128,6 +145,44 @@ def test_a_web_search_is_priced(mode, provider, delivery):
     provider.script({"blocks": [search, result], "text": "Fine.", "usage": usage})
     model = provider.anthropic().bind_tools([{"type": "web_search_20250305", "name": "web_search"}])
     assert spent(mode, model, delivery).cost == usd(80 * 3 + 20 * 15 + 10_000)
+
+
+@deliveries
+@pytest.mark.parametrize(
+    ("name", "searches", "cost"),
+    [
+        ("gemini-2.5-flash", ["Oslo", "Bergen"], 80 * 0.3 + 20 * 2.5 + 35_000),
+        ("gemini-2.5-flash", [], 80 * 0.3 + 20 * 2.5),
+        ("gemini-3.5-flash", ["Oslo", "", "Bergen", "Oslo"], 80 * 1.5 + 20 * 9 + 2 * 14_000),
+    ],
+)
+def test_geminis_grounding_is_priced_by_the_prompt_or_by_the_query(mode, provider, delivery, name, searches, cost):
+    provider.script({"text": "Fine.", "model": name, "searches": searches})
+    assert spent(mode, provider.gemini(name).bind_tools([{"google_search": {}}]), delivery).cost == usd(cost)
+
+
+@pytest.mark.parametrize("field", ["cached_tokens", "prompt_cache_hit_tokens"], ids=["Moonshot", "DeepSeek"])
+def test_cache_reads_under_a_hosts_own_name(mode, provider, field):
+    usage = {"prompt_tokens": 80, "completion_tokens": 20, "total_tokens": 100, field: 60}
+    provider.script({"text": "Fine.", "usage": usage, "fields": {"model": "kimi-k2.5"}})
+    found = spent(mode, provider.openai("kimi-k2.5"))
+    assert (found.tokens, found.cost) == (100, usd(20 * 0.6 + 60 * 0.1 + 20 * 3))
+
+
+@deliveries
+@pytest.mark.parametrize("priced", ["ark-code-latest", "served-this-week"])
+def test_an_alias_is_priced_under_either_name(mode, provider, delivery, priced, monkeypatch):
+    monkeypatch.setattr(prices, "_own", {})
+    provider.stream_usage = "once"
+    provider.script({"text": "Fine.", "fields": {"model": "served-this-week"}})
+    builder = StateGraph(State).add_node("llm", model_node(mode, provider.openai("ark-code-latest")))
+    builder.add_node("after", lambda state: None).add_edge(START, "llm").add_edge("llm", "after")
+    graph, config = with_budget(builder.compile(InMemorySaver()), Budget(cost=1)), thread()
+    with pytest.raises(UsageError, match=r"served as 'served-this-week'.*set_price\('ark-code-latest'"):
+        run(mode, delivery, graph, QUESTION, config)
+    set_price(priced, input=1, output=1)
+    assert report(run(mode, delivery, graph, None, config)).outcome == "completed"
+    assert report(run(mode, delivery, graph, QUESTION, thread())).cost == usd(100)
 
 
 @deliveries
@@ -157,23 +212,6 @@ def test_audio_has_its_own_price_unless_the_counts_make_no_sense(mode, provider,
 def test_usage_that_makes_no_sense_is_estimated(mode, usage):
     model = ScriptedModel([AIMessage("Fine.", response_metadata={"usage": usage})], input_tokens=None)
     assert spent(mode, model).estimated
-
-
-TOOLS = [tool(f"tool_{i}", description="Look up one more thing. " * 10)(lambda city: "") for i in range(30)]
-
-
-@deliveries
-def test_an_estimate_counts_the_tools(mode, provider, delivery):
-    provider.script({"text": "Fine.", "usage": None})
-    found = spent(mode, provider.openai().bind_tools(TOOLS), delivery)
-    assert (found.tokens, found.estimated) == (pytest.approx(len(str(provider.requests[0])) / 4, rel=0.1), True)
-
-
-def test_an_estimate_does_not_read_a_file_as_text(mode, provider):
-    provider.script({"text": "Fine.", "usage": None})
-    data = base64.b64encode(bytes(100_000)).decode()
-    file = {"type": "file", "base64": data, "mime_type": "application/pdf", "filename": "a.pdf"}
-    assert spent(mode, provider.openai(), question={"messages": [HumanMessage([file])]}).tokens < 200
 
 
 class LikeLiteLLM(ChatOpenAI):

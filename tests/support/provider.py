@@ -1,10 +1,12 @@
 """A loopback server that speaks six providers' APIs to their real clients, and enforces their rules for a history."""
 
 import json
+import ssl
 import struct
 import threading
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 from langchain_anthropic import ChatAnthropic
 from langchain_openai import ChatOpenAI
@@ -87,7 +89,8 @@ class Provider(ThreadingHTTPServer):
     - `thinking`: whether the model thinks first. `refusal` is OpenAI's, and `blocked` Gemini's reason for a prompt.
     - `cached` input tokens, or the provider's whole `usage`. `first_usage` is that of Gemini's first chunk.
     - `blocks`: more of Anthropic's content, and `use`: more fields of its tool uses.
-    - `fields`: more fields of OpenAI's chat completion.
+    - `fields`: more fields of OpenAI's chat completion, and `deltas`: what its stream sends first.
+    - `status`: that of a reply of the Responses API. `searches`: the queries that ground Gemini's reply.
     """
 
     def __init__(self):
@@ -97,12 +100,16 @@ class Provider(ThreadingHTTPServer):
         self.faults = []
         self.reply = lambda request: {"text": "Fine."}
         self.stream_usage = None
+        # Each new client reads all the root certificates, which is most of a test's time. Plain HTTP needs none.
+        self._no_certificates = mock.patch.object(ssl.SSLContext, "load_verify_locations", lambda *args, **kwargs: None)
 
     def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        self._no_certificates.start()
+        threading.Thread(target=self.serve_forever, args=(0.002,), daemon=True).start()
         return self
 
     def __exit__(self, *error):
+        self._no_certificates.stop()
         self.shutdown()
         self.server_close()
 
@@ -120,11 +127,11 @@ class Provider(ThreadingHTTPServer):
     def anthropic(self, **fields):
         return ChatAnthropic(model="claude-sonnet-4-5", base_url=self.url, api_key="unused", max_retries=0, **fields)
 
-    def gemini(self, **fields):
+    def gemini(self, model="gemini-2.5-flash", **fields):
         from langchain_google_genai import ChatGoogleGenerativeAI
 
         address = {"base_url": self.url, "api_key": "unused", "vertexai": False}
-        return ChatGoogleGenerativeAI(model="gemini-2.5-flash", max_retries=1, **address, **fields)
+        return ChatGoogleGenerativeAI(model=model, max_retries=1, **address, **fields)
 
     def bedrock(self, **fields):
         import boto3

@@ -51,6 +51,8 @@ def chat_body(reply, request):
 def chat_events(reply, request):
     head, message = _chat_head(reply, "chat.completion.chunk"), _chat_message(reply)
     usage = reply.get("stream_usage") or ("once" if request.get("stream_options", {}).get("include_usage") else None)
+    for delta in reply.get("deltas", ()):
+        yield head | {"choices": [{"index": 0, "delta": {"role": "assistant"} | delta, "finish_reason": None}]}
     rest = []
     for call in message.get("tool_calls", ()):
         call["function"]["arguments"], *later = _halves(call["function"]["arguments"]) or [""]
@@ -65,7 +67,7 @@ def chat_events(reply, request):
 
 def responses_body(reply, request):
     finish = reply.get("finish")
-    status = "incomplete" if finish else "completed"
+    status = reply.get("status", "incomplete" if finish else "completed")
     custom = {tool["name"] for tool in request.get("tools", ()) if tool["type"] == "custom"}
     items = [{"type": "reasoning", "id": f"rs_{uuid4().hex}", "summary": []}] if reply.get("thinking") else []
     content = [{"type": "output_text", "text": reply["text"], "annotations": []}] if "text" in reply else []
@@ -158,10 +160,12 @@ def gemini_body(reply, request):
     parts += [{"functionCall": {"name": name, "args": _parsed(args)}} for name, args in reply.get("calls", ())]
     usage = {"promptTokenCount": INPUT, "candidatesTokenCount": OUTPUT, "totalTokenCount": INPUT + OUTPUT}
     usage["cachedContentTokenCount"] = reply.get("cached", 0)
-    body = {"modelVersion": "gemini-2.5-flash", "usageMetadata": reply.get("usage", usage)}
+    body = {"modelVersion": reply.get("model", "gemini-2.5-flash"), "usageMetadata": reply.get("usage", usage)}
     if "blocked" in reply:
         return body | {"promptFeedback": {"blockReason": reply["blocked"]}}
     candidate = {"content": {"role": "model", "parts": parts}, "finishReason": reply.get("finish", "STOP")}
+    if "searches" in reply:
+        candidate["groundingMetadata"] = {"webSearchQueries": reply["searches"]}
     return body | {"candidates": [candidate]}
 
 
