@@ -138,6 +138,11 @@ MODELS = (
 )
 
 PROVIDERS = (
+    # DashScope words its per-minute limit as OpenAI does a spent account. Only the link in the message differs.
+    Known("quota", SYSTEMIC, IF_REJECTED, code_like=r"insufficient_quota|throttling.*", phrases=(
+        "free allocated quota", "hour allocated quota", "week allocated quota", "month allocated quota")),
+    Known("rate_limit", TRANSIENT, IF_REJECTED, codes="insufficient_quota", phrases=("#token-limit",)),
+
     # Money and size, which often arrive as a 429.
     Known("quota", SYSTEMIC, IF_REJECTED, codes="""
         insufficient_quota credit_balance_exhausted billing_not_active billing_hard_limit_reached
@@ -145,7 +150,14 @@ PROVIDERS = (
         organization_spend_limit_exceeded project_spend_limit_exceeded api_key_spend_limit_exceeded
         billing_error contract_spend_limit_reached enforced_spend_limit_reached
         linked_organization_spend_limit_reached linked_billing_required
-        SetLimitExceeded AccountOverdueError ServiceQuotaExceededException quota:per-day"""),
+        ServiceQuotaExceededException quota:per-day exceeded_current_quota_error
+        SetLimitExceeded AccountOverdueError AccountQuotaExceeded ModelAccountTpdRateLimitExceeded
+        OperationDenied.ServiceOverdue QuotaExceeded.AgentPlanQuotaExceeded"""),
+    # Zhipu numbers its errors: a balance, a day's calls or a plan that is used up, and an account that is locked.
+    Known("quota", SYSTEMIC, IF_REJECTED, statuses={429, None}, codes="""
+        1113 1304 1308 1309 1310 1314 1316 1317 1318 1319 1320 1321"""),
+    Known("auth", SYSTEMIC, IF_REJECTED, statuses={429, None}, codes="1110 1112 1121 1311 1315"),
+    Known("quota", SYSTEMIC, IF_REJECTED, codes="rate_limit_reached_error", phrases=("tpd rate limit",)),
     Known("quota", SYSTEMIC, IF_REJECTED, code_like=r"\w*budget_exceeded"),
     Known("quota", SYSTEMIC, IF_REJECTED, statuses={402}),
     Known("quota", SYSTEMIC, IF_REJECTED, statuses={400, 429}, phrases=_NO_MONEY),
@@ -166,11 +178,12 @@ PROVIDERS = (
         TooManyRequestsException ProvisionedThroughputExceededException RequestLimitExceeded
         BandwidthLimitExceeded LimitExceededException SlowDown EC2ThrottledException
         rate_limit_exceeded rate_limit_error rateLimitExceeded userRateLimitExceeded too_many_requests
-        TooManyRequests rate_limit rate_limited ratelimited"""),
+        TooManyRequests rate_limit rate_limited ratelimited rate_limit_reached_error"""),
+    Known("rate_limit", TRANSIENT, statuses={None}, types="openai.APIError anthropic.APIError", codes="1302 1305"),
     Known("overloaded", TRANSIENT, IF_REJECTED, codes="""
         overloaded_error server_overloaded server_is_overloaded flex_unavailable ServerOverloaded
         ModelNotReadyException ServiceUnavailableException service_unavailable_error service_unavailable
-        capacity_exceeded"""),
+        capacity_exceeded engine_overloaded_error"""),
     Known("busy", TRANSIENT, codes="PriorRequestNotComplete TransactionInProgressException"),
     Known("busy", TRANSIENT, IF_REJECTED, codes="conversation_locked DatabaseResumingException"),
     Known("busy", TRANSIENT, codes="idempotency_key_in_use"),

@@ -7,7 +7,7 @@ from functools import partial
 
 from ..server import event, reply, serving, stream
 from . import clients
-from .case import SYSTEMIC, SYSTEMIC_SAFE, TRANSIENT, TRANSIENT_SAFE, Case
+from .case import SYSTEMIC, SYSTEMIC_SAFE, TRANSIENT, TRANSIENT_SAFE, Case, Label
 
 
 def cases(group, callers, answers, **options):
@@ -37,7 +37,29 @@ def openai_stream(*args):
     return stream(OPENAI_CHUNK, event(openai_body(*args)))
 
 
+TOKEN_LIMIT = " For details, see: https://help.aliyun.com/zh/model-studio/error-code#token-limit"
+# Whether each is transient, and its code, message and type. Each comes as a 429, and in mid-stream.
+LIMITS_OF_HOSTS = {
+    "Zhipu, no balance": (False, "1113", "余额不足"),
+    "Zhipu, five hours used up": (False, "1308", "已达到使用上限"),
+    "Zhipu, plan expired": (False, "1309", "套餐已到期"),
+    "Zhipu, week used up": (False, "1310", "Limit Exhausted", "rate_limit_error"),
+    "Zhipu, locked": (False, "1112"),
+    "Zhipu, too many at once": (True, "1302"),
+    "Moonshot, no balance": (False, None, "Please recharge.", "exceeded_current_quota_error"),
+    "Moonshot, day used up": (False, None, "It reached organization TPD rate limit", "rate_limit_reached_error"),
+    "Moonshot, per minute": (True, None, "It reached organization max RPM: 3", "rate_limit_reached_error"),
+    "Moonshot, overloaded": (True, None, "Try later.", "engine_overloaded_error"),
+    "Ark, plan used up": (False, "AccountQuotaExceeded", "No.", "TooManyRequests"),
+    "Ark, agent plan used up": (False, "QuotaExceeded.AgentPlanQuotaExceeded", "No.", "TooManyRequests"),
+    "Ark, day used up": (False, "ModelAccountTpdRateLimitExceeded", "No.", "TooManyRequests"),
+    "Ark, per minute": (True, "ModelAccountTpmRateLimitExceeded", "No.", "TooManyRequests"),
+    "DashScope, per minute": (True, "insufficient_quota", QUOTA_MESSAGE + TOKEN_LIMIT, "insufficient_quota"),
+    "DashScope, free quota": (False, "insufficient_quota", "Free allocated quota exceeded." + TOKEN_LIMIT),
+    "DashScope, plan used up": (False, "throttling", "week allocated quota exceeded."),
+}
 OPENAI = {
+    **{name: (Label(again, True), openai(429, *body)) for name, (again, *body) in LIMITS_OF_HOSTS.items()},
     "rate limit": (TRANSIENT_SAFE.after(1.5), openai(429, "rate_limit_exceeded", headers=PRECISE_WAIT)),
     "no quota": (SYSTEMIC_SAFE, NO_QUOTA),
     "no credit": (SYSTEMIC_SAFE, openai(429, "credit_balance_exhausted")),
@@ -67,6 +89,10 @@ OPENAI = {
     "OpenRouter, daily": (SYSTEMIC_SAFE, openai(429, 429, "Rate limit exceeded: free-models-per-day")),
 }
 OPENAI_STREAMS = {
+    **{
+        f"{name} in mid-stream": (Label(again, False), openai_stream(*body))
+        for name, (again, *body) in LIMITS_OF_HOSTS.items()
+    },
     "server error in mid-stream": (TRANSIENT, openai_stream(None, "Sorry.", "server_error")),
     "rate limit in mid-stream": (TRANSIENT, openai_stream("rate_limit_exceeded")),
     "no quota in mid-stream": (SYSTEMIC, openai_stream("insufficient_quota")),
@@ -131,6 +157,7 @@ def anthropic_stream(kind):
 
 
 ANTHROPIC = {
+    "Zhipu, week used up": (SYSTEMIC_SAFE, anthropic(429, "rate_limit_error", "Limit Exhausted", code="1310")),
     "rate limit": (TRANSIENT_SAFE.after(9), anthropic(429, "rate_limit_error", headers={"retry-after": "9"})),
     "spend limit": (
         SYSTEMIC_SAFE,
