@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from langgraph.errors import GraphBubbleUp
 
-from .._errors import BoundedError, NotApplied
+from .._errors import BoundedError, BudgetExceeded, NotApplied
 from .._shared.log import log_event
 from .earlier_requests import follows_earlier_request
 from .facts import Facts
@@ -24,6 +24,7 @@ _CANCELLATIONS = {
     "langgraph.NodeCancelledError",
 }
 _MAX_EXCEPTIONS = 5_000
+_MAX_LINKS = 100
 
 
 def classify(exc: BaseException, rules: Iterable[Rule] = ()) -> Failure:
@@ -77,7 +78,7 @@ def lost_its_answer(error: BaseException, before: BaseException | None) -> bool:
     """
     waiting: list[BaseException | None] = [error]
     seen = set() if before is error else {id(before)}
-    while waiting:
+    while waiting and len(seen) < _MAX_LINKS:
         if (link := waiting.pop()) is None or id(link) in seen:
             continue
         seen.add(id(link))
@@ -87,7 +88,7 @@ def lost_its_answer(error: BaseException, before: BaseException | None) -> bool:
             waiting += Facts(link).cause, link.__context__
         elif not failure.not_applied:
             return True
-    return False
+    return bool(waiting)  # A chain that is too long to follow leaves doubt.
 
 
 class _Classifier:
@@ -96,6 +97,7 @@ class _Classifier:
     def __init__(self, rules: tuple[Rule, ...]) -> None:
         self._rules = rules
         self._allowance = _MAX_EXCEPTIONS
+        self._has_met_spent_budget = False
 
     def verdict(self, error: BaseException) -> Failure:
         chain = self.chain(error)
@@ -104,6 +106,8 @@ class _Classifier:
         # The innermost error may be a group, an interrupt or one of our refusals, which the tables do not cover.
         last = chain[-1]
         ending = _never_retried(last) or self._group_verdict(last.error)
+        if self._has_met_spent_budget:  # Whatever it is wrapped in, another attempt has no more to spend.
+            return _REFUSAL
         is_final = ending in (_CONTROL_FLOW, _REFUSAL)
         known = _from_tables(chain[:-1] if ending else chain, ending)
         # No rule can overrule those two, unless an outer error decided: a timeout's cause is a cancellation.
@@ -120,6 +124,7 @@ class _Classifier:
         chain: dict[int, Facts] = {}
         while error is not None and id(error) not in chain and self._allowance > 0:
             self._allowance -= 1
+            self._has_met_spent_budget |= isinstance(error, BudgetExceeded)
             facts = chain[id(error)] = Facts(error)
             error = None if isinstance(error, BaseExceptionGroup) or _never_retried(facts) else facts.cause
         return list(chain.values())
