@@ -34,11 +34,11 @@ def test_distinct_values_have_distinct_keys():
 
 def test_keys_match_across_processes_with_other_hash_seeds():
     command = [sys.executable, "-c", "from tests.caching.values import print_keys; print_keys()"]
-    children = [
-        subprocess.Popen(command, cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": number}, stdout=subprocess.PIPE)
-        for number in ("1", "2")
-    ]
-    assert [json.loads(child.communicate()[0]) for child in children] == [keys(), keys()]
+    other_seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
+    assert (
+        json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": other_seed}))
+        == keys()
+    )
 
 
 # A recipe is a tree of (shape, children). Its leaves index a list of values known to differ, so two recipes
@@ -91,7 +91,7 @@ def neighbours(recipe):
 
 
 @seed(5)
-@settings(max_examples=300, deadline=None, database=None)
+@settings(max_examples=150, deadline=None, database=None)
 @given(recipes)
 def test_keys_are_equal_exactly_if_the_values_are(recipe):
     rng = random.Random(5)

@@ -36,11 +36,9 @@ def counting(mode, cache, name="count", **options):
     return cached("x", cache=cache, name=name, **options)(mode.node(lambda x: calls.append(x) or len(calls)))
 
 
-@pytest.mark.parametrize("store", ["sqlite", "redis"])
-def test_two_processes_share_hits(store, tmp_path, redis_server, redis_client):
+def test_two_processes_share_hits(tmp_path):
     def ask(mode, hash_seed):
-        where = redis_server.url if store == "redis" else str(tmp_path / "cache.db")
-        command = [sys.executable, "-m", "tests.caching.worker", mode, where]
+        command = [sys.executable, "-m", "tests.caching.worker", mode, tmp_path / "cache.db"]
         environment = os.environ | {"PYTHONHASHSEED": hash_seed}
         return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment))
 

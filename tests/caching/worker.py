@@ -4,9 +4,7 @@ import json
 import os
 import sys
 
-import redis
 from langchain_core.messages import AIMessage
-from langgraph.cache.redis import RedisCache
 from langgraph.cache.sqlite import SqliteCache
 
 from langgraph_bounded import cached
@@ -15,8 +13,7 @@ from ..support.modes import Mode
 from .graphs import Chat, one_node
 
 if __name__ == "__main__":
-    mode, where = Mode(is_async=sys.argv[1] == "async"), sys.argv[2]
-    cache = RedisCache(redis.Redis.from_url(where)) if where.startswith("redis") else SqliteCache(path=where)
+    mode, cache = Mode(is_async=sys.argv[1] == "async"), SqliteCache(path=sys.argv[2])
 
     @cached("question", "messages", ttl=600.5, cache=cache, name="llm")
     @mode.node

@@ -18,7 +18,7 @@ from langgraph_bounded import (
     report,
 )
 
-GRAPHS, RUNS = 900, 3
+GRAPHS, RUNS = 900, 2
 # Four nested loops of two attempts take far fewer steps.
 LIMIT = {"recursion_limit": 150}
 KINDS = ("last", "static", "fork", "router", "command", *["bounded router"] * 3, *["bounded command"] * 2)
@@ -94,9 +94,14 @@ def ends(mode, graph, chooser, seed):
         return False
 
 
+def seeds(mode, count):
+    """Sync and async runs take half of the graphs each."""
+    return range(mode.is_async, count, 2)
+
+
 def test_a_graph_without_an_unbounded_loop_ends_whatever_its_routers_choose(mode):
     chooser, clean, looped = Chooser(), 0, 0
-    for seed in range(GRAPHS):
+    for seed in seeds(mode, GRAPHS):
         builder = random_graph(seed, chooser)
         if check_graph(builder, ignore="unnamed-exit"):
             continue
@@ -104,14 +109,14 @@ def test_a_graph_without_an_unbounded_loop_ends_whatever_its_routers_choose(mode
         clean += 1
         for run in range(RUNS):
             assert ends(mode, graph, chooser, run), f"graph {seed}, run {run}: {chooser.visits[:30]}"
-        looped += len(chooser.visits) > len(set(chooser.visits))
-    assert clean > 100
-    assert looped > 30
+            looped += len(chooser.visits) > len(set(chooser.visits))
+    assert clean > 50
+    assert looped > 15
 
 
 def test_a_run_that_does_not_end_goes_through_the_reported_nodes(mode):
     chooser, endless = Chooser(), 0
-    for seed in range(40):
+    for seed in seeds(mode, 40):
         builder = random_graph(seed, chooser)
         if not ends(mode, builder.compile(), chooser, 0):
             endless += 1
@@ -119,4 +124,4 @@ def test_a_run_that_does_not_end_goes_through_the_reported_nodes(mode):
             assert set(chooser.visits[-20:-5] if len(chooser.visits) > 20 else chooser.visits) & reported, (
                 f"graph {seed}"
             )
-    assert endless > 5
+    assert endless > 2

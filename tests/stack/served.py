@@ -14,11 +14,22 @@ from langchain_core.tools import tool
 from langgraph.config import get_config
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import tools_condition
+from langgraph_runtime_inmem.ops import Runs
 from langgraph_sdk import Auth
 
 import langgraph_bounded as lb
 from langgraph_bounded.middleware import BoundedMiddleware, TransientRetryMiddleware
 from langgraph_bounded.testing import ScriptedModel, tool_call
+
+
+async def next_runs_soon(wait, limit=1, next_runs=Runs.next):
+    """The server looks for new runs only twice a second, and has no setting for that."""
+    await asyncio.sleep(0.02 if wait else 0)
+    async for run in next_runs(wait=False, limit=limit):
+        yield run
+
+
+Runs.next = staticmethod(next_runs_soon)
 
 ledger = lb.open_ledger(os.environ["LEDGER_URL"])
 # A known model's name, so that the cost limit reads the price catalogue.

@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import product
+from uuid import uuid4
 
 import httpx
 import pytest
@@ -61,7 +62,8 @@ class DevServer(Server):
         (self.directory / "langgraph.json").write_text(json.dumps(config))
 
     def environment(self):
-        return variables(LEDGER_URL=self.ledger_url, **OFFLINE)
+        # uv compiles nothing, so the first start keeps its bytecode for the restart.
+        return variables(LEDGER_URL=self.ledger_url, PYTHONDONTWRITEBYTECODE="", **OFFLINE)
 
     def command(self):
         options = ["--no-browser", "--no-reload", "--host", "127.0.0.1", "--port", str(self.port)]
@@ -116,10 +118,9 @@ def effects(client):
     return client.runs.wait(None, "effects", input={})
 
 
-def side_by_side(scenario, graphs):
-    """The server looks for a new run only twice a second, so most of a scenario's time is spent waiting."""
+def side_by_side(scenario, *arguments):
     with ThreadPoolExecutor() as pool:
-        list(pool.map(scenario, graphs))
+        return list(pool.map(scenario, *arguments))
 
 
 def approve_to_the_end(thread):
@@ -144,12 +145,14 @@ def test_an_interrupt_a_resume_a_second_turn_and_a_restart(server, client):
         assert thread.resume(APPROVALS[graph])["messages"][2]["content"] == "Refunded 25.00 for A-17."
 
     before = effects(client)
-    side_by_side(two_turns, APPROVALS)
+    for graph in APPROVALS:
+        two_turns(graph)
     after = effects(client)
     assert (after["payments"], after["model_calls"] - before["model_calls"]) == ([["A-17", 25.0]], 16)
 
     server.restart(crash=True)
-    side_by_side(one_refund, APPROVALS)
+    for graph in APPROVALS:
+        one_refund(graph)
     assert effects(client)["payments"] == []
     with open_ledger(server.ledger_url) as ledger:
         assert ledger.unknown() == []
@@ -166,12 +169,14 @@ def test_async_pieces_do_not_block_and_a_person_is_asked(client):
             refused = thread.resume(False)
             assert ("__interrupt__" in refused, figures(refused)) == (False, ("limit_reached", "attempts", 6, 600, 5))
             assert report(refused).cost > 0
-        # Ten tool calls: the price failed once and was then cached, and the payment was replayed.
-        assert effects(client)["calls"][thread.id] == {"price": 2, "pay": 1}
+        return thread.id
 
-    before = effects(client)["model_calls"]
-    side_by_side(two_turns, ["async_graph", "async_agent"])
-    assert effects(client)["model_calls"] - before == 24
+    before = effects(client)
+    threads = side_by_side(two_turns, ["async_graph", "async_agent"])
+    after = effects(client)
+    # Ten tool calls each: the price failed once and was then cached, and the payment was replayed.
+    assert [after["calls"][thread] for thread in threads] == [{"price": 2, "pay": 1}] * 2
+    assert after["model_calls"] - before["model_calls"] == 24
 
 
 def test_the_server_does_refuse_a_blocking_call(server):
@@ -228,17 +233,15 @@ def test_with_budget_holds_a_nested_agent_through_a_pause_and_a_second_turn(clie
 
 
 def test_cached_results_are_shared_by_one_tenants_threads_and_with_nobody_else(server, client):
-    acme, globex = {"tenant": "acme"}, {"tenant": "globex"}
-    callers = [
-        ("ann read", {"context": acme}, 1),
-        ("ann read", {"context": globex}, 2),
-        ("bob read", {"context": acme}, 3),
-        ("ann write", {"context": acme}, 4),
-        ("ann read", {"config": {"configurable": acme}}, 1),
-    ]
-    for number, (user, request, expected) in enumerate(callers):
-        headers = {"authorization": user, "x-request-id": f"request-{number}"}
+    def search(user, request):
+        headers = {"authorization": user, "x-request-id": str(uuid4())}
         thread_id = client.threads.create()["thread_id"]
-        result = client.runs.wait(thread_id, "search", input={"query": "returns"}, headers=headers, **request)
-        assert (result["by_tool"], result["by_policy"]) == (expected, expected)
+        return client.runs.wait(thread_id, "search", input={"query": "returns"}, headers=headers, **request)
+
+    acme, globex = {"context": {"tenant": "acme"}}, {"context": {"tenant": "globex"}}
+    first = search("ann read", acme)
+    assert first == {"query": "returns", "by_tool": 1, "by_policy": 1}
+    others = side_by_side(search, ["ann read", "bob read", "ann write"], [globex, acme, acme])
+    assert [sorted(result[key] for result in others) for key in ("by_tool", "by_policy")] == [[2, 3, 4]] * 2
+    assert search("ann read", {"config": {"configurable": acme["context"]}}) == first
     assert "Not cached" not in server.log
