@@ -219,7 +219,7 @@ print(json.dumps([sorted(before), sorted(set(sys.modules) - before)]))
     assert not (before | added) & sdks
     # LangGraph itself may have loaded these.
     assert not added & {"google", "httpx", "httpx2", "requests", "urllib3"}
-    assert added - before - sys.stdlib_module_names <= {"langgraph_bounded", "cachetools", "tenacity"}
+    assert added - before - sys.stdlib_module_names <= {"langgraph_bounded", "cachetools"}
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ import numpy as np
 import openai
 import pytest
 import requests
-import tenacity
 from langchain_core.runnables import RunnableConfig, RunnableLambda
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
@@ -82,7 +81,7 @@ class Falsy(Exception):
         return 0
 
 
-@pytest.mark.parametrize("error", [KeyError(), NotApplied(), Falsy(), tenacity.TryAgain(), StopAsyncIteration()])
+@pytest.mark.parametrize("error", [KeyError(), NotApplied(), Falsy(), StopAsyncIteration()])
 def test_a_systemic_error_is_raised_at_once(mode, waits, error):
     failing = Failing(error)
 

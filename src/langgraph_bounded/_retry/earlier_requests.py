@@ -17,6 +17,7 @@ from .facts import Facts, dig, module_of, package_of
 from .tables import recognise
 
 _MAX_HANDLED = 200
+_EARLIER_ATTEMPT = "_follows_earlier_attempt"
 _AFTER_SEVERAL_REQUESTS = {"*.RetryError", "google.ContinuationInterruptedError"}
 # An error that these packages catch is part of the same request, such as the TimeoutError behind a ConnectTimeout.
 _TRANSPORTS = sys.stdlib_module_names | {
@@ -45,9 +46,9 @@ def _aiohttp_resent(local: dict[str, Any]) -> bool:
     )
 
 
-def _tenacity_repeated(local: dict[str, Any]) -> object:
-    """Our own loop knows whether its earlier attempts may have applied. In any other, we assume that they did."""
-    return getattr(local["self"].stop, "may_have_applied", local["retry_state"].attempt_number > 1)
+def mark_earlier_attempt(error: BaseException) -> None:
+    """Say on the last error of a retry loop that an earlier attempt may have taken effect."""
+    vars(error)[_EARLIER_ATTEMPT] = True
 
 
 # For a package and one of its functions, or `*` for any: whether the function's local variables show earlier work.
@@ -70,7 +71,7 @@ _FRAMES: dict[tuple[str, str], Callable[[dict[str, Any]], object]] = {
     ("sqlalchemy", "_execute_internal"): lambda local: dig(local, "statement", "is_select"),
     ("sqlalchemy", "_load_expired"): lambda local: True,
     ("sqlalchemy", "refresh"): lambda local: True,
-    ("tenacity", "iter"): _tenacity_repeated,
+    ("tenacity", "iter"): lambda local: local["retry_state"].attempt_number > 1,
     ("urllib", "http_error_302"): lambda local: True,
     ("urllib3", "urlopen"): lambda local: dig(local["retries"], "history"),
     ("xmlrpc", "request"): lambda local: local.get("i"),
@@ -95,6 +96,7 @@ def follows_earlier_request(chain: list[Facts]) -> bool:
 def _shows_earlier_request(facts: Facts) -> bool:
     return bool(
         facts.types & _AFTER_SEVERAL_REQUESTS
+        or dig(facts.error, _EARLIER_ATTEMPT)
         or dig(facts.error, "history")
         or dig(facts.response, "history")
         or dig(facts.response, "raw", "retries", "history")

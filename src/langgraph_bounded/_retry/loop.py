@@ -8,17 +8,15 @@ import logging
 import math
 import random
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast, overload
+from typing import Any, TypeVar, overload
 
 from .._shared import checks, clock
 from .._shared.callables import is_async, is_generator, looking_like, name_of
 from .._shared.context import open_guard, seconds_left
 from .._shared.log import log_event
 from .classifier import classify
+from .earlier_requests import mark_earlier_attempt
 from .failure import Failure, Rule, checked_rules
-
-if TYPE_CHECKING:
-    from tenacity import RetryCallState
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -136,86 +134,82 @@ class RetryLoop:
         jitter: bool,
         max_retry_after: float,
     ) -> None:
-        import tenacity
-
-        checked = checked_backoff(max_attempts, initial_interval, backoff_factor, max_interval, jitter)
-        self.max_attempts: int = checked["max_attempts"]
-        self.backoff = tenacity.wait_exponential(
-            checked["initial_interval"], checked["max_interval"], checked["backoff_factor"]
-        )
-        self.jitter = jitter
+        self.backoff = checked_backoff(max_attempts, initial_interval, backoff_factor, max_interval, jitter)
         self.rules = checked_rules(rules)
         # It must be finite, or one bad header could stall a run for good.
         self.max_retry_after = checks.seconds("max_retry_after", max_retry_after)
 
     def call(self, name: str, attempt: Callable[[], T], objection: Objection | None = None) -> T:
         """Return what `attempt` returns, or raise its last error. `name` is for the log."""
-        from tenacity import Retrying
-
-        return Retrying(sleep=clock.sleep, **_Attempts(self, name, objection).strategies())(attempt)
+        series = _Attempts(self, name, objection)
+        while True:
+            try:
+                return attempt()
+            except Exception as error:
+                if (wait := series.wait_after(error)) is None:
+                    raise
+            clock.sleep(wait)
 
     async def acall(self, name: str, attempt: Callable[[], Awaitable[T]], objection: Objection | None = None) -> T:
         """As `call`, for a function that returns an awaitable."""
-        from tenacity import AsyncRetrying
-
-        async def awaited() -> T:  # tenacity awaits only what is declared `async`.
-            return await attempt()
-
-        return await AsyncRetrying(sleep=clock.asleep, **_Attempts(self, name, objection).strategies())(awaited)
+        series = _Attempts(self, name, objection)
+        while True:
+            try:
+                return await attempt()
+            except Exception as error:
+                if (wait := series.wait_after(error)) is None:
+                    raise
+            await clock.asleep(wait)
 
 
 class _Attempts:
-    """The attempts of one call. After each failure tenacity asks `wait`, and then `__call__` whether to stop.
-
-    Every reason to stop is in that one place, because `tenacity.TryAgain` bypasses a `retry=` predicate.
-    """
+    """The attempts of one call."""
 
     def __init__(self, loop: RetryLoop, name: str, objection: Objection | None) -> None:
-        self._loop = loop
-        self._objection = objection
-        self._name = name
-        self._failure = Failure(transient=False)
-        # The classifier reads this from the traceback, because a refused last attempt says nothing of earlier ones.
-        self.may_have_applied = False
+        self._loop, self._name, self._objection = loop, name, objection
+        self._made = 0
+        self._interval: float = loop.backoff["initial_interval"]
+        self._may_have_applied = False
 
-    def strategies(self) -> dict[str, Any]:
-        return {"retry": _failed, "wait": self.wait, "stop": self, "retry_error_callback": _raise_last}
+    def wait_after(self, error: Exception) -> float | None:
+        """The seconds until the next attempt, or `None` to give up."""
+        self._made += 1
+        failure = classify(error, self._loop.rules)
+        if failure.transient:
+            wait = self._wait(failure.retry_after)
+            obstacle = self._obstacle(error, failure, wait)
+            log_failure(self._name, error, failure, self._made, obstacle, wait)
+            if not obstacle:
+                # Inside a guarded write, only what had no effect comes this far.
+                self._may_have_applied |= not failure.not_applied and open_guard.get() is None
+                return wait
+        if self._may_have_applied:
+            mark_earlier_attempt(error)
+        return None
 
-    def wait(self, state: RetryCallState) -> float:
-        self._failure = classify(_error_of(state), self._loop.rules)
-        if (asked := self._failure.retry_after) is not None:
-            return asked + random.uniform(0, self._room_for_jitter(asked))
-        return self._loop.backoff(state) * (random.uniform(0.5, 1) if self._loop.jitter else 1)
-
-    def _room_for_jitter(self, asked: float) -> float:
-        """How much longer than `asked` the wait may be, so that callers do not all return at once."""
-        if not self._loop.jitter or asked >= self._loop.max_retry_after:
-            return 0
-        left = seconds_left()
+    def _wait(self, asked: float | None) -> float:
+        backoff = self._loop.backoff
+        interval: float = min(self._interval, backoff["max_interval"])
+        self._interval = self._interval and self._interval * backoff["backoff_factor"]
+        if not backoff["jitter"]:
+            return interval if asked is None else asked
+        if asked is None:
+            return interval * random.uniform(0.5, 1)
         # Half of the time between the wait's end and the deadline is kept for the attempt itself.
-        before_deadline = math.inf if left is None else max(0, left - asked) / 2
-        return min(asked / 5, self._loop.max_retry_after - asked, before_deadline)
+        before_deadline = math.inf if (left := seconds_left()) is None else (left - asked) / 2
+        return asked + random.uniform(0, max(0, min(asked / 5, self._loop.max_retry_after - asked, before_deadline)))
 
-    def __call__(self, state: RetryCallState) -> bool:
-        if not self._failure.transient:
-            return True
-        obstacle = self._obstacle(state)
-        log_failure(self._name, _error_of(state), self._failure, state.attempt_number, obstacle, state.upcoming_sleep)
-        if not obstacle and not self._failure.not_applied and open_guard.get() is None:
-            self.may_have_applied = True
-        return obstacle is not None
-
-    def _obstacle(self, state: RetryCallState) -> str | None:
+    def _obstacle(self, error: Exception, failure: Failure, wait: float) -> str | None:
         """Why a transient error is not retried, as a word for the log."""
-        if self._objection and (objection := self._objection(_error_of(state))):
+        if self._objection and (objection := self._objection(error)):
             return objection
-        if state.attempt_number >= self._loop.max_attempts:
+        if self._made >= self._loop.backoff["max_attempts"]:
             return "max_attempts"
-        if may_repeat_a_write(_error_of(state)):
+        if may_repeat_a_write(error):
             return "may_have_applied"
-        if (self._failure.retry_after or 0) > self._loop.max_retry_after:
+        if (failure.retry_after or 0) > self._loop.max_retry_after:
             return "max_retry_after"
-        if (left := seconds_left()) is not None and state.upcoming_sleep >= left:
+        if (left := seconds_left()) is not None and wait >= left:
             return "deadline"
         return None
 
@@ -234,28 +228,10 @@ def log_failure(
     wait: float | None = None,
 ) -> None:
     """Record what follows a transient error: another attempt, or none because of `obstacle`."""
-    fields: dict[str, object] = {
-        "name": name,
-        "attempt": attempt,
-        "error": type(error).__name__,
-        "reason": failure.reason,
-    }
-    fields["retry_after"] = failure.retry_after
+    fields: dict[str, object] = {"name": name, "attempt": attempt, "error": type(error).__name__}
+    fields |= {"reason": failure.reason, "retry_after": failure.retry_after}
     if obstacle:
         message = "Gave up on a transient error"
         log_event(logging.WARNING, "retry_gave_up", message, **fields, limit=obstacle)
     else:
         log_event(logging.INFO, "retry", "Retrying after a transient error", **fields, wait=wait)
-
-
-def _error_of(state: RetryCallState) -> BaseException:
-    return cast("BaseException", state.outcome and state.outcome.exception())
-
-
-def _failed(state: RetryCallState) -> bool:
-    return _error_of(state) is not None
-
-
-def _raise_last(state: RetryCallState) -> NoReturn:
-    # tenacity's own `reraise` goes through `Future.result()`, which loses an error that is falsy.
-    raise _error_of(state)
