@@ -31,11 +31,11 @@ class Runtime(Enum):
     NODE = 2
 
 
-@pytest.mark.parametrize("other", [{"runtime": Runtime.NODE}, {"previous": "v2"}])
+@pytest.mark.parametrize("other", [{"runtime": Runtime.NODE}, {"previous": "v2"}, {"config": {"tags": ["eu"]}}])
 def test_a_parameter_that_only_has_an_injected_name_is_compared(ledger, mode, other):
     @guard(ledger)
     @mode.node
-    def deploy(order_id: str, runtime: Runtime = Runtime.PYTHON, previous: str = "v1"):
+    def deploy(order_id: str, runtime: Runtime = Runtime.PYTHON, previous: str = "v1", config=None):
         return "deployed"
 
     mode.call(deploy, "A1")

@@ -6,7 +6,6 @@ The tool's function keeps them in its closure. Any other function is taken to ha
 from __future__ import annotations
 
 import asyncio
-import functools
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from types import CellType, FunctionType
@@ -30,7 +29,8 @@ def with_request_checked(function: Any, check: Check) -> Any:
     """
     if not (interceptors := _interceptors_of(function)):
         return function
-    cells = _cells_of(function) | {_VARIABLE: CellType([functools.partial(_intercept, interceptors, check)])}
+    first, last = _checking(check)
+    cells = _cells_of(function) | {_VARIABLE: CellType([first, *interceptors, last])}
     twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells.values()))
     twin.__kwdefaults__ = function.__kwdefaults__
     return twin
@@ -46,25 +46,23 @@ def _interceptors_of(function: Any) -> Sequence[Any]:
     return (cell.cell_contents or ()) if cell else ()
 
 
-async def _intercept(interceptors: Sequence[Any], check: Check, request: Any, send: Send) -> Any:
-    """An interceptor may send several requests, even to other tools. All wait for the check of the first."""
-    checking: asyncio.Task[None] | None = None
+def _checking(check: Check) -> tuple[Any, Any]:
+    """The interceptors for both ends of one call's chain.
 
-    async def check_first(final: Any) -> None:
-        if final.name == request.name:
-            await check(final.args)
+    Those in between may send several requests, even to other tools. All wait for the check of the first.
+    """
+    name: str | None = None
+    checking: asyncio.Future[None] | None = None
 
-    async def checked_send(final: Any) -> Any:
+    async def note_name(request: Any, handler: Send) -> Any:
+        nonlocal name
+        name = request.name
+        return await handler(request)
+
+    async def send_checked(request: Any, send: Send) -> Any:
         nonlocal checking
-        checking = checking or asyncio.create_task(check_first(final))
+        checking = checking or asyncio.ensure_future(check(request.args) if request.name == name else asyncio.sleep(0))
         await asyncio.shield(checking)
-        return await send(final)
+        return await send(request)
 
-    handler: Send = checked_send
-    for interceptor in reversed(interceptors):
-        handler = functools.partial(_call, interceptor, handler)
-    return await handler(request)
-
-
-async def _call(interceptor: Any, handler: Send, request: Any) -> Any:
-    return await interceptor(request, handler)
+    return note_name, send_checked

@@ -9,7 +9,6 @@ import re
 from collections.abc import Container
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
-from functools import cache
 
 from .facts import Facts, module_of
 
@@ -24,16 +23,6 @@ _TEXT_OF_BEGUN_WORK = (
     "timed out", "statement timeout", "query timeout", "execution timeout", "timeout exceeded", "deadline exceeded",
     "link failure", "partially", "response size", "response too large", "response is too large",
 )  # fmt: skip
-
-
-@cache
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-@cache
-def _lower_words(text: str) -> frozenset[str]:
-    return _words(text.lower())
 
 
 class Effect(Enum):
@@ -81,10 +70,10 @@ class Known:
 
     def matches(self, facts: Facts) -> bool:
         return (
-            (not self.types or not facts.types.isdisjoint(_words(self.types)))
+            (not self.types or not facts.types.isdisjoint(self.types.split()))
             and (not self.raised_by or any(f.f_code.co_qualname == self.raised_by for f in facts.frames[-1:]))
             and (not self.statuses or facts.status in self.statuses)
-            and (not self.codes or not facts.codes.isdisjoint(_lower_words(self.codes)))
+            and (not self.codes or not facts.codes.isdisjoint(self.codes.lower().split()))
             and (not self.named or any(re.fullmatch(self.named, name.partition(".")[2]) for name in facts.types))
             and (not self.code_like or any(re.fullmatch(self.code_like, code[:200]) for code in facts.codes))
             and (not self.starts or facts.text.startswith(self.starts))

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from uuid import UUID
 
 from langchain_core.runnables import RunnableConfig
-from langchain_core.runnables.config import CONFIG_KEYS, var_child_runnable_config
+from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.runtime import Runtime, get_runtime
 from langgraph.store.base import BaseStore
 from langgraph.types import StreamWriter
@@ -38,7 +38,8 @@ _FIELDLESS = (str, int, float, bool, bytes, UUID)
 
 
 def _is_config(value: object) -> bool:
-    return isinstance(value, Mapping) and ("configurable" in value or all(k in CONFIG_KEYS for k in value))
+    """LangChain completes each config that it injects, so one with only `tags` or `metadata` is the user's own."""
+    return isinstance(value, Mapping) and "configurable" in value
 
 
 def _is_previous(value: object) -> bool:
@@ -124,8 +125,6 @@ class Parameters:
         self.function_name: str = name_of(function)
         self._signature = inspect.signature(function)
         declared = list(self._signature.parameters.values())
-        is_ordinary = all(p.kind is Parameter.POSITIONAL_OR_KEYWORD for p in declared)
-        self._ordinary_names = tuple(p.name for p in declared) if is_ordinary else ()
         self.receiver = declared.pop(0).name if declared and declared[0].name in ("self", "cls") else None
         self._extra = next((p.name for p in declared if p.kind is Parameter.VAR_KEYWORD), None)
         self.takes_any_keyword = self._extra is not None
@@ -168,32 +167,17 @@ class Parameters:
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
         """Name the values of one call, with defaults filled in and `**kwargs` spread out."""
-        values = self._bind_plainly(args, kwargs) or self._bind_fully(args, kwargs)
-        if self.receiver:
-            del values[self.receiver]
-        if self._extra:
-            values.update(values.pop(self._extra))
-        return Arguments(self, values)
-
-    def _bind_plainly(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Bind the usual call, which gives every parameter once, faster than `inspect`. Any other gives `None`."""
-        names = self._ordinary_names
-        if not names or len(args) + len(kwargs) != len(names):
-            return None
-        values = dict(zip(names, args, strict=False))
-        for name in names[len(args) :]:
-            if name not in kwargs:
-                return None
-            values[name] = kwargs[name]
-        return values
-
-    def _bind_fully(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{self.function_name}() {error}") from None
         bound.apply_defaults()
-        return bound.arguments
+        values = bound.arguments
+        if self.receiver:
+            del values[self.receiver]
+        if self._extra:
+            values.update(values.pop(self._extra))
+        return Arguments(self, values)
 
 
 class Arguments:

@@ -112,8 +112,6 @@ def _digest(name: str, value: object, salt: str) -> str:
 
 def _canonical(value: Any) -> str:
     """A text that is equal for values that mean the same, also after a trip through JSON or a checkpoint."""
-    if type(value) in (int, float):
-        return f"n{_number(value)};"
     if isinstance(value, Enum):
         return _canonical(value.value)
     if isinstance(value, str):

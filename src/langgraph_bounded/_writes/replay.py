@@ -29,8 +29,6 @@ def as_given(arguments: Arguments) -> dict[str, Any]:
 def _with_lists_copied(value: Any) -> Any:
     if isinstance(value, list):
         return list(value)
-    if isinstance(value, str | int | float):  # These are the usual arguments, and slow to rule out below.
-        return value
     parts = named_parts(value)
     lists = {name: list(part) for name, part in parts.items() if isinstance(part, list)}
     return {**parts, **lists} if lists and not is_message(value, None) else value
