@@ -96,8 +96,8 @@ def checkout(node, **options):
     return builder.add_conditional_edges("thank", router).compile()
 
 
-def test_a_nodes_timeout_with_the_users_own_handler(any_ledger):
-    @guard(any_ledger, compare=())
+def test_a_nodes_timeout_with_the_users_own_handler(ledger):
+    @guard(ledger, compare=())
     async def pay(state):
         await asyncio.sleep(60)
 

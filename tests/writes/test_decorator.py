@@ -2,8 +2,6 @@
 
 import functools
 import inspect
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Literal
 
@@ -26,6 +24,7 @@ from langgraph_bounded import KeyConflict, NotApplied, OutcomeUnknown, UsageErro
 from langgraph_bounded._shared import context as _run
 
 from ..support.servers import free_port
+from ..support.types import assert_only_marked_lines_fail
 from .support import Shop, guard, on_thread, one_node
 
 
@@ -330,9 +329,8 @@ def test_a_mistake_is_refused_at_decoration(ledger, options, target, message):
     assert "secret" not in str(refusal.value)
 
 
-def test_types_are_kept(tmp_path):
-    """With `--strict`, an ignore that is not needed is an error."""
-    (tmp_path / "user.py").write_text("""
+def test_types_are_kept():
+    assert_only_marked_lines_fail("""
 from typing import assert_type
 from langchain_core.tools import BaseTool, tool
 from langgraph_bounded import WriteRecord, idempotent, open_ledger
@@ -352,12 +350,10 @@ async def use() -> None:
     assert_type(await Payments().refund(order_id="A1"), bytes)
     assert_type(once(tool(refund)), BaseTool)
     assert_type(ledger.unknown(), list[WriteRecord])
-    refund(1)  # type: ignore[arg-type]
-    idempotent("refund", ledger=ledger, key="order_id", scope="user")  # type: ignore[arg-type]
+    refund(1)  # wrong
+    idempotent("refund", ledger=ledger, key="order_id", scope="user")  # wrong
+    idempotent("refund", ledger=ledger, key="order_id", scope="global", not_applied=(KeyError, OSError))
 """)
-    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", tmp_path / "user.py"]
-    checked = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert checked.returncode == 0, checked.stdout
 
 
 @pytest.mark.parametrize("option", ["key", "reconcile"])

@@ -26,6 +26,12 @@ from .worker import die
 
 RETRY = RetryPolicy(initial_interval=0, jitter=False)
 THREAD = on_thread("t")
+# The store matters only where several processes share it.
+ON_EACH_STORE = pytest.mark.parametrize(
+    ("setup", "mode"),
+    [("unguarded", "sync"), ("sqlite", "async"), ("postgres", "sync"), ("redis", "async")],
+    indirect=True,
+)
 
 
 class Order(TypedDict, total=False):
@@ -46,7 +52,7 @@ class Setup:
         return 1 if self.ledger else 2
 
 
-@pytest.fixture(params=["unguarded", "sqlite", "postgres", "redis"])
+@pytest.fixture(params=["unguarded", "sqlite"])
 def setup(request, new_url):
     if request.param == "unguarded":
         yield Setup(None, None)
@@ -183,6 +189,7 @@ def run_thread(bank, url, mode, given, script, then=None):
         bank.add("results", graph.invoke(given, THREAD, durability="sync")["receipt"])
 
 
+@ON_EACH_STORE
 def test_a_crash_before_the_checkpoint(setup, mode, bank, spawn):
     worker = spawn(run_thread, bank, setup.url, mode, {"order_id": "A1"}, [], die)
     worker.join(60)
@@ -191,6 +198,7 @@ def test_a_crash_before_the_checkpoint(setup, mode, bank, spawn):
     assert (len(bank.read("paid")), bank.read("results")) == (setup.payments, ["receipt"])
 
 
+@ON_EACH_STORE
 def test_a_second_worker_takes_the_thread(setup, mode, bank, spawn):
     first = spawn(run_thread, bank, setup.url, mode, {"order_id": "A1"}, ["go on"])
     bank.wait_for("paid")

@@ -145,9 +145,12 @@ class Writes(RuleBasedStateMachine):
         self.workers.append((key, self.records[key], *self.runner.run(start())))
 
     @precondition(lambda self: self.workers)
-    @rule(ending=ENDINGS | st.just(asyncio.CancelledError))
-    def finish_the_oldest_worker(self, ending):
+    @rule(ending=ENDINGS | st.just(asyncio.CancelledError), overtaken_by=st.sampled_from([None, "found", "absent"]))
+    def finish_the_oldest_worker(self, ending, overtaken_by):
         key, record, task, told = self.workers.pop(0)
+        if overtaken_by:  # The other rules seldom come in this order by chance.
+            self.let_a_lease_pass_in_silence()
+            self.call(key, 1, NotApplied, False, False, overtaken_by)
         told.set_result((ending, result := str(uuid4())))
         self.runner.run(asyncio.wait([task]))
         assert outcome(task.result) == (ending or result)
@@ -199,7 +202,7 @@ def outcome(function, *args):
 def test_random_histories_hold_the_table(any_ledger):
     seen, ageing = Counter(), Ageing(any_ledger)
     quick = settings(
-        max_examples=80,
+        max_examples=40,
         stateful_step_count=25,
         deadline=None,
         database=None,

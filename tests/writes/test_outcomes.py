@@ -17,11 +17,21 @@ from langgraph_bounded import (
     OutcomeUnknown,
     UsageError,
     WriteInProgress,
+    open_ledger,
     write_key,
 )
 
+from ..support.modes import Mode
 from ..support.servers import free_port
 from .support import Shop, events, eventually, guard
+
+
+@pytest.fixture(params=["memory sync", "memory async", "sqlite sync", "postgres async", "redis sync"])
+def shop(request, new_url):
+    """Each store with one mode, since a store's code is the same for both."""
+    store, mode = request.param.split()
+    with open_ledger(new_url(store)) as ledger:
+        yield Shop(ledger, Mode(is_async=mode == "async"))
 
 
 def leave_unknown(shop, refund, order_id="A1"):
