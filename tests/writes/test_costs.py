@@ -44,6 +44,15 @@ def test_sqlite_commits_twice_on_one_connection_and_replays_with_one_read(new_ur
         assert statements == ["SELECT"]
 
 
+def test_sqlite_lists_unknown_writes_without_reading_the_others(new_url):
+    with open_ledger(new_url("sqlite")) as ledger:
+        ledger.unknown()
+        ledger._connection.set_trace_callback((statements := []).append)
+        ledger.unknown()
+        [(*_, plan)] = ledger._connection.execute(f"EXPLAIN QUERY PLAN {statements[0]}")
+    assert "bounded_writes_unfinished" in plan
+
+
 def test_no_thread_is_started_per_call_or_left_after_close(url, mode, monkeypatch):
     started, start = [], threading.Thread.start
     with open_ledger(url) as ledger:

@@ -20,22 +20,6 @@ from ._threads import Threads
 
 T = TypeVar("T")
 
-SWEEP_ROWS = 1000
-_SECONDS_BETWEEN_SWEEPS = 0.1
-
-
-class SweepTimer:
-    """Says when a SQL store should delete up to `SWEEP_ROWS` expired rows, which it does along with a save."""
-
-    def __init__(self) -> None:
-        self._next = 0.0
-
-    def is_due(self) -> bool:
-        """True once per interval. Two threads may both be told so, which does no harm."""
-        if due := (now := time.monotonic()) >= self._next:
-            self._next = now + _SECONDS_BETWEEN_SWEEPS
-        return due
-
 
 class Ledger(ABC):
     """Where `@idempotent` records its writes. Get one from `open_ledger`.

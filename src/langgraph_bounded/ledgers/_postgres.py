@@ -10,10 +10,10 @@ import psycopg
 
 from .._errors import LedgerError
 from .._shared.log import log_event
-from ._ledger import SWEEP_ROWS, Ledger, SweepTimer
 from ._postgres_connections import MOST_CONNECTIONS, Connection, Connections, settings_of
 from ._process import PerProcess
 from ._record import FORMAT, Row, check_format
+from ._sql import GET, INSERT, REPLACE, SWEEP_ROWS, SqlLedger
 from ._urls import ServerUrl
 
 _BEGIN_CREATING = f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({int.from_bytes(b'bounded')})"
@@ -53,52 +53,26 @@ _SHARE_A_SCHEMA = (
 )
 
 _NOW = "date_part('epoch', now())"
-_COLUMNS = f"id, token, done, body, result, created_at, updated_at, {_NOW}"
-_LIVE = f"(expires_at IS NULL OR expires_at > {_NOW})"
-# `None` is sent as -1, so that a prepared statement always gets the same types.
-_EXPIRY = f"{_NOW} + nullif($6, -1)"
-
-_GET = f"SELECT {_COLUMNS} FROM bounded_writes WHERE id = $1 AND {_LIVE}"
-_UNFINISHED = f"SELECT {_COLUMNS} FROM bounded_writes WHERE NOT done AND {_LIVE}"
-_INSERT = f"""
-    WITH found AS ({_GET}), made AS (
-        INSERT INTO bounded_writes AS old (id, token, done, body, result, created_at, updated_at, expires_at)
-        SELECT $1, $2, $3, $4, $5, {_NOW}, {_NOW}, {_EXPIRY} WHERE NOT EXISTS (SELECT FROM found)
-        ON CONFLICT (id) DO UPDATE
-        SET token = $2, done = $3, body = $4, result = $5,
-            created_at = {_NOW}, updated_at = {_NOW}, expires_at = excluded.expires_at
-        WHERE old.expires_at <= {_NOW}
-        RETURNING {_COLUMNS}
-    )
-    SELECT * FROM found UNION ALL SELECT * FROM made"""
-_REPLACE = f"""
-    UPDATE bounded_writes
-    SET token = $2, done = $3, body = $4, result = $5, updated_at = {_NOW}, expires_at = {_EXPIRY}
-    WHERE id = $1 AND token = $7 AND $8 IN (-1, updated_at) AND {_LIVE} RETURNING true"""
-# Sweeping is part of the same statement, so that it costs no round trip.
-_REPLACE_AND_SWEEP = f"""
+# These two are single statements, so that a claim and a save each take one round trip.
+_FIND_OR_INSERT = f"WITH made AS ({INSERT}) {GET} UNION ALL SELECT * FROM made"
+_SWEEP_AND_REPLACE = f"""
     WITH swept AS (
         DELETE FROM bounded_writes WHERE id = ANY (ARRAY(
-            SELECT id FROM bounded_writes WHERE expires_at <= {_NOW}
+            SELECT id FROM bounded_writes WHERE expires_at <= $now
             ORDER BY expires_at LIMIT {SWEEP_ROWS} FOR UPDATE SKIP LOCKED
         ))
-    ) {_REPLACE}"""
-_RENEW = f"""
-    UPDATE bounded_writes SET updated_at = {_NOW}
-    FROM unnest($1::text[], $2::text[]) AS held (held_id, held_token)
+    ) {REPLACE}"""
+_RENEW = """
+    UPDATE bounded_writes SET updated_at = $now FROM unnest($1::text[], $2::text[]) AS held (held_id, held_token)
     WHERE id = held_id AND token = held_token RETURNING token"""
-_DELETE = f"""
-    DELETE FROM bounded_writes
-    WHERE id = $1 AND token = $2 AND $3 IN (-1, updated_at) AND {_LIVE} RETURNING true"""
 
 
-class PostgresLedger(Ledger):
+class PostgresLedger(SqlLedger):
     _requests_at_once = MOST_CONNECTIONS
     _leases_per_request = 1000
 
     def __init__(self, url: ServerUrl, *, create: bool) -> None:
         self._url, self._address = url, url.full
-        self._sweep = SweepTimer()
         settings = settings_of(url)
         self._connections = PerProcess(lambda: Connections(settings))
         self._ask(self._prepare, settings, create)
@@ -106,25 +80,6 @@ class PostgresLedger(Ledger):
 
     def __repr__(self) -> str:
         return f"<Ledger {self._url.shown}>"
-
-    def insert(self, row: Row) -> Row:
-        # A rival's row that was committed during the statement shows only to the next one.
-        while not (found := self._execute(_INSERT, *row[:5], _number(row.ttl))):
-            pass
-        return Row(*found[0])
-
-    def replace(self, row: Row, token: str, updated_at: float | None = None) -> bool:
-        statement = _REPLACE_AND_SWEEP if row.done and self._sweep.is_due() else _REPLACE
-        return bool(self._execute(statement, *row[:5], _number(row.ttl), token, _number(updated_at)))
-
-    def delete(self, id: str, token: str, updated_at: float | None = None) -> bool:
-        return bool(self._execute(_DELETE, id, token, _number(updated_at)))
-
-    def get(self, id: str) -> Row | None:
-        return next((Row(*found) for found in self._execute(_GET, id)), None)
-
-    def unfinished(self) -> list[Row]:
-        return [Row(*found) for found in self._execute(_UNFINISHED)]
 
     def close(self) -> None:
         super().close()
@@ -134,7 +89,13 @@ class PostgresLedger(Ledger):
         return {token for (token,) in self._execute(_RENEW, [row.id for row in rows], [row.token for row in rows])}
 
     def _execute(self, statement: str, *values: object) -> list[Any]:
-        return self._connections.get().execute(statement, values)
+        return self._connections.get().execute(statement.replace("$now", _NOW), values)
+
+    def _find_or_insert(self, *values: object) -> list[Any]:
+        return self._execute(_FIND_OR_INSERT, *values)
+
+    def _sweep_and_replace(self, *values: object) -> list[Any]:
+        return self._execute(_SWEEP_AND_REPLACE, *values)
 
     def _prepare(self, settings: dict[str, Any], create: bool) -> None:
         with Connection.connect(**settings) as connection:
@@ -170,7 +131,3 @@ def _clash(cursor: psycopg.RawCursor[Any], schema: str) -> str | None:
             f"but there is a ledger in {others}. {_SHARE_A_SCHEMA}"
         )
     return None
-
-
-def _number(value: float | None) -> float:
-    return -1.0 if value is None else float(value)

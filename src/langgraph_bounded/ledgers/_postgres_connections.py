@@ -21,9 +21,6 @@ from psycopg_pool import ConnectionPool
 from ._threads import CONNECT_SECONDS, REQUEST_SECONDS
 from ._urls import ServerUrl
 
-# `poll` needs no descriptor of its own, as `epoll` does. Windows has only `select`.
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
-
 MOST_CONNECTIONS = 10
 _DEFAULTS = {
     "connect_timeout": CONNECT_SECONDS,
@@ -68,10 +65,7 @@ class Connection(psycopg.Connection[Any]):
     """
 
     def configure(self) -> None:
-        self._transformers: dict[str, abc.Transformer] = {}
         self._statement_names: dict[str, bytes] = {}
-        self._selector = _Selector()
-        self._selector.register(self.pgconn.socket, selectors.EVENT_READ)
         self._owns_session = False
         # A pooler makes up the process id that it gives to a client, because no one process will serve it.
         if self.run("SELECT pg_backend_pid()") == [(self.info.backend_pid,)]:
@@ -80,8 +74,7 @@ class Connection(psycopg.Connection[Any]):
 
     def run(self, statement: str, values: tuple[object, ...] = (), deadline: float | None = None) -> list[Any]:
         """Run and commit one statement, in one round trip, and return its rows. An error closes the connection."""
-        if (transformer := self._transformers.get(statement)) is None:
-            transformer = self._transformers[statement] = Transformer(self)
+        transformer = Transformer(self)
         parameters = transformer.dump_sequence(values, [PyFormat.AUTO] * len(values))
         send = self._send_prepared if self._owns_session else self._send_in_transaction
         try:
@@ -98,6 +91,7 @@ class Connection(psycopg.Connection[Any]):
         return transformer.load_rows(0, result.ntuples, tuple)
 
     def _send_prepared(self, statement: str, parameters: Sequence[Any], transformer: abc.Transformer) -> None:
+        """On a session of its own, this halves the time of a statement."""
         if (name := self._statement_names.get(statement)) is None:
             name = self._statement_names[statement] = b"bounded_%d" % len(self._statement_names)
             self.pgconn.send_prepare(name, statement.encode(), transformer.types)
@@ -132,9 +126,10 @@ class Connection(psycopg.Connection[Any]):
                 results.append(result)
 
     def _wait_for(self, events: int, deadline: float) -> None:
-        self._selector.modify(self.pgconn.socket, events)
-        if not self._selector.select(deadline - time.monotonic()):
-            raise TimeoutError(f"the server did not answer within {REQUEST_SECONDS} s")
+        with selectors.DefaultSelector() as selector:
+            selector.register(self.pgconn.socket, events)
+            if not selector.select(deadline - time.monotonic()):
+                raise TimeoutError(f"the server did not answer within {REQUEST_SECONDS} s")
         self.pgconn.consume_input()
 
 

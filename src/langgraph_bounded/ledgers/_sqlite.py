@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 from .._errors import LedgerError
 from .._shared.log import printable
-from ._ledger import SWEEP_ROWS, Ledger, SweepTimer
 from ._record import FORMAT, Row, check_format
+from ._sql import GET, INSERT, REPLACE, SWEEP_ROWS, SqlLedger
 from ._threads import REQUEST_SECONDS
 
 T = TypeVar("T")
@@ -24,9 +24,6 @@ T = TypeVar("T")
 # SQLite waits for its write lock only this long at a time, so that the threads that share a connection take turns.
 _BUSY_SECONDS = 0.1
 _NOW = "((julianday('now') - 2440587.5) * 86400)"
-_COLUMNS = f"id, token, done, body, result, created_at, updated_at, {_NOW}"
-_LIVE = f"(expires_at IS NULL OR expires_at > {_NOW})"
-_MATCHES = f"id = ? AND token = ? AND updated_at = coalesce(?, updated_at) AND {_LIVE}"
 
 _SCHEMA = (
     "CREATE TABLE bounded_format (version INTEGER NOT NULL)",
@@ -44,37 +41,21 @@ _SCHEMA = (
     "CREATE INDEX bounded_writes_unfinished ON bounded_writes (done) WHERE done = 0",
     "CREATE INDEX bounded_writes_expiry ON bounded_writes (expires_at) WHERE expires_at IS NOT NULL",
 )
-_GET = f"SELECT {_COLUMNS} FROM bounded_writes WHERE id = ? AND {_LIVE}"
-_UNFINISHED = f"SELECT {_COLUMNS} FROM bounded_writes WHERE done = 0 AND {_LIVE}"
-_INSERT = f"""
-    INSERT INTO bounded_writes (id, token, done, body, result, created_at, updated_at, expires_at)
-    VALUES (?, ?, ?, ?, ?, {_NOW}, {_NOW}, {_NOW} + ?)
-    ON CONFLICT (id) DO UPDATE
-    SET token = excluded.token, done = excluded.done, body = excluded.body, result = excluded.result,
-        created_at = {_NOW}, updated_at = {_NOW}, expires_at = excluded.expires_at
-    WHERE expires_at <= {_NOW}
-    RETURNING created_at"""
 _SWEEP = f"""
     DELETE FROM bounded_writes
-    WHERE rowid IN (SELECT rowid FROM bounded_writes WHERE expires_at <= {_NOW} LIMIT {SWEEP_ROWS})"""
-_REPLACE = f"""
-    UPDATE bounded_writes
-    SET token = ?, done = ?, body = ?, result = ?, updated_at = {_NOW}, expires_at = {_NOW} + ?
-    WHERE {_MATCHES}"""
-_RENEW = f"""
-    UPDATE bounded_writes SET updated_at = {_NOW} FROM (VALUES {{pairs}}) AS held
+    WHERE rowid IN (SELECT rowid FROM bounded_writes WHERE expires_at <= $now LIMIT {SWEEP_ROWS})"""
+_RENEW = """
+    UPDATE bounded_writes SET updated_at = $now FROM (VALUES {pairs}) AS held
     WHERE id = held.column1 AND token = held.column2 RETURNING token"""
-_DELETE = f"DELETE FROM bounded_writes WHERE {_MATCHES}"
 
 
-class SqliteLedger(Ledger):
+class SqliteLedger(SqlLedger):
     _leases_per_request = 400  # Each takes two of the 999 parameters that any SQLite allows.
 
     def __init__(self, path: Path, *, create: bool) -> None:
         self._path, self._address = path, str(path)
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
-        self._sweep = SweepTimer()
         self._check_path(create)
         with _no_fork:
             _ledgers.add(self)
@@ -83,27 +64,6 @@ class SqliteLedger(Ledger):
     def __repr__(self) -> str:
         return f"<Ledger sqlite:///{printable(self._path)}>"
 
-    def insert(self, row: Row) -> Row:
-        # Reading first lets a replay go ahead while another process is writing.
-        while (found := self.get(row.id)) is None:
-            for (now,) in self._fetch(_INSERT, *row[:5], row.ttl):
-                return Row(*row[:5], now, now, now)
-        return found
-
-    def replace(self, row: Row, token: str, updated_at: float | None = None) -> bool:
-        if row.done and self._sweep.is_due():
-            self._change(_SWEEP)
-        return self._change(_REPLACE, *row[1:5], row.ttl, row.id, token, updated_at)
-
-    def delete(self, id: str, token: str, updated_at: float | None = None) -> bool:
-        return self._change(_DELETE, id, token, updated_at)
-
-    def get(self, id: str) -> Row | None:
-        return next(map(_row, self._fetch(_GET, id)), None)
-
-    def unfinished(self) -> list[Row]:
-        return list(map(_row, self._fetch(_UNFINISHED)))
-
     def close(self) -> None:
         super().close()
         with self._lock:
@@ -111,13 +71,20 @@ class SqliteLedger(Ledger):
 
     def _renew_leases(self, rows: Sequence[Row]) -> set[str]:
         statement = _RENEW.format(pairs=", ".join(["(?, ?)"] * len(rows)))
-        return {token for (token,) in self._fetch(statement, *(part for row in rows for part in (row.id, row.token)))}
+        return {token for (token,) in self._execute(statement, *(part for row in rows for part in row[:2]))}
 
-    def _fetch(self, statement: str, *values: object) -> list[Any]:
+    def _execute(self, statement: str, *values: object) -> list[Any]:
+        # SQLite uses a partial index only if the condition is spelled as it is there.
+        statement = statement.replace("$now", _NOW).replace("$", "?").replace("NOT done", "done = 0")
         return self._in_turn(lambda: self._connected().execute(statement, values).fetchall())
 
-    def _change(self, statement: str, *values: object) -> bool:
-        return self._in_turn(lambda: self._connected().execute(statement, values).rowcount > 0)
+    def _find_or_insert(self, *values: object) -> list[Any]:
+        # Reading first lets a replay go ahead while another process is writing.
+        return self._execute(GET, values[0]) or self._execute(INSERT, *values)
+
+    def _sweep_and_replace(self, *values: object) -> list[Any]:
+        self._execute(_SWEEP)
+        return self._execute(REPLACE, *values)
 
     def _in_turn(self, use: Callable[[], T]) -> T:
         """Call `use` once no other thread has the connection and no other process has the database."""
@@ -195,10 +162,6 @@ class SqliteLedger(Ledger):
 
     def _no_ledger(self, reason: str) -> LedgerError:
         return LedgerError(f"{printable(self._path)} is not a ledger: {reason}. Give the ledger a file of its own.")
-
-
-def _row(values: Any) -> Row:
-    return Row(values[0], values[1], bool(values[2]), *values[3:])
 
 
 # A child that inherits an open connection believes that it holds the parent's file locks, even on
