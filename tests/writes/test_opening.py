@@ -208,9 +208,7 @@ def test_a_redis_cluster_is_refused(state, opener):
         assert admin.dbsize() == 0
 
 
-@pytest.mark.parametrize(
-    "command", ["TIME", "SCRIPT", "EVAL", "EVALSHA", "GET", "SET", "GETRANGE", "DEL", "SADD", "SREM", "SMEMBERS"]
-)
+@pytest.mark.parametrize("command", ["TIME", "EVAL", "GET", "SET", "GETRANGE", "DEL", "SADD", "SREM", "SMEMBERS"])
 def test_a_redis_user_who_lacks_a_command_is_refused(new_url, command):
     with redis.Redis.from_url(url := new_url("redis")) as admin:
         admin.execute_command(f"ACL SETUSER app reset on nopass ~bounded:* +@all -{command}")

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import redis
 from redis.connection import parse_url
-from redis.exceptions import NoPermissionError, NoScriptError
 
 from .._errors import LedgerError
-from .._shared.log import log_event, printable
+from .._shared.log import log_event
 from ._ledger import Ledger
-from ._process import PerProcess
 from ._record import FORMAT, Row, check_format
-from ._threads import CONNECT_SECONDS, REQUEST_SECONDS, Permits
+from ._threads import CONNECT_SECONDS, REQUEST_SECONDS
 from ._urls import ServerUrl
 
 _FORMAT_KEY = b"bounded:format"
@@ -31,17 +29,19 @@ _DEFAULTS = {
     "socket_keepalive": True,
     "protocol": 2,
     "max_connections": 50,
+    "timeout": CONNECT_SECONDS,  # For a free connection.
 }
 
 # Managed hosts forbid CONFIG, but seldom INFO. Before Redis 7, INFO takes one section at a time.
 _ASK_SETTINGS = (("INFO", "persistence"), ("INFO", "memory"))
-_FIELDS = {
-    "appendonly": (b"aof_enabled:", b"aof_enabled:1"),
-    "maxmemory-policy": (b"maxmemory_policy:", b"maxmemory_policy:noeviction"),
-}
-_RISKS = {
-    "appendonly": "Without persistence, a restart loses records: set appendonly yes and appendfsync always.",
-    "maxmemory-policy": "With eviction, a full server drops records: set maxmemory-policy noeviction.",
+# For each setting: its field in INFO, its safe value, and what to do about any other.
+_SETTINGS = {
+    "appendonly": (b"aof_enabled:", b"1", "A restart loses records without appendonly yes."),
+    "maxmemory-policy": (
+        b"maxmemory_policy:",
+        b"noeviction",
+        "A full server drops records without maxmemory-policy noeviction.",
+    ),
 }
 
 # A value is "<created_at> <updated_at> <token> <done> <length of body> <body><result>". The first four have
@@ -59,23 +59,16 @@ _MATCH = """
     local head = redis.call('GETRANGE', KEYS[1], '0', '67')
     if head:sub(-#ARGV[#ARGV]) ~= ARGV[#ARGV] then return 0 end"""
 
-
-class _Script:
-    def __init__(self, text: str) -> None:
-        self.text = text
-        self.sha = hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest().encode()
-
-
-_GET = _Script(f"{_NOW} return now .. (redis.call('GET', KEYS[1]) or '')")
-_INSERT = _Script(f"""{_NOW}
+_GET = f"{_NOW} return now .. (redis.call('GET', KEYS[1]) or '')"
+_INSERT = f"""{_NOW}
     local found = redis.call('GET', KEYS[1])
     if found then return now .. found end
     local created_at = now {_WRITE}
-    return now""")
-_REPLACE = _Script(f"{_MATCH} {_NOW} local created_at = head:sub(1, 18) {_WRITE} return 1")
-_DELETE = _Script(f"{_MATCH} redis.call('SREM', KEYS[2], KEYS[1]) return redis.call('DEL', KEYS[1])")
+    return now"""
+_REPLACE = f"{_MATCH} {_NOW} local created_at = head:sub(1, 18) {_WRITE} return 1"
+_DELETE = f"{_MATCH} redis.call('SREM', KEYS[2], KEYS[1]) return redis.call('DEL', KEYS[1])"
 # KEYS are the writes' keys, and ARGV their tokens.
-_RENEW = _Script(f"""{_NOW}
+_RENEW = f"""{_NOW}
     local renewed = {{}}
     for index, key in ipairs(KEYS) do
         local value = redis.call('GET', key)
@@ -84,22 +77,22 @@ _RENEW = _Script(f"""{_NOW}
             renewed[#renewed + 1] = ARGV[index]
         end
     end
-    return renewed""")
+    return renewed"""
 # Tries each command that the ledger uses, and leaves nothing behind. It returns those that fail, each with its error.
-_TRY_COMMANDS = _Script("""
+_TRY_COMMANDS = """
     local key, set, failed = KEYS[1], KEYS[2], {}
     local function try(name, ...)
         local reply = redis.pcall(name, ...)
         if type(reply) == 'table' and reply.err then failed[#failed + 1] = {name, reply.err} end
     end
-    try('TIME') try('SMEMBERS', key) try('GET', key)
-    if ARGV[1] == 'and writing' then
-        try('GETRANGE', key, '0', '0') try('SET', key, '', 'XX') try('DEL', key) try('SREM', set, key)
-        if #failed == 0 then try('SADD', set, key) redis.pcall('SREM', set, key) end
-    end
-    return failed""")
-_NO_PERMISSION = re.compile(r"NOPERM|ACL|can't (run|access)|unknown (redis )?command", re.IGNORECASE)
+    try('TIME') try('SMEMBERS', key) try('GET', key) try('GETRANGE', key, '0', '0')
+    try('SET', key, '', 'XX') try('DEL', key) try('SREM', set, key)
+    if #failed == 0 then try('SADD', set, key) redis.pcall('SREM', set, key) end
+    return failed"""
+_NO_PERMISSION = re.compile(rb"NOPERM|ACL|can't (run|access)|unknown (redis )?command", re.IGNORECASE)
 _CLUSTER = re.compile(r"cluster|crossslot|moved", re.IGNORECASE)
+
+_Command = tuple[Any, ...]
 
 
 class RedisLedger(Ledger):
@@ -111,15 +104,10 @@ class RedisLedger(Ledger):
         if not (url.path.strip("/") or "0").isdecimal():
             raise ValueError(f"A Redis URL ends with the database's number, such as /0, but not {url.shown}.")
         try:
-            self._settings: dict[str, Any] = _DEFAULTS | parse_url(url.full) | {"decode_responses": False}
-            self._connection_class = self._settings.pop("connection_class", redis.Connection)
-            self._most_connections = min(max(int(self._settings.pop("max_connections")), 1), 1000)
-            self._seconds_for_a_connection = float(self._settings.pop("timeout", CONNECT_SECONDS))
-            self._connection_class(**self._settings)
+            self._pool = redis.BlockingConnectionPool(**_DEFAULTS | parse_url(url.full) | {"decode_responses": False})
+            self._pool.connection_class(**self._pool.connection_kwargs)  # This refuses an option that is not known.
         except (TypeError, ValueError, redis.RedisError):
             raise url.refused() from None
-        # These are plain connections, because redis-py's client and pool cost more per command than the round trip.
-        self._pool = PerProcess[tuple[Permits, list[redis.Connection]]](lambda: (Permits(self._most_connections), []))
         try:
             self._ask(self._prepare, create)
         except BaseException:
@@ -131,27 +119,26 @@ class RedisLedger(Ledger):
 
     def insert(self, row: Row) -> Row:
         # A row that is not done is a guarded write's claim. The others are quotas' counts, and outcomes.
-        is_checked = not (row.done or self._accept_loss)
-        insert = ("EVAL", _INSERT.text, 2, _WRITE_PREFIX + row.id, _UNFINISHED_KEY, *_content(row))
-        # Settings change with a restart, a failover or CONFIG SET, so each claim asks, in its own round trip.
-        *info, reply = self._send_all(*(_ASK_SETTINGS if is_checked else ()), insert)
-        if unsafe := [_RISKS[name] for name, is_safe in _settings_in(info).items() if not is_safe]:
+        # Settings change with a restart, a failover or CONFIG SET, so each claim asks for them.
+        questions = () if row.done or self._accept_loss else _ASK_SETTINGS
+        reply, info = self._send_with(questions, _script(_INSERT, row.id, *_content(row)))
+        if risks := [risk for field, safe, risk in _SETTINGS.values() if field in info and field + safe not in info]:
             self.delete(row.id, row.token)
             raise LedgerError(
                 f"The write did not run, because {self._url.shown} can forget it, and it could then run twice. "
-                f"{' '.join(unsafe)} To take that risk, use open_ledger(url, accept_loss=True)."
+                f"{' '.join(risks)} Set Redis up so, or take the risk with open_ledger(url, accept_loss=True)."
             )
         now, _, found = reply.partition(b" ")
         return _row(row.id, found, now) if found else Row(*row[:5], float(now), float(now), float(now))
 
     def replace(self, row: Row, token: str, updated_at: float | None = None) -> bool:
-        return bool(self._run(_REPLACE, row.id, *_content(row), _condition(token, updated_at)))
+        return bool(self._send(*_script(_REPLACE, row.id, *_content(row), _condition(token, updated_at))))
 
     def delete(self, id: str, token: str, updated_at: float | None = None) -> bool:
-        return bool(self._run(_DELETE, id, _condition(token, updated_at)))
+        return bool(self._send(*_script(_DELETE, id, _condition(token, updated_at))))
 
     def get(self, id: str) -> Row | None:
-        now, _, found = self._run(_GET, id).partition(b" ")
+        now, _, found = self._send(*_script(_GET, id)).partition(b" ")
         return _row(id, found, now) if found else None
 
     def unfinished(self) -> list[Row]:
@@ -160,115 +147,71 @@ class RedisLedger(Ledger):
 
     def close(self) -> None:
         super().close()
-        _, idle = self._pool.get()
-        for connection in idle.copy():
-            connection.disconnect()
+        self._pool.disconnect()
 
     def _renew_leases(self, rows: Sequence[Row]) -> set[str]:
         keys, tokens = [_WRITE_PREFIX + row.id for row in rows], [row.token for row in rows]
-        return {token.decode() for token in self._evaluate(_RENEW, len(keys), *keys, *tokens)}
-
-    def _run(self, script: _Script, id: str, *values: bytes) -> Any:
-        return self._evaluate(script, b"2", (_WRITE_PREFIX + id).encode(), _UNFINISHED_KEY, *values)
-
-    def _evaluate(self, script: _Script, *arguments: object) -> Any:
-        try:
-            return self._send(b"EVALSHA", script.sha, *arguments)
-        except NoScriptError:
-            return self._send(b"EVAL", script.text, *arguments)
+        return {token.decode() for token in self._send("EVAL", _RENEW, len(keys), *keys, *tokens)}
 
     def _send(self, *command: Any) -> Any:
-        return self._send_all(command)[0]
+        return self._send_with((), command)[0]
 
-    def _send_all(self, *commands: tuple[Any, ...]) -> list[Any]:
-        permits, idle = self._pool.get()
-        if not permits.acquire(self._seconds_for_a_connection):
-            raise TimeoutError(f"all {self._most_connections} connections are waiting for the server")
-        try:
-            connection = idle.pop()
-        except IndexError:
-            connection = self._connection_class(**self._settings)
+    def _send_with(self, questions: Sequence[_Command], command: _Command) -> tuple[Any, bytes]:
+        """The reply to `command`, and the text of those `questions` that the server answers, in one round trip."""
+        connection = self._pool.get_connection()
         try:
             try:
-                return _exchange(connection, commands)
+                return _exchange(connection, questions, command)
             except (redis.ConnectionError, redis.ReadOnlyError):
                 # The server has restarted or failed over. Each change is conditional, so it is safe to send twice.
                 connection.disconnect()
-                return _exchange(connection, commands)
+                return _exchange(connection, questions, command)
         except BaseException:
             connection.disconnect()  # Otherwise a reply that was not read would answer the next command.
             raise
         finally:
-            idle.append(connection)
-            permits.release()
+            self._pool.release(connection)
 
     def _prepare(self, create: bool) -> None:
         try:
-            version = self._send("GET", _FORMAT_KEY)
-            self._check_commands(writing=create)
-        except redis.RedisError as error:
-            if isinstance(error, redis.ResponseError) and _CLUSTER.search(f"{type(error).__name__} {error}"):
+            version, info = self._send_with(_ASK_SETTINGS, ("GET", _FORMAT_KEY))
+            failed = self._send(*_script(_TRY_COMMANDS, "trial"))
+        except redis.ResponseError as error:
+            if _CLUSTER.search(f"{type(error).__name__} {error}"):
                 raise LedgerError(
                     f"{self._url.shown} is a Redis Cluster, which cannot hold a ledger: a write changes two keys "
                     "at once. Use a Redis without cluster mode, or Postgres."
                 ) from error
             raise
+        # A missing permission must not first show in a write. A full or read-only server fails too, but that may pass.
+        if create and (refused := b", ".join(name for name, error in failed if _NO_PERMISSION.search(error))):
+            raise LedgerError(
+                f"The ledger needs {refused.decode()}, which {self._url.shown} does not allow this user. "
+                "Allow that, on the keys bounded:*, with ACL SETUSER."
+            )
         if version is None:
             if not create:
                 raise LedgerError(f"There is no ledger in {self._url.shown}. Check the database's number.")
             self._send("SET", _FORMAT_KEY, FORMAT, "NX")
             version = self._send("GET", _FORMAT_KEY)
         check_format(int(version), repr(self))
-        if not self._accept_loss:
-            self._warn_of_hidden_settings()
-
-    def _check_commands(self, *, writing: bool) -> None:
-        """Load the scripts, and refuse a user who may not run them, so that this does not first show in a write."""
-        arguments = (2, _WRITE_PREFIX + "trial", _UNFINISHED_KEY, "and writing" if writing else "only reading")
-        try:
-            for script in (_GET, _INSERT, _REPLACE, _DELETE, _RENEW, _TRY_COMMANDS):
-                self._send("SCRIPT", "LOAD", script.text)
-            self._send("EVAL", _TRY_COMMANDS.text, *arguments)  # This is used after the server has restarted.
-            failed = self._send("EVALSHA", _TRY_COMMANDS.sha, *arguments)
-        except redis.ResponseError as error:
-            if isinstance(error, NoPermissionError) or _NO_PERMISSION.search(str(error)):
-                raise self._not_allowed(f"SCRIPT LOAD, EVAL and EVALSHA ({printable(error)})") from error
-            raise
-        # A server that is full or read-only fails too, but that may pass.
-        if refused := [
-            name.decode() for name, error in failed if _NO_PERMISSION.search(error.decode(errors="replace"))
-        ]:
-            raise self._not_allowed(", ".join(refused))
-
-    def _not_allowed(self, commands: str) -> LedgerError:
-        return LedgerError(
-            f"The ledger needs {commands}, which {self._url.shown} does not allow this user. "
-            "Allow that, on the keys bounded:*, with ACL SETUSER."
-        )
-
-    def _warn_of_hidden_settings(self) -> None:
-        told = _settings_in(self._send_all(*_ASK_SETTINGS, ("GET", _FORMAT_KEY))[:-1])
-        for name in sorted(_RISKS.keys() - told):
-            message = f"Redis does not say whether it can forget a write, so check it yourself. {_RISKS[name]}"
-            log_event(logging.WARNING, "ledger_unsafe", message, ledger=self._url.shown, setting=name)
+        for name, (field, _, risk) in _SETTINGS.items():
+            if field not in info and not self._accept_loss:
+                message = f"Redis does not say whether it can forget a write, so check it yourself. {risk}"
+                log_event(logging.WARNING, "ledger_unsafe", message, ledger=self._url.shown, setting=name)
 
 
-def _settings_in(info: list[Any]) -> dict[str, bool]:
-    """Whether each setting is safe, of those that the replies to `_ASK_SETTINGS` tell."""
-    text = b"".join(reply for reply in info if isinstance(reply, bytes))
-    return {name: safe in text for name, (field, safe) in _FIELDS.items() if field in text}
+def _exchange(connection: redis.Connection, questions: Sequence[_Command], command: _Command) -> tuple[Any, bytes]:
+    connection.send_packed_command(connection.pack_commands([*questions, command]))
+    answers = b""
+    for _ in questions:
+        with suppress(redis.ResponseError):
+            answers += connection.read_response()
+    return connection.read_response(), answers
 
 
-def _exchange(connection: redis.Connection, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
-    """The replies, in one round trip. Only the last command must succeed: any other may give `None`."""
-    connection.send_packed_command(connection.pack_commands(commands))
-    replies = []
-    for _ in commands[:-1]:
-        try:
-            replies.append(connection.read_response())
-        except redis.ResponseError:
-            replies.append(None)
-    return [*replies, connection.read_response()]
+def _script(text: str, id: str, *values: bytes) -> _Command:
+    return "EVAL", text, 2, _WRITE_PREFIX + id, _UNFINISHED_KEY, *values
 
 
 def _content(row: Row) -> tuple[bytes, bytes]:

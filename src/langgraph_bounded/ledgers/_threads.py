@@ -5,7 +5,7 @@ They belong to no event loop, so they outlive `asyncio.run`, and a busy loop can
 
 from __future__ import annotations
 
-import queue
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,25 +28,6 @@ TIMED_OUT_SECONDS = 3
 _STALLED_SECONDS = 1
 
 
-class Permits:
-    """A semaphore. That of `threading` is written in Python, and is slow for every call of every write."""
-
-    def __init__(self, count: int) -> None:
-        self._free: queue.SimpleQueue[None] = queue.SimpleQueue()
-        for _ in range(count):
-            self.release()
-
-    def acquire(self, seconds: float) -> bool:
-        try:
-            self._free.get(timeout=seconds)
-        except queue.Empty:
-            return False
-        return True
-
-    def release(self) -> None:
-        self._free.put(None)
-
-
 class Threads:
     """Up to `size` threads begin writes, and as many end them, so that a save never queues behind new claims."""
 
@@ -57,8 +38,8 @@ class Threads:
         """How many requests have timed out so far."""
         self._workers = ThreadPoolExecutor(size, thread_name_prefix="bounded-ledger")
         self._savers = ThreadPoolExecutor(size, thread_name_prefix="bounded-saves")
-        self._turns = Permits(size)
-        self._turns_to_save = Permits(size)
+        self._turns = threading.Semaphore(size)
+        self._turns_to_save = threading.Semaphore(size)
         self._save_ended_at = 0.0
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
@@ -94,9 +75,14 @@ class Threads:
 
     def in_turn(self, claim: Callable[[], T]) -> T:
         """Let only `size` claims be under way, so that a crowd of sync callers cannot keep renewals from the store."""
-        if not self._turns.acquire(0):
-            self._wait_for_turn()
+        began, timeouts = time.monotonic(), self.timeouts
+        while not self._turns.acquire(timeout=1):
+            if self._patience_left(began, timeouts) <= 0:
+                raise no_answer(began)
         try:
+            # A request ahead of this one has timed out, and this one would only wait as long again.
+            if self.timeouts > timeouts and time.monotonic() - began >= TIMED_OUT_SECONDS:
+                raise no_answer(began)
             return claim()
         finally:
             self._turns.release()
@@ -106,7 +92,7 @@ class Threads:
 
         In an outage each save still runs, and does not wait for those ahead of it to time out.
         """
-        while not self._turns_to_save.acquire(_STALLED_SECONDS):
+        while not self._turns_to_save.acquire(timeout=_STALLED_SECONDS):
             if time.monotonic() - self._save_ended_at >= _STALLED_SECONDS:
                 save()
                 return
@@ -135,16 +121,6 @@ class Threads:
         if self.timeouts - timeouts_before >= self._size:
             return 0
         return max(began, self._answered_at) + _SILENT_SECONDS - time.monotonic()
-
-    def _wait_for_turn(self) -> None:
-        began, timeouts = time.monotonic(), self.timeouts
-        while not self._turns.acquire(1):
-            if self._patience_left(began, timeouts) <= 0:
-                raise no_answer(began)
-        # A request ahead of this one has timed out, and this one would only wait as long again.
-        if self.timeouts > timeouts and time.monotonic() - began >= TIMED_OUT_SECONDS:
-            self._turns.release()
-            raise no_answer(began)
 
 
 def no_answer(since: float) -> LedgerError:
