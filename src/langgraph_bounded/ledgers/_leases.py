@@ -5,28 +5,23 @@ Times here are `time.monotonic`: a test that moves the library's clock does not 
 
 from __future__ import annotations
 
-import heapq
-import itertools
 import logging
 import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 from .._errors import LedgerError
 from .._shared.log import log_event
 from ._record import Row
 
-# These are shares of a lease. It is renewed after a quarter, or a little earlier to join a batch. If that has not
-# succeeded by `_LATE`, no new write starts, which leaves over half of the lease to catch up in.
-_DUE = 1 / 4
-_EARLY = 1 / 16
+# These are shares of a lease. Once it is due, it is renewed at the next look, with all others that are due by then.
+# If that has not succeeded by `_LATE`, no new write starts, which leaves over half of the lease to catch up in.
+_DUE = 3 / 16
+_BETWEEN_LOOKS = 1 / 16
 _LATE = 3 / 8
-_RETRY = 1 / 16
 
 _MOST_THREADS = 32
-_IDLE_SECONDS = 30.0
 _SECONDS_BETWEEN_WARNINGS = 30.0
 
 
@@ -37,33 +32,29 @@ class Lease:
         self.name = name
         self.row = row
         self.seconds = seconds
-        self._had_lapsed = False
-        self._is_failing = False
-        self._confirm(confirmed_at)
+        self.is_being_renewed = self._had_lapsed = self._is_failing = False
+        self._confirmed_at = confirmed_at
+
+    def time_at(self, share: float) -> float:
+        """When this share of the lease will have passed."""
+        return self._confirmed_at + self.seconds * share
 
     def has_lapsed(self) -> bool:
         """Whether other workers could, at any time so far, have taken this one for dead."""
-        return self._had_lapsed or time.monotonic() > self.lapses_at
+        return self._had_lapsed or time.monotonic() > self.time_at(1)
 
     def renewed(self, asked_at: float) -> None:
         self._had_lapsed = self.has_lapsed()
-        self._confirm(asked_at)
+        self._confirmed_at, self._is_failing = asked_at, False
 
     def not_renewed(self, error: LedgerError) -> None:
         if not self._is_failing:
             self.log_failure("lease_not_renewed", "Could not renew a write's lease", error)
         self._is_failing = True
-        self.due_at = time.monotonic() + self.seconds * _RETRY
 
     def log_failure(self, event: str, message: str, error: LedgerError) -> None:
         cause = type(error.__cause__ or error).__name__
         log_event(logging.WARNING, event, message, name=self.name, write=self.row.id, error=cause)
-
-    def _confirm(self, asked_at: float) -> None:
-        self._is_failing = False
-        self.due_at = asked_at + self.seconds * _DUE
-        self.late_at = asked_at + self.seconds * _LATE
-        self.lapses_at = asked_at + self.seconds
 
 
 class Renewer:
@@ -78,24 +69,23 @@ class Renewer:
         self._renew = renew
         self._batch_size = batch_size
         self._leases: set[Lease] = set()
-        self._due: list[tuple[float, int, Lease]] = []  # A heap.
-        self._tie_breaks = itertools.count()
-        self._next_due_at = math.inf
+        self._due: list[Lease] = []  # The most urgent is last.
+        self._pause = math.inf  # The seconds between looks. It is infinite while no thread is looking.
         self._none_late_before = math.inf
         self._most_urgent: Lease | None = None
         self._warned_at = -math.inf
         self._changed = threading.Condition()
-        self._threads: set[threading.Thread] = set()
-        self._idle_threads = 0
+        self._threads: list[threading.Thread] = []
         self._stopped = False
 
     def keep(self, lease: Lease) -> None:
         with self._changed:
-            # Most writes end long before their first renewal, and need not wake a thread.
-            if lease.due_at < self._next_due_at:
-                self._wake_a_thread()
-                self._next_due_at = lease.due_at
-            self._none_late_before = min(self._none_late_before, lease.late_at)
+            if (pause := _pause_for(lease)) < self._pause:
+                if self._pause == math.inf:
+                    self._start(self._watch)
+                self._pause = pause
+                self._changed.notify()
+            self._none_late_before = min(self._none_late_before, lease.time_at(_LATE))
             self._leases.add(lease)
 
     def drop(self, lease: Lease) -> None:
@@ -107,10 +97,11 @@ class Renewer:
         if (now := time.monotonic()) < self._none_late_before:
             return False
         with self._changed:
+            # Thousands of waiting writes ask this, so the leases are searched only if the last answer no longer holds.
             urgent = self._most_urgent
-            if not (urgent and urgent in self._leases and urgent.late_at <= now):
-                urgent = self._most_urgent = min(self._leases.copy(), key=lambda lease: lease.late_at, default=None)
-                self._none_late_before = urgent.late_at if urgent else math.inf
+            if not (urgent and urgent in self._leases and urgent.time_at(_LATE) <= now):
+                urgent = self._most_urgent = min(self._leases.copy(), key=lambda it: it.time_at(_LATE), default=None)
+                self._none_late_before = urgent.time_at(_LATE) if urgent else math.inf
             if urgent is None or now < self._none_late_before:
                 return False
             if should_warn := now >= self._warned_at + _SECONDS_BETWEEN_WARNINGS:
@@ -123,13 +114,31 @@ class Renewer:
     def stop(self) -> None:
         with self._changed:
             self._stopped = True
-            self._changed.notify_all()
-            threads = list(self._threads)
-        for thread in threads:
+            self._changed.notify()
+        for thread in self._threads:
             thread.join()
 
-    def _work(self) -> None:
-        while batch := self._next_batch():
+    def _watch(self) -> None:
+        """Look for leases that are due, until there are no leases. Other threads wait for the store."""
+        while (batches := self._next_look()) is not None:
+            for _ in range(min(batches, _MOST_THREADS - sum(thread.is_alive() for thread in self._threads))):
+                try:
+                    self._start(self._renew_what_is_due)
+                except RuntimeError:  # No thread can be started.
+                    self._renew_what_is_due()
+
+    def _next_look(self) -> int | None:
+        """Pause, then list what is due, and return how many batches that makes."""
+        with self._changed:
+            self._changed.wait(0 if self._stopped else self._pause)
+            leases, now = [] if self._stopped else list(self._leases.copy()), time.monotonic()
+            self._pause = min(map(_pause_for, leases), default=math.inf)
+            due = [lease for lease in leases if lease.time_at(_DUE) <= now and not lease.is_being_renewed]
+            self._due = sorted(due, key=lambda lease: lease.time_at(1), reverse=True)
+            return math.ceil(len(due) / self._batch_size) if leases else None
+
+    def _renew_what_is_due(self) -> None:
+        while batch := self._take_batch():
             asked_at = time.monotonic()
             try:
                 still_there = self._renew([lease.row for lease in batch])
@@ -143,46 +152,26 @@ class Renewer:
                         lease.renewed(asked_at)
                     else:
                         self.drop(lease)
-            with self._changed:
-                self._next_due_at = min(self._next_due_at, *(lease.due_at for lease in batch))
+            finally:
+                for lease in batch:
+                    lease.is_being_renewed = False
 
-    def _next_batch(self) -> list[Lease]:
-        """Wait until leases are due. There are none if the ledger is closed or has long been idle."""
-        with self._changed:
-            while not self._stopped:
-                if batch := self._take_due():
-                    # While this thread waits for the store, another takes the rest or watches the time.
-                    with suppress(RuntimeError):  # If no thread can be started, this one will do it afterwards.
-                        self._wake_a_thread()
-                    return batch
-                self._idle_threads += 1
-                was_woken = self._changed.wait(min(self._next_due_at - time.monotonic(), _IDLE_SECONDS))
-                self._idle_threads -= 1
-                if not was_woken and not self._leases and self._next_due_at > time.monotonic():
-                    self._next_due_at = math.inf
-                    break
-            self._threads.discard(threading.current_thread())
-            return []
-
-    def _take_due(self) -> list[Lease]:
-        if (now := time.monotonic()) >= self._next_due_at:
-            leases = self._leases.copy()
-            for lease in leases:
-                if lease.due_at - lease.seconds * _EARLY <= now:
-                    lease.due_at = math.inf
-                    heapq.heappush(self._due, (lease.lapses_at, next(self._tie_breaks), lease))
-            self._next_due_at = min((lease.due_at for lease in leases), default=math.inf)
+    def _take_batch(self) -> list[Lease]:
         batch: list[Lease] = []
-        while self._due and len(batch) < self._batch_size:
-            if (lease := heapq.heappop(self._due)[-1]) in self._leases:
-                batch.append(lease)
+        with self._changed:
+            while self._due and len(batch) < self._batch_size:
+                if (lease := self._due.pop()) in self._leases:
+                    lease.is_being_renewed = True
+                    batch.append(lease)
         return batch
 
-    def _wake_a_thread(self) -> None:
-        if self._idle_threads:
-            self._changed.notify()
-        elif len(self._threads) < _MOST_THREADS:
-            # An executor would refuse this work once the main thread has ended, while other threads still write.
-            thread = threading.Thread(target=self._work, name="bounded-leases", daemon=True)
-            thread.start()
-            self._threads.add(thread)
+    def _start(self, work: Callable[[], None]) -> None:
+        # An executor would refuse this work once the main thread has ended, while other threads still write.
+        thread = threading.Thread(target=work, name="bounded-leases", daemon=True)
+        thread.start()
+        with self._changed:
+            self._threads = [thread, *filter(threading.Thread.is_alive, self._threads)]
+
+
+def _pause_for(lease: Lease) -> float:
+    return min(lease.seconds * _BETWEEN_LOOKS, 1)
