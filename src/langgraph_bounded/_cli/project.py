@@ -96,4 +96,5 @@ def _set_environment(env: Path | dict[str, Any], *, override: bool) -> None:
                 os.environ[name] = str(value)
     except (OSError, ValueError) as error:
         source = 'the "env" object' if isinstance(env, dict) else env
-        raise BadInput(f"Cannot use {source} ({type(error).__name__}). It must be NAME=value in UTF-8.") from None
+        needs = "It must be NAME=value in UTF-8, with characters that the locale has"
+        raise BadInput(f"Cannot use {source} ({type(error).__name__}). {needs}.") from None
