@@ -54,6 +54,28 @@ class HasNoClock(MemoryLedger):
         return (row := super().get(id)) and row._replace(read_at=row.updated_at)
 
 
+class InsertsAsRunning(MemoryLedger):
+    def insert(self, row):
+        return super().insert(row._replace(done=False))
+
+
+class InsertsForEver(MemoryLedger):
+    def insert(self, row):
+        return super().insert(row._replace(ttl=None))
+
+
+class KeepsSomeTtl(MemoryLedger):
+    def replace(self, row, token, updated_at=None):
+        stored = self.get(row.id)
+        return super().replace(row._replace(ttl=row.ttl or (stored and stored.ttl)), token, updated_at)
+
+
+class KeepsTheBodyOfWhatIsDone(MemoryLedger):
+    def replace(self, row, token, updated_at=None):
+        stored = self.get(row.id)
+        return super().replace(row._replace(body=stored.body) if stored and stored.done else row, token, updated_at)
+
+
 @pytest.mark.parametrize(
     ("kind", "complaint"),
     [
@@ -62,6 +84,10 @@ class HasNoClock(MemoryLedger):
         (IgnoresRenewals, "delete ignored updated_at"),
         (NeverExpires, "get returned an expired row"),
         (KeepsTheFirstTtl, "only the latest ttl counts"),
+        (KeepsSomeTtl, "although its ttl was taken away"),
+        (InsertsAsRunning, "insert dropped done"),
+        (InsertsForEver, "insert ignored the ttl"),
+        (KeepsTheBodyOfWhatIsDone, "replace did not store all of the row"),
         (CutsResults, "changed a long binary result"),
         (ListsEverything, "did not list exactly"),
         (HasNoClock, "read_at is not the time"),

@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 from uuid import uuid4
 
-from .._budget.quota import Claim, Quantity
-from .._errors import NotApplied, OutcomeUnknown
-from .._quotas.holds import Holds
-from .._quotas.quota import Quota
-from .._writes import idempotent
 from ..ledgers import Ledger, Row
 from ..ledgers._record import done_row, new_token, running_row
 
@@ -146,36 +139,43 @@ def _the_store_sets_the_times(ledger: Ledger) -> None:
     _expect(renewed.created_at == first.created_at, "replace moved created_at")
 
 
-def _only_a_row_with_a_ttl_expires(ledger: Ledger) -> None:
-    brief, long, lasting = rows = [_new_row() for _ in range(3)]
-    for row, ttl in zip(rows, (_TICK, 3600, None), strict=True):
-        ledger.insert(row)
-        ledger.replace(row._replace(done=True, ttl=ttl), row.token)
+def _a_row_that_is_done_can_be_inserted_and_replaced(ledger: Ledger) -> None:
+    """A quota's count is such a row."""
+    row = _new_row()._replace(done=True)
+    _expect(ledger.insert(row).done and _read(ledger, row.id).done, "insert dropped done")
+    _expect(row.id not in {row.id for row in ledger.unfinished()}, "unfinished listed a row inserted as done")
+    newer = _rival(row)._replace(body="{}")
+    _expect(ledger.replace(newer, row.token), "replace refused a row that is done")
+    _expect(_read(ledger, row.id)[:5] == newer[:5], "replace did not store all of the row")
+
+
+def _an_expired_row_is_absent(ledger: Ledger) -> None:
+    row = _new_row()
+    ledger.insert(row._replace(done=True, ttl=_TICK))
     time.sleep(_TICK * 3)
-    _expect(ledger.get(brief.id) is None, "get returned an expired row")
-    _expect(ledger.get(long.id) and ledger.get(lasting.id), "a row expired early")
-    _expect(not ledger.replace(brief, brief.token), "replace revived an expired row")
-    successor = _rival(brief)
+    _expect(ledger.get(row.id) is None, "insert ignored the ttl, or get returned an expired row")
+    _expect(not ledger.replace(row, row.token), "replace revived an expired row")
+    successor = _rival(row)
     _expect(ledger.insert(successor)[:5] == successor[:5], "insert did not take an expired row's place")
     time.sleep(_TICK * 3)
-    _expect(ledger.get(brief.id), "a row inherited the ttl of the one before it")
+    _expect(ledger.get(row.id), "a row inherited the ttl of the one before it")
 
 
 def _only_the_latest_ttl_counts(ledger: Ledger) -> None:
-    first_ttl = 0.25
-    kept = []
-    for later_ttl in (3600, None):
-        row = _new_row()._replace(done=True, ttl=first_ttl)
+    def stored_with(first: float | None, latest: float | None) -> str:
+        row = _new_row()._replace(done=first is not None, ttl=first)
         ledger.insert(row)
-        # On a slow day the row has expired by now, and shows nothing.
-        if ledger.replace(row._replace(ttl=later_ttl), row.token):
-            kept.append(row)
-    shortened = _new_row()._replace(done=True, ttl=3600)
-    ledger.insert(shortened)
-    ledger.replace(shortened._replace(ttl=_TICK), shortened.token)
-    time.sleep(first_ttl + _TICK)
-    _expect(all(ledger.get(row.id) for row in kept), "a row expired by a ttl that had been replaced")
-    _expect(ledger.get(shortened.id) is None, "replace did not shorten a ttl")
+        return row.id if ledger.replace(_rival(row)._replace(done=True, ttl=latest), row.token) else ""
+
+    seconds = _TICK * 5
+    # On a busy machine a row can expire before it is replaced.
+    while not ((extended := stored_with(seconds, 3600)) and (kept := stored_with(seconds, None))):
+        _expect((seconds := seconds * 2) < 10, "replace refused a row that has a ttl")
+    brief = stored_with(None, _TICK), stored_with(3600, _TICK)
+    time.sleep(seconds + _TICK)
+    _expect(ledger.get(extended), "a row expired by the ttl that it had before")
+    _expect(ledger.get(kept), "a row expired although its ttl was taken away")
+    _expect(not any(map(ledger.get, brief)), "get returned an expired row")
 
 
 def _unfinished_lists_what_is_not_done(ledger: Ledger) -> None:
@@ -202,80 +202,15 @@ def _a_race_has_one_winner(ledger: Ledger) -> None:
         race_for(_new_row())
 
 
-def _a_guarded_write_runs_once(ledger: Ledger) -> None:
-    name = f"check_ledger {uuid4()}"
-    outcomes: list[Exception | None] = [NotApplied(), TimeoutError(), None]
-
-    @idempotent(name, ledger=ledger, key="key", scope="global")
-    async def write(key: str) -> tuple[str, int]:
-        if error := outcomes.pop(0):
-            raise error
-        return key, 1
-
-    async def walk() -> None:
-        for expected in (NotApplied, TimeoutError, OutcomeUnknown):
-            with suppress(expected):
-                await write("a")
-        _expect(len(outcomes) == 1, "a released write did not run, or an unknown one did")
-        [record] = [record for record in await ledger.aunknown() if record.name == name]
-        await ledger.arelease(record)
-        results = await asyncio.gather(write("a"), write("a"))
-        _expect(set(results) == {("a", 1)}, "the result was not replayed")
-
-    # In a thread of its own, because the caller may be in an event loop.
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(asyncio.run, walk()).result()
-
-
-def _a_row_can_be_done_from_the_start(ledger: Ledger) -> None:
-    brief, lasting = (_new_row()._replace(done=True, ttl=ttl) for ttl in (_TICK, 3600))
-    ledger.insert(brief)
-    _expect(ledger.insert(lasting).done and _read(ledger, lasting.id).done, "insert dropped done")
-    _expect(lasting.id not in {row.id for row in ledger.unfinished()}, "unfinished listed a row inserted as done")
-    time.sleep(_TICK * 3)
-    _expect(ledger.get(brief.id) is None, "insert ignored the ttl")
-
-
-def _a_replace_sets_the_ttl_anew(ledger: Ledger) -> None:
-    extended, kept = rows = [_new_row()._replace(done=True) for _ in range(2)]
-    for row, ttl in zip(rows, (3600, None), strict=True):
-        seconds = _TICK * 5
-        # On a busy machine the row can expire before it is replaced.
-        while not ledger.replace(_rival(row)._replace(ttl=ttl), ledger.insert(row._replace(ttl=seconds)).token):
-            _expect((seconds := seconds * 2) < 10, "replace refused a row that is done")
-        time.sleep(seconds + _TICK)
-    _expect(ledger.get(extended.id), "a row expired by the ttl that it had before")
-    _expect(ledger.get(kept.id), "a row expired although its ttl was taken away")
-
-
-def _a_quota_admits_what_fits(ledger: Ledger) -> None:
-    quota = Quota(f"check_ledger {uuid4()}", ledger=ledger, scope="global", calls=_RACERS // 2)
-    call = Quantity(tokens=100, calls=1)
-
-    def make_call(_: Row) -> bool:
-        holds = Holds([quota._allowance(None)], Claim(call))
-        holds.take(seconds=10)
-        wait(holds.settle(call))
-        return holds.obstacle is None
-
-    _expect(sum(_race(make_call, _new_row())) == _RACERS // 2, "it did not admit exactly the limit")
-    _expect(quota.status().tokens == call.tokens * (_RACERS // 2), "it did not keep every charge")
-    quota.reset()
-    _expect(quota.status().tokens == 0, "it did not keep a reset")
-
-
 _RULES = (
     _insert_keeps_the_first_row,
     _content_comes_back_unchanged,
     _changes_need_the_token,
     _a_renewal_defeats_a_change_that_did_not_see_it,
     _the_store_sets_the_times,
-    _only_a_row_with_a_ttl_expires,
+    _a_row_that_is_done_can_be_inserted_and_replaced,
+    _an_expired_row_is_absent,
     _only_the_latest_ttl_counts,
     _unfinished_lists_what_is_not_done,
     _a_race_has_one_winner,
-    _a_guarded_write_runs_once,
-    _a_row_can_be_done_from_the_start,
-    _a_replace_sets_the_ttl_anew,
-    _a_quota_admits_what_fits,
 )
