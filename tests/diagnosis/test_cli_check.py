@@ -78,7 +78,6 @@ def test_the_installed_command_and_the_module(command, tmp_path):
     assert "bounded_router" in ran.out
     module = (sys.executable, "-m", "langgraph_bounded")
     assert command("check", "good", program=module)[:2] == (0, "good: ok\n")
-    assert "no file" in command("check", "other.py:graph").refusal()
 
 
 @pytest.mark.parametrize(

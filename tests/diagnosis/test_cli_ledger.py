@@ -17,19 +17,18 @@ WORKER = (sys.executable, Path(__file__).with_name("refund_worker.py"))
 PASSWORD = "hunter2-swordfish"
 
 
-def test_an_operator_settles_the_write_of_a_killed_worker(command, cli, mode):
-    api = "async" if mode.is_async else "sync"
-    assert command("die", api, program=WORKER).code == -signal.SIGKILL
+def test_an_operator_settles_the_write_of_a_killed_worker(command, cli):
+    assert command("die", "async", program=WORKER).code == -signal.SIGKILL
     eventually(lambda: json.loads(cli("ledger", "unknown", URL, "--json").out))
 
-    heading, row, *_ = command("ledger", "unknown", URL).out.splitlines()
+    heading, row, *_ = cli("ledger", "unknown", URL).out.splitlines()
     assert heading.split()[:4] == ["ID", "NAME", "SCOPE", "KEY"]
     id, *columns = row.split()
     assert columns[:3] + columns[-2:] == ["refund", "global", "A1", "worker", "lost"]
-    resolved = command("ledger", "resolve", URL, id, "--text", "receipt 77")
+    resolved = cli("ledger", "resolve", URL, id, "--text", "receipt 77")
     assert resolved == (0, "Resolved refund for A1. Later calls get this result.\n", "")
 
-    assert command("resume", api, program=WORKER).out == "completed receipt 77\n"
+    assert command("resume", "sync", program=WORKER).out == "completed receipt 77\n"
     assert Path("paid").read_text() == "A1\n"
     assert cli("ledger", "unknown", URL) == (0, "No write is unknown.\n", "")
 
@@ -122,11 +121,11 @@ def test_a_file_that_is_no_ledger_is_left_as_it_is(cli, content):
 
 
 @pytest.mark.parametrize("scheme", ["postgresql", "redis"])
-def test_an_unreachable_ledger_gives_one_message_and_no_password(cli, command, scheme):
+def test_an_unreachable_ledger_gives_one_message_and_no_password(cli, scheme):
     with socket.socket() as bound_but_deaf:
         bound_but_deaf.bind(("127.0.0.1", 0))
         url = f"{scheme}://me:{PASSWORD}@127.0.0.1:{bound_but_deaf.getsockname()[1]}/0"
-        unreachable = command("ledger", "unknown", url).refusal()
+        unreachable = cli("ledger", "unknown", url).refusal()
     assert "127.0.0.1" in unreachable
     misplaced = [("ledger", url), ("ledger", "release", url), ("ledger", "unknown", "a", url), (url,)]
     assert PASSWORD not in unreachable + "".join(cli(*arguments).refusal() for arguments in misplaced)

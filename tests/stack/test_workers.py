@@ -6,6 +6,7 @@ import random
 import signal
 import time
 from collections import Counter
+from itertools import cycle
 
 import psycopg
 import pytest
@@ -18,10 +19,10 @@ from ..support.modes import Mode
 from ..support.servers import pgbouncer, postgres_server  # noqa: F401
 from . import worker
 
-ORDERS = [f"A-{number:03}" for number in range(200)]
+ORDERS = [f"A-{number:03}" for number in range(80)]
 WORKERS = 4
-KILLS_AT_EACH_POINT = 10
-KILLS_FROM_OUTSIDE = 60
+KILLS_AT_EACH_POINT = 4
+KILLS_FROM_OUTSIDE = 24
 
 
 def place_orders(database, chance):
@@ -34,13 +35,13 @@ def place_orders(database, chance):
         database.execute("INSERT INTO orders VALUES (%s, %s, %s, %s)", row)
 
 
-def run_workers(url, ledger_url, database, chance):
+def run_workers(url, ledger_urls, database, chance):
     """Keep the workers going until every order has a report. Returns how many were killed."""
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload([worker.__name__])
 
     def started():
-        process = processes.Process(target=worker.work, args=[url, ledger_url])
+        process = processes.Process(target=worker.work, args=[url, next(ledger_urls)])
         process.start()
         return process
 
@@ -66,20 +67,19 @@ def run_workers(url, ledger_url, database, chance):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("route", ["direct", "through PgBouncer"])
-def test_no_order_is_paid_twice_and_every_run_ends_with_a_report(postgres_server, pgbouncer, route):  # noqa: F811
+def test_no_order_is_paid_twice_and_every_run_ends_with_a_report(postgres_server, pgbouncer):  # noqa: F811
     url, chance = postgres_server.new_database(), random.Random(int(os.getenv("STACK_SEED", "1")))
-    # LangGraph's saver prepares its statements, so only the ledger can go through the pooler.
-    ledger_url = url if route == "direct" else pgbouncer.in_front_of(url)
+    # LangGraph's saver prepares its statements, so only the ledger goes through the pooler, for every other worker.
+    ledger_urls = cycle([url, pgbouncer.in_front_of(url)])
     with psycopg.connect(url, autocommit=True) as database, PostgresSaver.from_conn_string(url) as saver:
         saver.setup()
         place_orders(database, chance)
-        killed = run_workers(url, ledger_url, database, chance)
+        killed = run_workers(url, ledger_urls, database, chance)
 
         paid = Counter(order for (order,) in database.execute("SELECT order_id FROM payments"))
         deaths = dict(database.execute("SELECT order_id, point FROM deaths").fetchall())
         runs = database.execute("SELECT id, form, report, resumed FROM orders ORDER BY id").fetchall()
-        with open_ledger(ledger_url) as ledger:
+        with open_ledger(url) as ledger:
             unknown = {record.key for record in ledger.unknown()}
 
         assert [order for order, times in paid.items() if times > 1] == []

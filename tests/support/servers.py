@@ -77,7 +77,7 @@ class Server:
         while not self.is_ready():
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"{type(self).__name__} did not start:\n{log.read_text()}")
-            time.sleep(0.05)
+            time.sleep(0.01)
 
     def stop(self, *, crash=False):
         """With `crash`, the server gets no chance to save anything."""
@@ -91,10 +91,13 @@ class Server:
 
 
 class PostgresServer(Server):
+    """Keyword arguments are Postgres settings."""
+
     stop_signal = signal.SIGINT
     crash_signal = signal.SIGQUIT
 
-    def __init__(self):
+    def __init__(self, **settings):
+        self.settings = settings
         on_path = shutil.which("initdb")
         debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
         if not (on_path or debian):
@@ -116,6 +119,16 @@ class PostgresServer(Server):
             connection.execute(f"CREATE DATABASE {name}")
         return f"{self.url.rpartition('/')[0]}/{name}"
 
+    def emptied_database(self, name):
+        """The URL of the one database of this name, with nothing in it. This is far quicker than a new one."""
+        import psycopg
+
+        with psycopg.connect(self.url, autocommit=True) as connection, suppress(psycopg.errors.DuplicateDatabase):
+            connection.execute(f"CREATE DATABASE {name}")
+        with psycopg.connect(url := f"{self.url.rpartition('/')[0]}/{name}") as connection:
+            connection.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+        return url
+
     def prepare(self):
         if self.user:
             shutil.chown(self.directory, self.user)
@@ -124,7 +137,8 @@ class PostgresServer(Server):
         subprocess.run(command, check=True, capture_output=True, cwd=self.directory, user=self.user)
 
     def command(self):
-        return [self.programs / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        options = ["-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        return [self.programs / "postgres", *options, *(f"--{name}={value}" for name, value in self.settings.items())]
 
     def is_ready(self):
         command = [self.programs / "pg_isready", "-q", "-d", self.url]
@@ -150,9 +164,6 @@ class PgBouncer(Server):
     def in_front_of(self, url):
         """The URL that reaches the same database through this pooler."""
         return url.replace(f":{self.postgres.port}/", f":{self.port}/")
-
-    def new_database(self):
-        return self.in_front_of(self.postgres.new_database())
 
     def prepare(self):
         if self.user:
@@ -205,9 +216,10 @@ def server_or_skip(kind, **settings):
         pytest.skip(str(missing))
 
 
+# No test cuts the power, so the shared servers do not wait for the disk.
 @pytest.fixture(scope="session")
 def postgres_server():
-    with server_or_skip(PostgresServer) as server:
+    with server_or_skip(PostgresServer, fsync="off") as server:
         yield server
 
 
@@ -219,5 +231,5 @@ def pgbouncer(postgres_server):
 
 @pytest.fixture(scope="session")
 def redis_server():
-    with server_or_skip(RedisServer) as server:
+    with server_or_skip(RedisServer, appendfsync="no") as server:
         yield server

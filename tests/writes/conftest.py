@@ -1,4 +1,5 @@
 import gc
+from itertools import cycle
 
 import pytest
 
@@ -8,6 +9,14 @@ from langgraph_bounded._shared import clock as _clock
 from ..support.servers import pgbouncer, postgres_server, redis_server  # noqa: F401
 from .support import DURABLE_STORES, Shop
 from .worker import Bank, processes
+
+
+def in_turns(name, *values):
+    """Runs a test once for each value of the fixture `name`, sync and async in turns, in place of every pair."""
+    return pytest.mark.parametrize((name, "mode"), list(zip(values, cycle(["sync", "async"]))), indirect=[name, "mode"])
+
+
+on_each_store = in_turns("url", *DURABLE_STORES)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -24,9 +33,10 @@ def new_url(request, tmp_path):
 
     def make(store):
         if store == "postgres":
-            return request.getfixturevalue("postgres_server").new_database()
+            return request.getfixturevalue("postgres_server").emptied_database("direct")
         if store == "pgbouncer":
-            return request.getfixturevalue("pgbouncer").new_database()
+            pooler = request.getfixturevalue("pgbouncer")
+            return pooler.in_front_of(pooler.postgres.emptied_database("pooled"))
         if store == "redis":
             import redis
 
@@ -44,7 +54,7 @@ def url(request, new_url):
     return new_url(request.param)
 
 
-@pytest.fixture(params=["memory", *DURABLE_STORES, "pgbouncer"])
+@pytest.fixture(params=["memory", *DURABLE_STORES])
 def any_ledger(request, new_url):
     with open_ledger(new_url(request.param)) as ledger:
         yield ledger

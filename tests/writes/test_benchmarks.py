@@ -14,6 +14,6 @@ def test_the_cost_of_one_write_is_measured_on_each_store(capsys):
 
 
 def test_many_writers_are_measured_near_and_far(capsys):
-    many_writers.main(crowds=(7,), lease=0.3)
+    many_writers.main(crowds=(7,), lease=0.1)
     rows = [line.split(" | ")[:2] for line in capsys.readouterr().out.splitlines() if " ms | 7 |" in line]
     assert rows == [[f"| {store}", distance] for store in ("Postgres", "Redis") for distance in ("0 ms", "10 ms")]

@@ -1,4 +1,5 @@
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -76,23 +77,26 @@ class KeepsTheBodyOfWhatIsDone(MemoryLedger):
         return super().replace(row._replace(body=stored.body) if stored and stored.done else row, token, updated_at)
 
 
-@pytest.mark.parametrize(
-    ("kind", "complaint"),
-    [
-        (LooksThenInserts, "insert is not atomic"),
-        (IgnoresTheToken, "replace accepted a wrong token"),
-        (IgnoresRenewals, "delete ignored updated_at"),
-        (NeverExpires, "get returned an expired row"),
-        (KeepsTheFirstTtl, "only the latest ttl counts"),
-        (KeepsSomeTtl, "although its ttl was taken away"),
-        (InsertsAsRunning, "insert dropped done"),
-        (InsertsForEver, "insert ignored the ttl"),
-        (KeepsTheBodyOfWhatIsDone, "replace did not store all of the row"),
-        (CutsResults, "changed a long binary result"),
-        (ListsEverything, "did not list exactly"),
-        (HasNoClock, "read_at is not the time"),
-    ],
-)
-def test_the_suite_names_what_a_faulty_store_gets_wrong(kind, complaint):
-    with kind() as ledger, pytest.raises(AssertionError, match=complaint):
-        check_ledger(ledger)
+COMPLAINTS = {
+    LooksThenInserts: "insert is not atomic",
+    IgnoresTheToken: "replace accepted a wrong token",
+    IgnoresRenewals: "delete ignored updated_at",
+    NeverExpires: "get returned an expired row",
+    KeepsTheFirstTtl: "only the latest ttl counts",
+    KeepsSomeTtl: "although its ttl was taken away",
+    InsertsAsRunning: "insert dropped done",
+    InsertsForEver: "insert ignored the ttl",
+    KeepsTheBodyOfWhatIsDone: "replace did not store all of the row",
+    CutsResults: "changed a long binary result",
+    ListsEverything: "did not list exactly",
+    HasNoClock: "read_at is not the time",
+}
+
+
+def test_the_suite_names_what_a_faulty_store_gets_wrong():
+    def check(kind):
+        with kind() as ledger, pytest.raises(AssertionError, match=COMPLAINTS[kind]):
+            check_ledger(ledger)
+
+    with ThreadPoolExecutor(len(COMPLAINTS)) as threads:  # The suite mostly waits.
+        list(threads.map(check, COMPLAINTS))

@@ -15,8 +15,9 @@ from blockbuster import BlockingError, blockbuster_ctx
 
 from langgraph_bounded import NotApplied, OutcomeUnknown, open_ledger
 
+from .conftest import on_each_store
 from .relay import Relay
-from .support import Shop, eventually, guard
+from .support import DURABLE_STORES, Shop, eventually, guard
 
 
 @pytest.mark.parametrize("store", ["postgres", "pgbouncer", "redis"])
@@ -53,6 +54,7 @@ def test_sqlite_lists_unknown_writes_without_reading_the_others(new_url):
     assert "bounded_writes_unfinished" in plan
 
 
+@on_each_store
 def test_no_thread_is_started_per_call_or_left_after_close(url, mode, monkeypatch):
     started, start = [], threading.Thread.start
     with open_ledger(url) as ledger:
@@ -73,12 +75,13 @@ def stored_rows(url):
         return connection.execute("SELECT count(*) FROM bounded_writes").fetchone()[0]
 
 
+@on_each_store
 def test_expired_records_do_not_pile_up(url, durable_ledger, mode):
     shop = Shop(durable_ledger, mode)
-    brief = shop.refund(ttl=0.3)
-    for number in range(150):
+    brief = shop.refund(ttl=0.1)
+    for number in range(50):
         brief(number)
-    time.sleep(0.35)
+    time.sleep(0.15)
     for order_id in ("kept", "kept too"):
         shop.refund()(order_id)
     eventually(lambda: stored_rows(url) == 2)
@@ -114,15 +117,16 @@ def test_the_async_path_never_blocks_the_loop(any_ledger):
         asyncio.run(walk())
 
 
-def test_imports_are_lazy_and_an_unclosed_ledger_exits_quietly(url):
+def test_imports_are_lazy_and_an_unclosed_ledger_exits_quietly(new_url):
     script = """
 import sys, langgraph.graph
 before = set(sys.modules)
 from langgraph_bounded import idempotent, open_ledger
 import langgraph_bounded.testing
 print(sorted({"sqlite3", "psycopg", "redis", "pytest"} & (set(sys.modules) - before)))
-ledger = open_ledger(sys.argv[1])
-print(idempotent("echo", ledger=ledger, key="text", scope="global")(lambda text: text)("done"))
+for ledger in (ledgers := [open_ledger(url) for url in sys.argv[1:]]):
+    print(idempotent("echo", ledger=ledger, key="text", scope="global")(lambda text: text)("done"))
 """
-    ran = subprocess.run([sys.executable, "-c", script, url], capture_output=True, text=True, check=False)
-    assert (ran.stdout, ran.stderr) == ("[]\ndone\n", "")
+    urls = map(new_url, DURABLE_STORES)
+    ran = subprocess.run([sys.executable, "-c", script, *urls], capture_output=True, text=True, check=False)
+    assert (ran.stdout, ran.stderr) == ("[]\n" + "done\n" * 3, "")

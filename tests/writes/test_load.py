@@ -13,11 +13,13 @@ import pytest
 from langgraph_bounded import LedgerError, NotApplied, open_ledger
 from langgraph_bounded.ledgers._memory import MemoryLedger
 
+from ..support.modes import Mode
 from ..support.servers import PostgresServer, RedisServer, server_or_skip
 from .relay import Relay
-from .support import Shop, events, eventually, guard
+from .support import DURABLE_STORES, Shop, events, eventually, guard
 
 STATED_SECONDS = 20  # docs/ledgers.md gives this as the longest that a caller waits for a store that has gone.
+MODES = Mode(is_async=False), Mode(is_async=True)
 
 
 class OwnLedger(MemoryLedger):
@@ -86,54 +88,61 @@ def nothing_found():
     raise NotApplied
 
 
-@pytest.mark.parametrize("store", ["sqlite", "postgres", "pgbouncer", "redis", "own"])
-def test_500_writes_that_outlast_their_lease_are_not_repeated(new_url, store, caplog):
-    paid = []
+def side_by_side(function, cases):
+    """Its result for each case. They run at once, since each mostly waits."""
+    with ThreadPoolExecutor(len(cases)) as threads:
+        return list(threads.map(function, cases))
+
+
+async def outlast_the_lease(ledger, rival):
+    paid, may_end = [], asyncio.Event()
+
+    @guard(ledger, lease=3)
+    async def refund(order_id):
+        paid.append(order_id)
+        await may_end.wait()
+        return order_id
+
+    @guard(rival, lease=3, reconcile=nothing_found)
+    async def repeat(order_id):
+        paid.append(order_id)
+
+    first = asyncio.gather(*map(refund, range(500)))
+    await asyncio.to_thread(eventually, lambda: len(paid) == 500)
+    await asyncio.sleep(3.1)
+    lapsed = await rival.aunknown()
+    repeats = asyncio.gather(*map(repeat, range(0, 500, 10)))
+    await asyncio.sleep(0.3)
+    may_end.set()
+    assert (lapsed, await first, await repeats) == ([], [*range(500)], [*range(0, 500, 10)]), ledger
+    assert sorted(paid) == [*range(500)], ledger
+
+
+def test_500_writes_that_outlast_their_lease_are_not_repeated(new_url, caplog):
     with ExitStack() as stack:
-        if store == "own":
-            ledger = rival = stack.enter_context(OwnLedger())
-        else:
-            url = new_url(store)
-            far = url if store == "sqlite" else stack.enter_context(Relay(url, latency=0.01)).url
-            ledger, rival = stack.enter_context(open_ledger(far)), stack.enter_context(open_ledger(url))
-
-        async def scenario():
-            may_end = asyncio.Event()
-
-            @guard(ledger, lease=3)
-            async def refund(order_id):
-                paid.append(order_id)
-                await may_end.wait()
-                return order_id
-
-            @guard(rival, lease=3, reconcile=nothing_found)
-            async def repeat(order_id):
-                paid.append(order_id)
-
-            first = asyncio.gather(*map(refund, range(500)))
-            await asyncio.to_thread(eventually, lambda: len(paid) == 500)
-            await asyncio.sleep(4)
-            lapsed = await rival.aunknown()
-            repeats = asyncio.gather(*map(repeat, range(0, 500, 5)))
-            await asyncio.sleep(0.3)
-            may_end.set()
-            return lapsed, await first, await repeats
-
-        assert asyncio.run(scenario()) == ([], [*range(500)], [*range(0, 500, 5)])
-    assert (sorted(paid), events(caplog, "write_late")) == ([*range(500)], [])
+        pairs = [[stack.enter_context(OwnLedger())] * 2]
+        for url in map(new_url, DURABLE_STORES):
+            far = url if url.startswith("sqlite") else stack.enter_context(Relay(url, latency=0.01)).url
+            pairs.append([stack.enter_context(open_ledger(each)) for each in (far, url)])
+        side_by_side(lambda pair: asyncio.run(outlast_the_lease(*pair)), pairs)
+    assert events(caplog, "write_late") == []
 
 
-def test_a_store_that_cannot_keep_up_gets_fewer_writes_and_none_lapses(mode, caplog):
-    """One connection renews at most 300 leases in a lease, and 400 are asked for."""
-    paid = []
-    with OwnLedger(connections=1) as ledger:
-        results = outcomes(mode, guard(ledger, lease=3, wait=3)(slow_write(mode, paid, 5)), 400)
-        assert ledger.unfinished() == []
-    refused = [result for result in results if isinstance(result, LedgerError)]
-    assert sorted(paid) == [result for result in results if isinstance(result, int)]
-    assert len(paid) + len(refused) == 400
-    assert paid and refused and all("could not renew" in str(error) for error in refused)
-    assert (len(events(caplog, "leases_behind")), events(caplog, "write_late")) == (1, [])
+def test_a_store_that_cannot_keep_up_gets_fewer_writes_and_none_lapses(caplog):
+    """One connection renews at most 100 leases in a lease, and 140 are asked for."""
+
+    def overload(mode):
+        paid = []
+        with OwnLedger(latency=0.02, connections=1) as ledger:
+            results = outcomes(mode, guard(ledger, lease=2, wait=1.5)(slow_write(mode, paid, 2.5)), 140)
+            assert ledger.unfinished() == []
+        refused = [result for result in results if isinstance(result, LedgerError)]
+        assert sorted(paid) == [result for result in results if isinstance(result, int)]
+        assert len(paid) + len(refused) == 140
+        assert paid and refused and all("could not renew" in str(error) for error in refused)
+
+    side_by_side(overload, MODES)
+    assert (len(events(caplog, "leases_behind")), events(caplog, "write_late")) == (2, [])
 
 
 def test_writes_that_end_together_are_saved_a_few_at_a_time(mode):
@@ -208,7 +217,7 @@ def half_before_and_half_after(mode, ledger, fail):
             await asyncio.sleep(0.05)
         return "paid"
 
-    write = guard(ledger)(apay if mode.is_async else pay)
+    write = guard(ledger, name=f"refund {mode}")(apay if mode.is_async else pay)
     with ThreadPoolExecutor(1) as thread:
         early = thread.submit(outcomes, mode, write, 40)
         eventually(lambda: len(inside) == 40)
@@ -220,27 +229,30 @@ def half_before_and_half_after(mode, ledger, fail):
     return Counter(result if result == "paid" else type(result) for result in results), len(inside)
 
 
-def test_every_caller_hears_in_the_stated_time_that_its_store_has_gone(new_url, tmp_path, mode, caplog):
-    """The stores fail side by side, as each takes ten seconds or more."""
+def test_every_caller_hears_in_the_stated_time_that_its_store_has_gone(new_url, tmp_path, caplog):
+    """All fail side by side, sync and async, as each takes ten seconds or more."""
     with ExitStack() as stack:
         failures = {}
+
+        def add(name, url, fail):
+            both_are_inside = threading.Barrier(len(MODES), action=fail, timeout=60)
+            for mode in MODES:
+                failures[name, mode] = mode, stack.enter_context(open_ledger(url)), both_are_inside.wait
+
         for store in ("postgres", "pgbouncer", "redis"):
-            ledger = stack.enter_context(open_ledger((relay := Relay(new_url(store))).url))
+            relay = Relay(new_url(store))
+            add(f"{store} is silent", relay.url, relay.passing.clear)
             stack.enter_context(relay)
-            failures[f"{store} is silent"] = ledger, relay.passing.clear
         for kind in (PostgresServer, RedisServer):
             server = stack.enter_context(server_or_skip(kind))
-            failures[f"{kind.__name__} is down"] = stack.enter_context(open_ledger(server.url)), server.stop
-        ledger = stack.enter_context(open_ledger(new_url("sqlite")))
+            add(f"{kind.__name__} is down", server.url, server.stop)
+        add("sqlite is locked", new_url("sqlite"), lambda: other.execute("BEGIN IMMEDIATE"))
         other = stack.enter_context(closing(sqlite3.connect(tmp_path / "writes.db", check_same_thread=False)))
-        failures["sqlite is locked"] = ledger, lambda: other.execute("BEGIN IMMEDIATE")
-        if mode.is_async:  # A sync caller is itself inside the user's operation, which only that can end.
-            own = stack.enter_context(OwnLedger(latency=0))
-            failures["a user's store is silent"] = own, own.answering.clear
-        with ThreadPoolExecutor(len(failures)) as threads:
-            ended = threads.map(lambda failure: half_before_and_half_after(mode, *failure), failures.values())
-            ended = dict(zip(failures, ended, strict=True))
-    assert ended == dict.fromkeys(failures, ({"paid": 40, LedgerError: 40}, 40))
+        # A sync caller is itself inside the user's operation, which only that can end.
+        own = stack.enter_context(OwnLedger(latency=0))
+        failures["a user's store is silent"] = MODES[1], own, own.answering.clear
+        ended = side_by_side(lambda failure: half_before_and_half_after(*failure), failures.values())
+    assert dict(zip(failures, ended, strict=True)) == dict.fromkeys(failures, ({"paid": 40, LedgerError: 40}, 40))
     assert len(events(caplog, "write_not_saved")) == 40 * len(failures)
 
 

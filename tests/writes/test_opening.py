@@ -7,6 +7,7 @@ import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 from urllib.parse import quote
 
@@ -66,8 +67,8 @@ def test_postgres_urls(new_url):
     assert are_one_ledger(*(scheme + rest for scheme in schemes), by_option)
 
 
-def test_a_postgres_ledger_in_a_schema_with_awkward_defaults_and_a_plain_role(new_url):
-    url = new_url("postgres")
+def test_a_postgres_ledger_in_a_schema_with_awkward_defaults_and_a_plain_role(postgres_server):
+    url = postgres_server.new_database()
     name = url.rpartition("/")[2]
     in_schema = "?options=-csearch_path%3Dapp"
     with psycopg.connect(url, autocommit=True) as admin:
@@ -195,16 +196,17 @@ def test_a_password_that_reads_as_a_host_and_options_is_refused_unshown(scheme):
     assert "127.0.0.1:1" not in str(raised.value)
 
 
-@pytest.mark.parametrize("state", ["without slots", "serving"])
-@pytest.mark.parametrize("opener", [open_ledger, open_existing_ledger])
-def test_a_redis_cluster_is_refused(state, opener):
+def test_a_redis_cluster_is_refused():
+    def is_refused():
+        for url, opener in product((server.url, server.url.replace("/0", "/1")), (open_ledger, open_existing_ledger)):
+            refusal(url, LedgerError, "Redis Cluster", opener)
+
     settings = {"cluster_enabled": "yes", "cluster_port": free_port()}
     with server_or_skip(RedisServer, **settings) as server, redis.Redis.from_url(server.url) as admin:
-        if state == "serving":
-            admin.execute_command("CLUSTER", "ADDSLOTS", *range(16384))
-            eventually(lambda: "ok" in str(admin.execute_command("CLUSTER", "INFO"))[:40])
-        for url in (server.url, server.url.replace("/0", "/1")):
-            refusal(url, LedgerError, "Redis Cluster", opener)
+        is_refused()
+        admin.execute_command("CLUSTER", "ADDSLOTS", *range(16384))
+        eventually(lambda: "ok" in str(admin.execute_command("CLUSTER", "INFO"))[:40])
+        is_refused()
         assert admin.dbsize() == 0
 
 
@@ -225,6 +227,15 @@ def test_the_documented_redis_permissions_are_enough(new_url):
         with open_ledger(url.replace("//", "//app:password@")) as ledger:
             assert admin.keys() == [b"bounded:format"]
             check_ledger(ledger)
+
+
+def test_a_redis_user_who_may_only_read_can_list_the_unknown_writes(new_url):
+    with open_ledger(url := new_url("redis")) as ledger, pytest.raises(ZeroDivisionError):
+        guard(ledger)(lambda order_id: 1 / 0)("A1")
+    with redis.Redis.from_url(url) as admin:
+        admin.execute_command("ACL SETUSER app reset on nopass ~bounded:* +eval +time +get +smembers")
+    with open_existing_ledger(url.replace("//", "//app:any@")) as ledger:
+        assert [record.key for record in ledger.unknown()] == ["A1"]
 
 
 def test_a_full_redis_still_opens_for_replays():

@@ -39,13 +39,12 @@ def refund(shop, request):
     return shop.refund(name=request.node.name)
 
 
-@pytest.mark.parametrize("crash", [False, True])
-def test_records_outlive_a_restart(server, shop, refund, crash):
+def test_records_outlive_a_restart(server, shop, refund, mode):
     refund("A1")
     shop.then.append(TimeoutError())
     with pytest.raises(TimeoutError):
         refund("B2")
-    server.restart(crash=crash)
+    server.restart(crash=mode.is_async)
     assert refund("A1") == "receipt 1"
     with pytest.raises(OutcomeUnknown):
         refund("B2")
@@ -66,8 +65,9 @@ def test_a_restart_during_the_write_loses_nothing(server, shop, refund):
     assert refund("A1") == refund("A1") == "receipt 1"
 
 
-def test_the_caller_gets_its_result_though_it_cannot_be_saved(server, shop, request, caplog):
-    refund = shop.refund(name=request.node.name, lease=1)
+def test_the_caller_gets_its_result_though_it_cannot_be_saved(server, shop, request, caplog, monkeypatch):
+    monkeypatch.setattr("langgraph_bounded._writes.saving._RETRY_SECONDS", 0.1)
+    refund = shop.refund(name=request.node.name, lease=0.3)
     shop.then.append(server.stop)
     assert refund("A1") == "receipt 1"
     assert [record.levelname for record in events(caplog, "write_not_saved")] == ["WARNING"]

@@ -75,8 +75,8 @@ def test_a_refused_statement_spoils_no_connection(new_url, store, mode):
     assert shop.paid == [*range(12)]
 
 
-def test_connections_that_were_opened_on_a_read_only_server_are_replaced(new_url, mode):
-    with Relay(url := new_url("postgres")) as relay, open_ledger(relay.url) as ledger:
+def test_connections_that_were_opened_on_a_read_only_server_are_replaced(postgres_server, mode):
+    with Relay(url := postgres_server.new_database()) as relay, open_ledger(relay.url) as ledger:
         shop = Shop(ledger, mode)
         refund = shop.refund()
         refund("before")
@@ -91,15 +91,13 @@ def test_connections_that_were_opened_on_a_read_only_server_are_replaced(new_url
 
 
 def test_of_several_hosts_the_one_that_takes_writes_is_used(new_url):
-    with PostgresServer() as standby:
-        set_default(standby.url, "default_transaction_read_only = on")
+    with PostgresServer(default_transaction_read_only="on", fsync="off") as standby:
         url = new_url("postgres").rpartition("/")[0].replace("@", f"@127.0.0.1:{standby.port},")
         with open_ledger(f"{url}/postgres") as ledger:
             assert guard(ledger)(lambda order_id: "paid")(uuid4()) == "paid"
 
 
-@pytest.mark.parametrize("pooled", [False, True])
-@pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
+@pytest.mark.parametrize(("encoding", "pooled"), [("SQL_ASCII", True), ("LATIN1", False)])
 def test_the_databases_encoding_does_not_matter(postgres_server, pgbouncer, encoding, pooled):
     name = f"test_{uuid4().hex}"
     run(postgres_server.url, f"CREATE DATABASE {name} ENCODING '{encoding}' TEMPLATE template0")
@@ -125,8 +123,8 @@ def schemas_with_a_ledger(url):
     return {name for (name,) in run(url, "SELECT schemaname FROM pg_tables WHERE tablename LIKE 'bounded%'")}
 
 
-def test_a_second_role_begins_no_second_ledger_and_the_named_fix_works(new_url, mode, caplog):
-    (first, second), urls = roles_with_schemas(url := new_url("postgres"), 2)
+def test_a_second_role_begins_no_second_ledger_and_the_named_fix_works(postgres_server, mode, caplog):
+    (first, second), urls = roles_with_schemas(url := postgres_server.new_database(), 2)
     with open_ledger(urls[0]) as ledger:
         assert Shop(ledger, mode).refund()("A1") == "receipt 1"
     # The role that has no schema of its own would fall through to `public`.
@@ -141,8 +139,8 @@ def test_a_second_role_begins_no_second_ledger_and_the_named_fix_works(new_url, 
     assert events(caplog, "ledger_unsafe") == []
 
 
-def test_a_second_ledger_can_be_asked_for_and_one_that_exists_opens(new_url, caplog):
-    roles, urls = roles_with_schemas(url := new_url("postgres"), 2)
+def test_a_second_ledger_can_be_asked_for_and_one_that_exists_opens(postgres_server, caplog):
+    roles, urls = roles_with_schemas(url := postgres_server.new_database(), 2)
     run(url, "CREATE SCHEMA app")
     open_ledger(in_schema(url, "app")).close()
     with pytest.raises(LedgerError, match=f"'{roles[0]}'.*'app'"):
@@ -155,8 +153,8 @@ def test_a_second_ledger_can_be_asked_for_and_one_that_exists_opens(new_url, cap
     assert [warning.bounded_setting for warning in events(caplog, "ledger_unsafe")] == ["search_path"]
 
 
-def test_of_roles_that_start_together_one_begins_a_ledger(new_url):
-    _, urls = roles_with_schemas(url := new_url("postgres"), 6)
+def test_of_roles_that_start_together_one_begins_a_ledger(postgres_server):
+    _, urls = roles_with_schemas(url := postgres_server.new_database(), 6)
     with ThreadPoolExecutor(6) as threads:
         openings = [threads.submit(lambda each: open_ledger(each).close(), each) for each in urls]
     assert sum("second ledger" in str(opening.exception()) for opening in openings) == 5
@@ -184,7 +182,7 @@ def test_an_insert_that_commits_inside_its_guard_agrees_with_the_ledger(new_url,
                 return number
             raise NotApplied
 
-        @guard(ledger, reconcile=find_invoice, lease=0.3)
+        @guard(ledger, reconcile=find_invoice, lease=0.1)
         @mode.node
         def invoice(order_id):
             failure = failures.pop(order_id, None)
@@ -201,6 +199,6 @@ def test_an_insert_that_commits_inside_its_guard_agrees_with_the_ledger(new_url,
         for order_id in orders:
             with psycopg.connect(url) as callers, callers.transaction(force_rollback=True), suppress(TimeoutError):
                 mode.call(invoice, order_id)
-        time.sleep(0.3)
+        time.sleep(0.1)
         repeats = {order_id: mode.call(invoice, order_id) for order_id in orders}
         assert (repeats, ledger.unknown()) == (dict(run(url, "SELECT order_id, number FROM invoices")), [])

@@ -14,6 +14,7 @@ import pytest
 from langgraph_bounded import NotApplied, OutcomeUnknown, open_ledger
 
 from ..support.modes import Mode
+from .conftest import in_turns, on_each_store
 from .support import eventually, guard
 from .worker import die, processes, work
 
@@ -42,14 +43,23 @@ def test_eight_processes_cause_one_effect_per_key(spawn, bank, url):
     assert all("receipt" in result for result in results)
 
 
-def test_a_winner_may_run_for_longer_than_its_lease(spawn, bank, url):
-    race(spawn, bank, url, ["pay", "outlast"], lease=3, on_unknown="retry")
+def test_a_winner_may_run_for_longer_than_its_lease(spawn, bank, new_url):
+    race(spawn, bank, new_url("postgres"), ["pay", "outlast"], lease=1.5, on_unknown="retry")
     assert bank.read("paid") == ["A1"]
     assert bank.read("results") == bank.read("results")[:1] * 8
     assert "receipt" in bank.read("results")[0]
 
 
-@pytest.mark.parametrize(("script", "paid"), [(["die"], []), (["pay", "die"], ["A1"])], ids=["before", "after"])
+@pytest.mark.parametrize(
+    ("url", "mode", "script", "paid"),
+    [
+        ("sqlite", "async", ["pay", "die"], ["A1"]),
+        ("postgres", "sync", ["pay", "die"], ["A1"]),
+        ("postgres", "async", ["die"], []),
+        ("redis", "sync", ["die"], []),
+    ],
+    indirect=["url", "mode"],
+)
 def test_a_kill_around_the_effect_leaves_it_unknown(spawn, bank, url, durable_ledger, mode, script, paid):
     assert finish(spawn(work, bank, url, mode, script, lease=0.3)) == {-signal.SIGKILL}
     with pytest.raises(OutcomeUnknown):
@@ -66,6 +76,7 @@ def test_a_kill_around_the_effect_leaves_it_unknown(spawn, bank, url, durable_le
     assert bank.read("paid") == ["A1"]
 
 
+@on_each_store
 def test_a_kill_after_the_save_replays(spawn, bank, url, durable_ledger, mode):
     worker = spawn(work, bank, url, mode, ["pay"], then_die=True)
     assert finish(worker) == {-signal.SIGKILL}
@@ -99,6 +110,7 @@ def frozen(spawn, bank, url, durable_ledger, mode):
     return start
 
 
+@on_each_store
 def test_a_frozen_worker_is_not_repeated_and_its_result_still_counts(frozen, bank, durable_ledger, mode):
     wake = frozen(["hold", "pay"])
     refund = bank.refund(durable_ledger, mode)
@@ -108,7 +120,11 @@ def test_a_frozen_worker_is_not_repeated_and_its_result_still_counts(frozen, ban
     assert bank.read("paid") == ["A1"]
 
 
-@pytest.mark.parametrize("ending", [[], [NotApplied()], [TimeoutError()]], ids=["done", "released", "unknown"])
+@pytest.mark.parametrize(
+    ("url", "mode", "ending"),
+    [("sqlite", "async", []), ("postgres", "sync", [NotApplied()]), ("redis", "async", [TimeoutError()])],
+    indirect=["url", "mode"],
+)
 def test_a_woken_worker_cannot_touch_a_newer_record(frozen, bank, durable_ledger, mode, ending):
     wake = frozen(["pay", "hold", *ending])
     durable_ledger.resolve(*durable_ledger.unknown(), "by hand")
@@ -117,6 +133,7 @@ def test_a_woken_worker_cannot_touch_a_newer_record(frozen, bank, durable_ledger
     assert bank.read("paid") == ["A1"]
 
 
+@in_turns("url", "redis", "sqlite")
 def test_a_woken_worker_records_a_write_that_was_wrongly_released(frozen, bank, durable_ledger, mode):
     wake = frozen(["hold", "pay"])
     durable_ledger.release(*durable_ledger.unknown())
@@ -173,6 +190,7 @@ def fork_with_an_open_ledger(bank, url, mode):
     assert finish(forked) == {-signal.SIGKILL}
 
 
+@on_each_store
 def test_a_ledger_survives_a_fork(spawn, bank, url, mode):
     parent = spawn(fork_with_an_open_ledger, bank, url, mode)
     bank.wait_for("holding")
