@@ -22,7 +22,7 @@ from psycopg_pool import AsyncConnectionPool
 
 from langgraph_bounded import LedgerError, idempotent, open_ledger
 from tests.support.servers import PostgresServer, RedisServer
-from tests.writes.relay import Relay
+from tests.writes.relay import relay_until_told
 
 
 @asynccontextmanager
@@ -80,12 +80,6 @@ class Lapses(logging.Handler):
 
     def emit(self, record):
         self.count += record.bounded_event == "write_late"
-
-
-def relay_until_told(url, latency, pipe):
-    with Relay(url, latency) as relay:
-        pipe.send(relay.url)
-        pipe.recv()
 
 
 @contextmanager

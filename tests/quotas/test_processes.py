@@ -81,7 +81,7 @@ def test_a_dead_workers_hold_lapses_within_thirty_seconds(new_url, bank, spawn):
     spawn(worker.hold, bank, url, service := SERVICES[0], short_lease=False).join()
     with open_ledger(url) as ledger:
         # The store's clock cannot be moved, so the hold is made older.
-        [(id, token)] = ledger._fetch("SELECT id, token FROM bounded_writes")
+        [(id, token)] = ledger._execute("SELECT id, token FROM bounded_writes")
         row = ledger.get(id)
         graph = service.graph(answering(), Budget(quotas=[daily(ledger, per=None, calls=1)], deadline=1))
         assert ending(service.ask(graph)) == STOPPED

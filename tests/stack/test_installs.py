@@ -1,4 +1,4 @@
-"""A wheel and a git URL, each with no extras in a fresh environment outside the checkout."""
+"""A wheel and a git URL, with no extras, in a fresh environment outside the checkout."""
 
 import json
 
@@ -16,6 +16,12 @@ graph.add_edge(START, "again").add_edge("again", "again")
 """
 
 
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    """One environment serves both, since installing the dependencies takes most of the time."""
+    return new_environment(tmp_path_factory.mktemp("installs"))
+
+
 def wheel(programs):
     pip(programs, "wheel", "--no-deps", "--wheel-dir", programs.parent, ROOT)
     [built] = programs.parent.glob("*.whl")
@@ -28,12 +34,12 @@ def git_url(programs):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_the_start_page_and_the_command_run_with_no_extras(source, tmp_path):
-    programs = new_environment(tmp_path)
-    pip(programs, "install", source(programs))
+def test_the_start_page_and_the_command_run_with_no_extras(source, programs, tmp_path):
+    pip(programs, "uninstall", "--yes", "langgraph-bounded")
+    pip(programs, "install", "--no-compile", source(programs))
     installed = json.loads(pip(programs, "list", "--format=json"))
     assert not {package["name"] for package in installed} & {"langchain", "psycopg", "redis", "genai-prices"}
-    assert list(tmp_path.glob("env/lib/*/site-packages/langgraph_bounded/py.typed"))
+    assert list(programs.parent.glob("lib/*/site-packages/langgraph_bounded/py.typed"))
 
     (tmp_path / "sample.py").write_text(samples("index.md"))
     assert "limit_reached" in run(programs / "python", "sample.py", cwd=tmp_path)

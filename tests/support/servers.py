@@ -120,13 +120,17 @@ class PostgresServer(Server):
         return f"{self.url.rpartition('/')[0]}/{name}"
 
     def emptied_database(self, name):
-        """The URL of the one database of this name, with nothing in it. This is far quicker than a new one."""
+        """The URL of the one database of this name, with no tables or settings. This is far quicker than a new one."""
         import psycopg
 
-        with psycopg.connect(self.url, autocommit=True) as connection, suppress(psycopg.errors.DuplicateDatabase):
-            connection.execute(f"CREATE DATABASE {name}")
+        with psycopg.connect(self.url, autocommit=True) as connection:
+            with suppress(psycopg.errors.DuplicateDatabase):
+                connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"ALTER DATABASE {name} RESET ALL")
         with psycopg.connect(url := f"{self.url.rpartition('/')[0]}/{name}") as connection:
-            connection.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+            own = "SELECT quote_ident(nspname) FROM pg_namespace WHERE nspname !~ '^(pg_|information_schema)'"
+            schemas = ", ".join(schema for (schema,) in connection.execute(own))
+            connection.execute(f"DROP SCHEMA {schemas} CASCADE; CREATE SCHEMA public")
         return url
 
     def prepare(self):

@@ -32,6 +32,13 @@ class Relay(socketserver.ThreadingTCPServer):
         self.server_close()
 
 
+def relay_until_told(url, latency, pipe):
+    """For a process of its own. It sends the relay's URL, and ends at any answer."""
+    with Relay(url, latency) as relay:
+        pipe.send(relay.url)
+        pipe.recv()
+
+
 class _Pipe(socketserver.BaseRequestHandler):
     def handle(self):
         relay, client, last = self.server, self.request, None

@@ -243,9 +243,9 @@ def test_every_caller_hears_in_the_stated_time_that_its_store_has_gone(new_url, 
             relay = Relay(new_url(store))
             add(f"{store} is silent", relay.url, relay.passing.clear)
             stack.enter_context(relay)
-        for kind in (PostgresServer, RedisServer):
-            server = stack.enter_context(server_or_skip(kind))
-            add(f"{kind.__name__} is down", server.url, server.stop)
+        for server in (server_or_skip(PostgresServer, fsync="off"), server_or_skip(RedisServer)):
+            stack.enter_context(server)
+            add(f"{type(server).__name__} is down", server.url, server.stop)
         add("sqlite is locked", new_url("sqlite"), lambda: other.execute("BEGIN IMMEDIATE"))
         other = stack.enter_context(closing(sqlite3.connect(tmp_path / "writes.db", check_same_thread=False)))
         # A sync caller is itself inside the user's operation, which only that can end.

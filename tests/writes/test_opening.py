@@ -10,6 +10,7 @@ from contextlib import closing
 from itertools import product
 from pathlib import Path
 from urllib.parse import quote
+from uuid import uuid4
 
 import psycopg
 import pytest
@@ -67,17 +68,17 @@ def test_postgres_urls(new_url):
     assert are_one_ledger(*(scheme + rest for scheme in schemes), by_option)
 
 
-def test_a_postgres_ledger_in_a_schema_with_awkward_defaults_and_a_plain_role(postgres_server):
-    url = postgres_server.new_database()
+def test_a_postgres_ledger_in_a_schema_with_awkward_defaults_and_a_plain_role(new_url):
+    url, role = new_url("postgres"), f"role_{uuid4().hex}"
     name = url.rpartition("/")[2]
     in_schema = "?options=-csearch_path%3Dapp"
     with psycopg.connect(url, autocommit=True) as admin:
-        admin.execute(f"""CREATE SCHEMA app; CREATE ROLE {name} LOGIN;
+        admin.execute(f"""CREATE SCHEMA app; CREATE ROLE {role} LOGIN;
             ALTER DATABASE {name} SET default_transaction_isolation = serializable;
             ALTER DATABASE {name} SET synchronous_commit = off""")
         open_ledger(url + in_schema).close()
-        admin.execute(f"GRANT USAGE ON SCHEMA app TO {name}; GRANT ALL ON ALL TABLES IN SCHEMA app TO {name}")
-    with open_ledger(url.replace("postgres@", f"{name}@") + in_schema) as ledger:
+        admin.execute(f"GRANT USAGE ON SCHEMA app TO {role}; GRANT ALL ON ALL TABLES IN SCHEMA app TO {role}")
+    with open_ledger(url.replace("postgres@", f"{role}@") + in_schema) as ledger:
         check_ledger(ledger)
         assert ledger._execute("SHOW synchronous_commit") == [("on",)]
 

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -15,7 +16,7 @@ from .relay import Relay
 from .support import Shop, events, eventually, guard
 
 
-@pytest.fixture(scope="module", params=[PostgresServer, RedisServer])
+@pytest.fixture(scope="module", params=[partial(PostgresServer, fsync="off"), RedisServer], ids=["postgres", "redis"])
 def own_server(request):
     with server_or_skip(request.param) as server:
         yield server

@@ -38,8 +38,8 @@ def set_default(url, setting):
 
 
 @pytest.mark.parametrize("pool_size", [1, 4])
-def test_a_pooler_gets_durable_commits_and_keeps_none_of_our_settings(postgres_server, pool_size):
-    direct = postgres_server.new_database()
+def test_a_pooler_gets_durable_commits_and_keeps_none_of_our_settings(new_url, postgres_server, pool_size):
+    direct = new_url("postgres")
     set_default(direct, "synchronous_commit = off")
     set_default(direct, "default_transaction_isolation = serializable")
     with server_or_skip(PgBouncer, postgres=postgres_server, default_pool_size=pool_size) as pooler:
@@ -75,8 +75,8 @@ def test_a_refused_statement_spoils_no_connection(new_url, store, mode):
     assert shop.paid == [*range(12)]
 
 
-def test_connections_that_were_opened_on_a_read_only_server_are_replaced(postgres_server, mode):
-    with Relay(url := postgres_server.new_database()) as relay, open_ledger(relay.url) as ledger:
+def test_connections_that_were_opened_on_a_read_only_server_are_replaced(new_url, mode):
+    with Relay(url := new_url("postgres")) as relay, open_ledger(relay.url) as ledger:
         shop = Shop(ledger, mode)
         refund = shop.refund()
         refund("before")
@@ -123,8 +123,8 @@ def schemas_with_a_ledger(url):
     return {name for (name,) in run(url, "SELECT schemaname FROM pg_tables WHERE tablename LIKE 'bounded%'")}
 
 
-def test_a_second_role_begins_no_second_ledger_and_the_named_fix_works(postgres_server, mode, caplog):
-    (first, second), urls = roles_with_schemas(url := postgres_server.new_database(), 2)
+def test_a_second_role_begins_no_second_ledger_and_the_named_fix_works(new_url, mode, caplog):
+    (first, second), urls = roles_with_schemas(url := new_url("postgres"), 2)
     with open_ledger(urls[0]) as ledger:
         assert Shop(ledger, mode).refund()("A1") == "receipt 1"
     # The role that has no schema of its own would fall through to `public`.
@@ -139,8 +139,8 @@ def test_a_second_role_begins_no_second_ledger_and_the_named_fix_works(postgres_
     assert events(caplog, "ledger_unsafe") == []
 
 
-def test_a_second_ledger_can_be_asked_for_and_one_that_exists_opens(postgres_server, caplog):
-    roles, urls = roles_with_schemas(url := postgres_server.new_database(), 2)
+def test_a_second_ledger_can_be_asked_for_and_one_that_exists_opens(new_url, caplog):
+    roles, urls = roles_with_schemas(url := new_url("postgres"), 2)
     run(url, "CREATE SCHEMA app")
     open_ledger(in_schema(url, "app")).close()
     with pytest.raises(LedgerError, match=f"'{roles[0]}'.*'app'"):
@@ -153,22 +153,24 @@ def test_a_second_ledger_can_be_asked_for_and_one_that_exists_opens(postgres_ser
     assert [warning.bounded_setting for warning in events(caplog, "ledger_unsafe")] == ["search_path"]
 
 
-def test_of_roles_that_start_together_one_begins_a_ledger(postgres_server):
-    _, urls = roles_with_schemas(url := postgres_server.new_database(), 6)
+def test_of_roles_that_start_together_one_begins_a_ledger(new_url):
+    _, urls = roles_with_schemas(url := new_url("postgres"), 6)
     with ThreadPoolExecutor(6) as threads:
         openings = [threads.submit(lambda each: open_ledger(each).close(), each) for each in urls]
     assert sum("second ledger" in str(opening.exception()) for opening in openings) == 5
     assert len(schemas_with_a_ledger(url)) == 1
 
 
-@pytest.mark.parametrize("store", ["postgres", "pgbouncer"])
-def test_no_default_makes_a_commit_less_durable(postgres_server, pgbouncer, store):
-    for given, used in {"local": "on", "remote_write": "on", "remote_apply": "remote_apply"}.items():
-        set_default(url := postgres_server.new_database(), f"synchronous_commit = {given}")
-        with open_ledger(url if store == "postgres" else pgbouncer.in_front_of(url)) as ledger:
-            run(url, RECORD_SETTINGS)
-            guard(ledger)(lambda order_id: "paid")("A1")
-        assert run(url, "SELECT synchronous_commit FROM seen") == [(used,)] * 2
+@pytest.mark.parametrize(("given", "used"), [("local", "on"), ("remote_write", "on"), ("remote_apply", "remote_apply")])
+def test_no_default_makes_a_commit_less_durable(new_url, postgres_server, given, used):
+    set_default(direct := new_url("postgres"), f"synchronous_commit = {given}")
+    open_ledger(direct).close()
+    run(direct, RECORD_SETTINGS)
+    with server_or_skip(PgBouncer, postgres=postgres_server) as pooler:
+        for url in (direct, pooler.in_front_of(direct)):
+            with open_ledger(url) as ledger:
+                guard(ledger)(lambda order_id: "paid")(url)
+    assert run(direct, "SELECT synchronous_commit FROM seen") == [(used,)] * 4
 
 
 def test_an_insert_that_commits_inside_its_guard_agrees_with_the_ledger(new_url, mode):
