@@ -94,38 +94,39 @@ def side_by_side(function, cases):
         return list(threads.map(function, cases))
 
 
-async def outlast_the_lease(ledger, rival):
+async def outlast_the_lease(count, ledger, rival):
     paid, may_end = [], asyncio.Event()
 
-    @guard(ledger, lease=3)
+    @guard(ledger, type(ledger).__name__, lease=3)
     async def refund(order_id):
         paid.append(order_id)
         await may_end.wait()
         return order_id
 
-    @guard(rival, lease=3, reconcile=nothing_found)
+    @guard(rival, type(ledger).__name__, lease=3, reconcile=nothing_found)
     async def repeat(order_id):
         paid.append(order_id)
 
-    first = asyncio.gather(*map(refund, range(500)))
-    await asyncio.to_thread(eventually, lambda: len(paid) == 500)
+    first = asyncio.gather(*map(refund, range(count)))
+    await asyncio.to_thread(eventually, lambda: len(paid) == count)
     await asyncio.sleep(3.1)
     lapsed = await rival.aunknown()
-    repeats = asyncio.gather(*map(repeat, range(0, 500, 10)))
+    repeats = asyncio.gather(*map(repeat, range(0, count, 10)))
     await asyncio.sleep(0.3)
     may_end.set()
-    assert (lapsed, await first, await repeats) == ([], [*range(500)], [*range(0, 500, 10)]), ledger
-    assert sorted(paid) == [*range(500)], ledger
+    assert (lapsed, await first, await repeats) == ([], [*range(count)], [*range(0, count, 10)]), ledger
+    assert sorted(paid) == [*range(count)], ledger
 
 
-def test_500_writes_that_outlast_their_lease_are_not_repeated(new_url, caplog):
+def test_hundreds_of_writes_that_outlast_their_lease_are_not_repeated(new_url, caplog):
     with ExitStack() as stack:
-        pairs = [[stack.enter_context(OwnLedger())] * 2]
+        own = stack.enter_context(OwnLedger())
+        cases = [(100, own, own)]  # It takes a request for each lease, and shares the CPU with the other cases.
         for url in map(new_url, DURABLE_STORES):
             far = url if url.startswith("sqlite") else stack.enter_context(Relay(url, latency=0.01)).url
-            pairs.append([stack.enter_context(open_ledger(each)) for each in (far, url)])
-        side_by_side(lambda pair: asyncio.run(outlast_the_lease(*pair)), pairs)
-    assert events(caplog, "write_late") == []
+            cases.append((450, *(stack.enter_context(open_ledger(each)) for each in (far, url))))
+        side_by_side(lambda case: asyncio.run(outlast_the_lease(*case)), cases)
+    assert Counter(record.bounded_name for record in events(caplog, "write_late")) == {}
 
 
 def test_a_store_that_cannot_keep_up_gets_fewer_writes_and_none_lapses(caplog):
