@@ -228,6 +228,14 @@ def test_an_error_message_is_not_a_result(ledger, mode, result):
     assert len(calls) == 3
 
 
+def test_a_result_that_is_too_deep_to_search_reaches_its_caller(ledger, mode):
+    result = []
+    for _ in range(5_000):
+        result = [result]
+    assert mode.call(guard(ledger)(mode.node(lambda order_id: result)), "A1") is result
+    assert ledger.unfinished() == []
+
+
 @pytest.mark.parametrize("messages", [[PAID, DECLINED], [DECLINED, AIMessage("Paid in cash.")], EARLIER])
 def test_a_result_that_holds_more_than_a_new_error_is_stored(ledger, messages):
     calls = []

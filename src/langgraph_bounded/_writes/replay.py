@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import zip_longest
 from typing import Any
 
-from langchain_core.messages import convert_to_messages
+from langchain_core.messages import ToolMessage
 
 from .._history.fresh_ids import (
     is_message,
@@ -36,15 +36,18 @@ def _with_lists_copied(value: Any) -> Any:
 
 def error_in(result: Any, given: dict[str, Any]) -> Exception | None:
     """The error that `result` stands for, if all the messages that it adds are a tool's errors."""
-    if not (messages := messages_in(result)):
-        return None
-    earlier = {field_of(message, "id") or id(message) for message in messages_in(given)}
-    added = [message for message in messages if (field_of(message, "id") or id(message)) not in earlier]
-    if not added or any(field_of(message, "status") != "error" for message in added):
+    try:
+        messages = messages_in(result)
+        earlier = {field_of(message, "id") or id(message) for message in (messages and messages_in(given))}
+        added = [message for message in messages if (field_of(message, "id") or id(message)) not in earlier]
+        if not added or not all(field_of(message, "status") == "error" for message in added):
+            return None
+        texts = [ToolMessage(field_of(message, "content"), tool_call_id="").text for message in added]
+    except Exception:  # The write has happened, so a result that cannot be read must still reach its caller.
         return None
     from langchain_core.tools import ToolException  # It is slow to import.
 
-    return ToolException("\n".join(message.text for message in convert_to_messages(added)))
+    return ToolException("\n".join(texts))
 
 
 def to_store(result: Any, arguments: Arguments, given: dict[str, Any]) -> Stored:

@@ -150,10 +150,10 @@ def _is_safe_to_repeat(tool: BaseTool | None) -> bool:
     if tool is None:
         return False
     # `langchain.mcp` nests the annotations and spells them in snake case. langchain-mcp-adapters does neither.
-    annotations = dig(tool.metadata, "mcp", "tool", "annotations") or tool.metadata or {}
+    annotations = dig(tool.metadata, "mcp", "tool", "annotations") or tool.metadata
     hints = ("read_only_hint", "idempotent_hint", "readOnlyHint", "idempotentHint")
     is_guarded = all(hasattr(body, "_bounded_guards") for body in bodies_of(tool).values())
-    return is_guarded or any(annotations.get(hint) is True for hint in hints)
+    return is_guarded or any(dig(annotations, hint) is True for hint in hints)
 
 
 def _tool_names(tools: object) -> frozenset[str]:
