@@ -21,17 +21,14 @@ from typing_extensions import TypedDict
 from langgraph_bounded import OutcomeUnknown, open_ledger
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
+from .conftest import in_turns
 from .support import eventually, guard, on_thread, one_node
 from .worker import die
 
 RETRY = RetryPolicy(initial_interval=0, jitter=False)
 THREAD = on_thread("t")
 # The store matters only where several processes share it.
-ON_EACH_STORE = pytest.mark.parametrize(
-    ("setup", "mode"),
-    [("unguarded", "sync"), ("sqlite", "async"), ("postgres", "sync"), ("redis", "async")],
-    indirect=True,
-)
+ON_EACH_STORE = in_turns("setup", "unguarded", "sqlite", "postgres", "redis")
 
 
 class Order(TypedDict, total=False):
