@@ -208,6 +208,13 @@ def test_a_filtered_or_refused_reply_is_no_answer_at_once(mode, form, provider, 
     assert (verdict(result), report(result).detail, requests) == (NO_ANSWER, cause, 1)
 
 
+@pytest.mark.parametrize("delivery", ["whole", "chunks"])
+def test_a_refusal_after_thinking_is_sent_back_as_text(mode, provider, delivery, refund):
+    provider.script({"refusal": "I can't.", "thinking": True})
+    one_turn(mode, as_graph, provider, provider.responses(), [refund], delivery)
+    assert "I can't." in str(provider.requests[-1]["input"])
+
+
 @all_forms
 @pytest.mark.parametrize(("client", "word"), [("openai", "content_filter"), ("anthropic", "refusal")])
 def test_the_calls_of_a_filtered_or_refused_reply_do_not_run(mode, form, provider, client, word, refund, paid):
