@@ -8,6 +8,8 @@ from .environments import ROOT, new_environment, pip, run, samples
 
 pytestmark = pytest.mark.timeout(600)
 
+# Only what is imported gets compiled, and only once.
+CACHE_BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}
 UNBOUNDED = """
 from langgraph.graph import START, MessagesState, StateGraph
 
@@ -42,7 +44,7 @@ def test_the_start_page_and_the_command_run_with_no_extras(source, programs, tmp
     assert list(programs.parent.glob("lib/*/site-packages/langgraph_bounded/py.typed"))
 
     (tmp_path / "sample.py").write_text(samples("index.md"))
-    assert "limit_reached" in run(programs / "python", "sample.py", cwd=tmp_path)
+    assert "limit_reached" in run(programs / "python", "sample.py", cwd=tmp_path, **CACHE_BYTECODE)
 
     (tmp_path / "loop.py").write_text(UNBOUNDED)
     found = run(programs / "langgraph-bounded", "check", "--json", "loop.py:graph", cwd=tmp_path, exits=1)
