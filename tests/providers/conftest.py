@@ -5,6 +5,7 @@ table is one value, so no row is lost. The rows of a long table are not paired: 
 parameters take turns.
 """
 
+import gc
 from collections import Counter, defaultdict
 from itertools import combinations
 from pathlib import Path
@@ -48,3 +49,14 @@ def pytest_collection_modifyitems(config, items):
     left_out = {case for cases in cases_by_test.values() for case in set(cases) - set(covering(cases))}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(autouse=True, scope="package")
+def _few_garbage_collections():
+    """The SDKs' classes are so many objects that walking them takes a good part of these tests' time."""
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(50_000)
+    yield
+    gc.set_threshold(*thresholds)
+    gc.unfreeze()
