@@ -5,9 +5,9 @@ from ._budget.budget import Budget
 from ._budget.report import Report, report
 from ._cache import EvictingCache, cache_key, cache_policy, cached
 from ._diagnose import Problem, check_graph, explain
+from ._engine.mixins import BoundedDataclassState, BoundedPydanticState, BoundedState
 from ._engine.remaining import remaining
 from ._engine.repeats import watch_calls
-from ._engine.state import BoundedDataclassState, BoundedPydanticState, BoundedState
 from ._errors import (
     BoundedError,
     BudgetExceeded,

@@ -113,8 +113,8 @@ def test_summaries_are_counted_and_do_not_hide_a_stuck_loop(mode, agent):
     ("other", "expected"),
     [
         (ModelCallLimitMiddleware(run_limit=9), STOPPED),
-        (ModelCallLimitMiddleware(run_limit=2), ("completed", None, 2, 200, 2)),
-        (ToolCallLimitMiddleware(run_limit=1), STOPPED),
+        (ModelCallLimitMiddleware(run_limit=2), ("limit_reached", "attempts", 2, 200, 2)),
+        (ToolCallLimitMiddleware(run_limit=1), (*STOPPED[:-1], 1)),
     ],
 )
 def test_stock_limits(mode, agent, other, expected):

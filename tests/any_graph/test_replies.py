@@ -79,7 +79,7 @@ def test_no_call_of_a_cut_off_reply_runs(run):
             AIMessage("", invalid_tool_calls=HALF_PARSED.invalid_tool_calls),
             ("failed", "no_answer", "malformed: invalid_tool_calls"),
         ),
-        (ending_on("length", AIMessage("It will")), ("completed", None, "length")),
+        (ending_on("length", AIMessage("It will")), ("limit_reached", "length", None)),
         (ending_on("stop"), ("completed", None, None)),
     ],
 )

@@ -35,7 +35,7 @@ def test_a_long_healthy_run_is_not_stopped(mode, form):
     assert verdict(mode.invoke(graph, QUESTION)) == ("completed", None)
 
 
-@pytest.mark.parametrize("form", [as_wrapped])
+@pytest.mark.parametrize("form", [as_agent, as_wrapped])
 def test_an_agent_that_calls_itself_stops_at_a_depth_of_50(mode, form):
     model = ScriptedModel([tool_call("research", topic="More")])
     agent = form(mode, model, Budget(tokens=10**6), [calling(lambda: agent)])

@@ -4,6 +4,7 @@ import asyncio
 import warnings
 
 import pytest
+from langchain.agents import create_agent
 from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.tools import tool
@@ -13,7 +14,7 @@ from langgraph.types import Send
 from langgraph_bounded import BoundedState, Budget, BudgetExceeded, bounded, remaining, report, spend
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
-from ..support.loops import QUESTION, as_agent, as_enforced, as_graph, as_wrapped, runaway, verdict
+from ..support.loops import QUESTION, as_agent, as_enforced, as_graph, as_wrapped, runaway, verdict, weather
 from ..support.modes import Mode
 
 admitting = pytest.mark.parametrize("form", [as_enforced, as_agent, as_wrapped])
@@ -140,11 +141,22 @@ def test_work_that_a_cancelled_node_left_behind_is_still_refused(advance):
     assert (verdict(asyncio.run(run())), model.calls) == (("limit_reached", "deadline"), 0)
 
 
-@pytest.mark.parametrize("budget", [Budget(attempts=3), Budget(tool_calls=3, repeats=2)])
-def test_bounded_warns_of_a_graph_under_none_of_its_limits(budget):
-    with pytest.warns(UserWarning, match="with_budget") as caught:
-        bounded(budget)(as_graph(Mode(False), runaway(), Budget()))
-    assert caught[0].filename == __file__
+@pytest.mark.parametrize(
+    ("budget", "reason", "calls"),
+    [
+        (Budget(attempts=3), "attempts", 3),
+        (Budget(attempts=3, tokens=10**6), "attempts", 3),
+        (Budget(tool_calls=1), "tool_calls", 2),
+        (Budget(repeats=2), "no_progress", 2),
+    ],
+)
+def test_bounded_holds_the_loops_of_a_graph(mode, budget, reason, calls):
+    model = runaway()
+    with pytest.raises(BudgetExceeded) as raised:
+        mode.invoke(bounded(budget)(create_agent(model, [weather])), QUESTION)
+    assert (raised.value.report.reason, model.calls) == (reason, calls)
+    result = mode.invoke(bounded(budget)(create_agent(ScriptedModel(["Rain."]))), QUESTION)
+    assert list(result) == ["messages"]
 
 
 def test_and_is_silent_where_it_holds_something():

@@ -97,7 +97,7 @@ def test_a_router_after_the_tools_counts_them_too(mode):
     builder = StateGraph(State).add_node("llm", model_node(mode, ScriptedModel(two_calls)))
     builder.add_node("tools", ToolNode([weather])).add_edge(START, "llm").add_edge("llm", "tools")
     builder.add_conditional_edges("tools", bounded_router(lambda s: "llm", Budget(tool_calls=5), on_exhausted=END))
-    assert figures(mode.invoke(builder.compile(), QUESTION)) == ("limit_reached", "tool_calls", 2, 0, 4)
+    assert figures(mode.invoke(builder.compile(), QUESTION)) == ("limit_reached", "tool_calls", 2, 200, 4)
 
 
 # A limit of n lets n - 1 nodes run.

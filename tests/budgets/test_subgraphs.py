@@ -152,10 +152,10 @@ def test_stacked_decorators_do_not_hide_a_subgraph(mode):
     assert [name for name, _ in around(mode, node).compile().get_subgraphs()] == ["sub"]
 
 
-def test_a_graph_called_without_the_keys_is_apart(mode):
+def test_a_graph_called_without_the_keys_has_its_own_run_and_is_charged_too(mode):
     inner = spin(mode, Budget(tokens=30), 10).compile()
     result = mode.invoke(around(mode, calling(mode, inner, lambda state: {})).compile(), {})
-    assert (result["trail"].count("work"), report(result).tokens) == (3, 100)
+    assert (result["trail"].count("work"), report(result).tokens) == (3, 130)
 
 
 def test_a_stop_mark_reaches_the_parents_router(mode):

@@ -294,10 +294,10 @@ def test_a_run_that_ends_while_paused_is_not_completed(mode, form, provider, del
 @all_forms
 @deliveries
 @pytest.mark.parametrize("client", LENGTH)
-def test_text_that_reached_the_length_limit_is_an_answer(mode, form, provider, client, delivery, refund):
+def test_text_that_reached_the_length_limit_labels_the_ending(mode, form, provider, client, delivery, refund):
     provider.script({"text": "It will", "finish": LENGTH[client]})
     result, requests = one_turn(mode, form, provider, getattr(provider, client)(), [refund], delivery)
-    assert (verdict(result), report(result).detail, requests) == (("completed", None), "length", 1)
+    assert (verdict(result), report(result).detail, requests) == (("limit_reached", "length"), None, 1)
 
 
 @all_forms

@@ -14,6 +14,7 @@ from .._budget.labels import Progress, by_reason, checked_progress, listed
 from .._budget.tally import KEY, Tally
 from .._engine.channel import TallyChannel
 from .._engine.closing import Notice, checked_notice
+from .._engine.scope import Scope
 from .._errors import UsageError
 from .._langgraph.graphs import copy_with_channel, state_reader
 from .._langgraph.invocation import Invocation, Step
@@ -22,7 +23,7 @@ from .._langgraph.task import Task
 from .._metering import prices
 from .._shared.callables import is_named
 from .gate import Gate, before_step
-from .graph_run import GraphRun
+from .graph_run import GraphRun, caller_among
 from .net import Terms
 
 Graph = TypeVar("Graph", bound=Pregel[Any, Any, Any, Any])
@@ -121,11 +122,10 @@ class GatedTally(TallyChannel):
     def blank(self) -> Self:
         return type(self)(self.typ, self.key, self.terms, is_in_schema=self.is_in_schema)
 
-    def open(self, checkpoint: Any, invocation: Invocation, caller: Task | None) -> None:
-        super().open(checkpoint, invocation, caller)
-        calling_task = hook_own_steps(invocation, before_step)
-        is_nested = calling_task and not calling_task.has_returned
-        self.observer = Gate(GraphRun(self, invocation, self.terms, calling_task if is_nested else None))
+    def open(self, checkpoint: Any, invocation: Invocation, caller: Task | None, around: Scope | None) -> None:
+        super().open(checkpoint, invocation, caller, around)
+        calling_task = caller_among(hook_own_steps(invocation, before_step) or ())
+        self.observer = Gate(GraphRun(self, invocation, self.terms, calling_task))
 
     def checkpoint(self) -> Tally:
         return super().get()

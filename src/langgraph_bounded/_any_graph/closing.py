@@ -8,7 +8,6 @@ from uuid import uuid4
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from .._budget.tally import CountedBatch
 from .._engine.closing import Closing
 from .._engine.stopping import as_last_report
 from .._history.calls import batches_backwards
@@ -69,12 +68,9 @@ def _closed_history(
     graph: GraphRun, step: NextStep, net: Net, messages: list[Any], *, gets_last_message: bool
 ) -> list[Any]:
     """The history with its calls answered. A run has one notice, at the end of the wrapped graph's history."""
-    batch, may_have_run = next(batches_backwards(messages, across_turns=True), None), CountedBatch()
-    if batch and batch.key in step.walk.get("batches", ()):
+    if batch := next(batches_backwards(messages, across_turns=True), None):
         # A `ToolNode` that is cut short returns nothing, not even for the tools that had finished.
         messages = [*messages, *filter(None, (graph.early_results.get(call["id"]) for call in batch.open))]
-        may_have_run = CountedBatch(batch.key)
-    step.account.add({"batch": list(may_have_run)})  # `Closing` tells "not run" from "result unknown" by this.
     closing = Closing(step.account, messages, net.terms.message, as_last_report(graph.run, step.account.report()))
     if not gets_last_message or _has_last_message(graph, net, messages):
         return closing.answered()

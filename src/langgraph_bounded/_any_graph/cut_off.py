@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from langchain_core.messages import AIMessage
 
-from .._engine.tools import ToolRun
 from .._history.calls import Call
 from .._history.unfinished import why_unfinished
 
@@ -21,10 +20,10 @@ class CutOffCalls:
         for again in reply.tool_calls if self._causes else ():
             self._causes = [each for each in self._causes if not _is(each[0], again["name"], again["args"])]
 
-    def cause_for(self, tool: ToolRun) -> str | None:
+    def cause_for(self, name: str, call_id: str | None, arguments: object) -> str | None:
         """Why the tool must not start, if it is about to run such a call."""
         for call, cause in self._causes:
-            if _is(call, tool.name, tool.arguments) and tool.call_id in (None, call["id"]):
+            if _is(call, name, arguments) and call_id in (None, call["id"]):
                 return cause
         return None
 

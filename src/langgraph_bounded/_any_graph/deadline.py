@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable
+from contextvars import Context
 
 from .._shared import clock
 from .net import Net
@@ -43,7 +44,8 @@ class Deadline:
         when = loop.time() + self._moment - clock.monotonic()
         if not self._timer or abs(self._timer.when() - when) > _SLACK_SECONDS:
             self.cancel_timer()
-            self._timer = loop.call_at(when, self._expire)
+            # A copy of the task's context would keep the whole run in memory.
+            self._timer = loop.call_at(when, self._expire, context=Context())
 
     def remove_listener(self, listener: Callable[[], None]) -> None:
         self._listeners.discard(listener)

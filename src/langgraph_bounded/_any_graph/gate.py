@@ -11,31 +11,37 @@ from langgraph.errors import ParentCommand
 from .._budget import limits
 from .._budget.tally import KEY, LoopRecord, Tally, Walk
 from .._engine import resume
+from .._engine.batches import admit_batch
 from .._engine.channel import TallyChannel
 from .._engine.enforcer import require_prices
+from .._engine.scope import Scope
 from .._errors import BudgetExceeded
+from .._history.calls import Batch
 from .._history.in_state import reply_among
 from .._langgraph.graphs import root_key
 from .._langgraph.invocation import Invocation, Step
 from .._langgraph.steps import add_channel, channel_of, paths_of_task_call
+from .._langgraph.tool_nodes import with_calls_made_by
 from .._shared.fields import fields_of
 from . import closing, replies, subgraphs
-from .batches import NewBatches, open_batches
-from .graph_run import Caller, GraphRun, NextStep
-from .guard import Admission, Guard
+from .batches import open_batches
+from .graph_run import GraphRun, NextStep, caller_among
+from .guard import Admission, Guard, hook_nested_graph
 from .net import Net
 from .rounds import Rounds
+from .tools import HeldToolCall
 
 
-def before_step(loop: Any, caller: Caller | None) -> None:
+def before_step(loop: Any, around: list[Scope]) -> None:
     """The hook. A nested graph gets its gate here, and a tally for this invocation if it has none."""
     channel = channel_of(loop, KEY)
     if isinstance(gate := getattr(channel, "observer", None), Gate):
         gate.before_step()
-    elif caller and not caller.has_returned:
+    elif caller := caller_among(around):
         if not isinstance(channel, TallyChannel):
             channel = TallyChannel(dict, KEY)
-            channel.join_unasked(add_channel(loop, KEY, channel), Invocation(loop), caller.task, caller.account)
+            stored = add_channel(loop, KEY, channel)
+            channel.join_unasked(stored, Invocation(loop), caller.task, caller.account, around[0])
         assert channel.invocation
         gate = channel.observer = Gate(GraphRun(channel, channel.invocation, (), caller))
         gate.before_step()
@@ -54,13 +60,16 @@ class Gate:
         self._task_lineages: dict[object, tuple[str, ...]] = {}
         if caller := graph.caller:
             caller.nested_graphs.add(graph)
+        if graph.channel.meter:
+            graph.channel.meter.hear_chains(partial(hook_nested_graph, before_step))
         graph.invocation.on_exit(self._exit)
 
     def before_step(self) -> None:
         """Put a guard around each of the step's tasks, or replace them all by the closing."""
         graph = self._graph
         step = NextStep(graph, is_resumed=self._is_first_step and self._open())
-        self._walk, self._rounds, graph.open_batches, graph.has_closing_step = step.walk, None, [], False
+        self._walk, self._rounds, graph.has_closing_step = step.walk, None, False
+        graph.nets = [net for net in graph.nets if net in graph.own_nets or net.is_open]
         # Writing the input needs a guard only if a router may call a model, or if there are calls to answer.
         if step.is_input and not (graph.invocation.branches(START) or replies.abandoned_histories(graph, step.reader)):
             graph.steps.wrap_tasks(_unguarded)
@@ -76,6 +85,7 @@ class Gate:
             self._close(stopped, step)
             graph.steps.wrap_tasks(_unguarded)
         else:
+            graph.tasks_to_end = len(step.to_run())
             graph.steps.wrap_tasks(self._guard)
 
     def _open(self) -> bool:
@@ -92,7 +102,7 @@ class Gate:
         graph.channel.resume()
         graph.run = graph.channel.run
         subgraphs.recover_spend(graph)
-        graph.run.wide.is_under_with_budget = True
+        graph.run.root.is_under_with_budget = True
         if graph.invocation.is_checkpointed:
             self._notes_of_calls = resume.NotesByTask(graph.run, graph.invocation, graph.steps.pending_notes())
         stop = graph.run.current_tally().get("stop")
@@ -134,36 +144,43 @@ class Gate:
         """Halt each net that has no room for the step, and count what the step does."""
         graph = self._graph
         rounds = self._rounds = Rounds(graph, step)
-        batches = open_batches(graph, step)
-        graph.open_batches, graph.early_results = list(batches.values()), {}
-        # A batch stays open through the steps before its tools, and is judged in the first of them.
-        new_batches = NewBatches(graph, step, graph.open_batches) if batches else None
-        with graph.run.wide.lock:
-            for net in graph.nets:
-                require_prices(net.budget, net.account)
-                rounds.judge(net)
+        batches, graph.early_results = open_batches(graph, step), {}
+        for net in graph.nets:
+            require_prices(net.budget, net.account.run)
+        with graph.run.lock:
+            rounds.judge()
             if not step.is_resumed:
-                self._judge_step(step, new_batches)
+                graph.deadline.halt_if_past()
+            if batches:
+                self._admit(step, list(batches.values()))
+            # With no steps left, LangGraph raises after this one even if it is the last.
+            if graph.invocation.remaining_steps() <= 0 and not step.is_resumed:
+                for net in filter(self._ends_on_steps, graph.nets):
+                    net.halt("steps", graph.path_of(step.nodes[0]))
+                if batches:
+                    self._admit(step, list(batches.values()))
             is_admitted = graph.stopped_net() is None
             rounds.count(step, is_admitted=is_admitted)
-            if new_batches:
-                new_batches.count(is_admitted=is_admitted)
         if batches and is_admitted and "unfinished_at" in graph.run.tally:
             replier = step.walk.get("replier")
             tasks = [task for task in step.to_run() if replier is None or replier in rounds.trail_of(task.name)]
             for key, batch in batches.items():
                 replies.block_calls_if_cut_off(graph, tasks, key, batch)
 
-    def _judge_step(self, step: NextStep, batches: NewBatches | None) -> None:
+    def _admit(self, step: NextStep, batches: list[Batch]) -> None:
+        """Count the open calls. If the step will not run, those that an inner router let through are given back."""
         graph = self._graph
-        graph.deadline.halt_if_past()
-        # With no steps left, LangGraph raises after this one even if it is the last.
-        is_last_step = graph.invocation.remaining_steps() <= 0
-        for net in graph.nets:
-            if batches:
-                batches.judge(net)
-            if is_last_step and self._ends_on_steps(net):
-                net.halt("steps", graph.path_of(step.nodes[0]))
+
+        def objection(new_calls: int) -> str | None:
+            for net in () if step.is_resumed else graph.nets:
+                # A sub-agent with a budget of its own has its own run. The others count its tools as they start.
+                is_same_run = net.account.run.root is graph.run.root
+                calls = new_calls if is_same_run else sum(len(batch.open) for batch in batches)
+                if reason := limits.batch_reason(net.budget, net.used(), calls):
+                    net.halt(reason, graph.path_of(step.nodes[0]))
+            return next((net.stop["reason"] for net in graph.nets if net.stop), None)
+
+        admit_batch(step.account, batches, objection)
 
     def _ends_on_steps(self, net: Net) -> bool:
         """A nested graph is left to raise `GraphRecursionError` if a function or a handler may be expecting that."""
@@ -192,11 +209,14 @@ class Gate:
         """LangGraph also adds tasks in mid-step, for error handlers and for each call of a `@task`."""
         if self._notes_of_calls:
             self._notes_of_calls.resume(task.id, task.name)
-        trail = self._rounds.trail_of(task.name) if self._rounds else {}
+        graph, rounds = self._graph, self._rounds
         lineage: tuple[str, ...] = ()
         if paths := paths_of_task_call(task):
             lineage = self._task_lineages[paths.own] = (*self._task_lineages.get(paths.caller, ()), task.name)
-        return Guard(task.proc, Admission(self._graph, before_step, trail, lineage))
+        runnable = task.proc
+        if task.name in graph.tool_nodes.names:
+            runnable = graph.steps.with_node_changed(task, _holding_tool_calls)
+        return Guard(runnable, Admission(graph, partial(rounds.used_by, task.name) if rounds else int, lineage))
 
     def step_ended(self, step: Step, tally: Tally) -> None:
         """Store the walk in the tally."""
@@ -213,13 +233,16 @@ class Gate:
 
     def run_ended(self, tally: Tally) -> Tally:
         """The last tally, before its open loops are taken to be completed. It needs no walk any more."""
-        graph, tally = self._graph, tally.copy()
+        tally = tally.copy()
         tally.pop("walk", None)
         if (stop := tally.get("stop")) and "net" in stop and "loops" in tally:
             ended: LoopRecord = {"outcome": stop["outcome"], "reason": stop["reason"]}
             loops = tally["loops"].items()
             tally["loops"] = {name: loop | ended if loop["outcome"] == "running" else loop for name, loop in loops}
-        return replies.judged_ending(graph, tally) if graph.own_nets and not graph.steps.is_entrypoint else tally
+        return tally
+
+    def judges_ending(self) -> bool:
+        return bool(self._graph.own_nets) and not self._graph.steps.is_entrypoint
 
     def _exit(self, error: BaseException | None) -> None:
         self._graph.deadline.cancel_timer()
@@ -232,3 +255,7 @@ class Gate:
 
 def _unguarded(task: Any) -> Any:
     return task.proc
+
+
+def _holding_tool_calls(tool_node: Any) -> Any:
+    return with_calls_made_by(tool_node, HeldToolCall)

@@ -11,10 +11,9 @@ from langgraph.constants import START
 from .._budget.tally import Walk
 from .._engine.channel import TallyChannel
 from .._engine.run import Account
+from .._engine.scope import Scope
 from .._engine.tools import running_tool
-from .._history.calls import Batch
-from .._history.in_state import messages_of
-from .._langgraph.graphs import root_key
+from .._history.in_state import history_of
 from .._langgraph.invocation import Invocation
 from .._langgraph.steps import Steps
 from .._langgraph.task import Task
@@ -30,11 +29,13 @@ class Caller(Protocol):
     graph: GraphRun
     task: Task
     account: Account
-    has_returned: bool
     nested_graphs: set[GraphRun]
     """Those that are running in it."""
-    tools_started: int
-    """How many tools it has started by hand, without the id of a call."""
+
+
+def caller_among(scopes: Sequence[Scope]) -> Caller | None:
+    """The innermost task under `with_budget` that these scopes are in."""
+    return next(filter(None, (getattr(scope, "running", None) for scope in scopes)), None)
 
 
 class GraphRun:
@@ -56,21 +57,16 @@ class GraphRun:
         """The keys of the user's state, once `repeats` has needed them."""
         self.is_node = bool(caller and caller.graph.invocation.is_subgraph(caller.task.name))
         """Whether this graph is itself a node of its caller, as opposed to being called by a function or a tool."""
-        self.tool_nodes = tool_nodes_of(invocation)
-        self.open_batches: list[Batch] = []
-        """The batches that were open before the current step, and are in `tool_calls` already."""
+        self.tool_nodes = invocation.remembered(tool_nodes_of)
         self.early_results: dict[str, ToolMessage] = {}
         """By call id, what tools have returned to a `ToolNode` in the last step that ran."""
+        self.tasks_to_end = 0
+        """How many of the current step's tasks have yet to end well."""
         self.has_notice = False
         self.wrote_messages = False
         """Whether the last step wrote a list to `messages`, which makes that the history without a search."""
         self.has_closing_step = False
         """Whether a task of this step has made sure that there is a next one, in which a stopped run can close."""
-
-    def outlive_caller(self) -> None:
-        """The task which started this graph has returned, so its budgets no longer hold it."""
-        self.nets = self.own_nets
-        self.deadline.find(self.nets)
 
     def stopped_net(self) -> Net | None:
         """The outermost net that has been stopped."""
@@ -106,12 +102,7 @@ class GraphRun:
         """The key and the messages of the graph's history, after the task's writes. The key is `None` without one."""
         if self.wrote_messages and not task.writes and type(messages := task.channels["messages"].get()) is list:
             return "messages", messages
-        if root_key() not in task.channels:
-            key, found = messages_of(task)
-            return key if key in task.channels else None, found
-        state = task.read([root_key()]).get(root_key())
-        holds_messages = isinstance(state, list) and state and hasattr(state[-1], "content")
-        return (root_key(), state) if holds_messages else (None, ())  # type: ignore[return-value]
+        return history_of(task)
 
     def histories(self, task: Task) -> dict[str, Sequence[Any]]:
         """By key, the graph's history and then any other on which one of its `ToolNode`s works."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +13,8 @@ from langgraph.constants import START
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, GraphRecursionError, ParentCommand
 
 from .._engine import resume
-from .._engine.scope import Meter
+from .._engine.meter import Meter
+from .._engine.scope import Scope, place, scopes_around
 from .._errors import BoundedError, BudgetExceeded, UsageError
 from .._langgraph import private
 from .._langgraph.namespaces import namespace_in
@@ -22,26 +22,39 @@ from .._langgraph.steps import hook_starting_graph, is_task_start, with_task_cal
 from .._langgraph.task import Task
 from .._shared.log import log_event
 from . import replies
-from .graph_run import GraphRun
+from .graph_run import GraphRun, caller_among
 from .net import Net, NetEnforcer
 from .task_calls import TaskCalls
-from .tools import Tools
-from .walk import Trail, rounds_before
 
 # How long a task may outlast the deadline while a graph that is nested in it closes.
 _SECONDS_TO_CLOSE = 1.0
 
-_running: ContextVar[RunningTask | None] = ContextVar("bounded_guarded_task", default=None)
+
+def hook_nested_graph(before_step: Callable[[Any, Any], None], meter: Meter, details: Mapping[str, Any]) -> None:
+    """As a chain starts: if it is a graph, hook it. If it is a task, see that it has a guard."""
+
+    if not is_task_start(details.get("tags")):
+        hook_starting_graph(before_step, lambda: scopes_around(meter, namespace_in(details.get("metadata"))))
+        return
+    scope = place.get().scope  # A thread that was handed only the config has none.
+    caller = scope and (getattr(scope, "running", None) or caller_among(scopes_around(meter)))
+    if (
+        caller
+        and not caller.nested_graphs
+        and not details["metadata"]["langgraph_checkpoint_ns"].endswith(caller.task.id)
+    ):
+        raise private.unsupported(
+            f"a graph in the node {caller.task.name!r} began a step that the budget had not been asked about. "
+            "If that graph is given a control= of its own, leave it out"
+        )
 
 
 class Admission(NamedTuple):
     """What the gate tells a task's guard."""
 
     graph: GraphRun
-    before_step: Callable[[Any, Any], None]
-    """The hook for the graphs that the task calls."""
-    trail: Trail
-    """The nodes that led to the task."""
+    rounds_used: Callable[[], int]
+    """Gives the rounds that the loops around the task have ended."""
     lineage: tuple[str, ...]
     """For a `@task`: the names of those that it was called from, and its own."""
 
@@ -54,23 +67,18 @@ class Guard(NamedTuple):
 
     def invoke(self, input: Any, config: RunnableConfig) -> Any:
         task = RunningTask(self.admission, input, config)
-        call = partial(self.runnable.invoke, input, task.config)
-        for meter in task.meters():
-            call = partial(meter.call, call)
         with task:
             task.require_time()
-            return call()
+            return task.scope().call(self.runnable.invoke, input, task.config)
 
     async def ainvoke(self, input: Any, config: RunnableConfig, work: Any = None) -> Any:
         task = RunningTask(self.admission, input, config)
         call = partial(work or self.runnable.ainvoke, input, task.config)
         if task.graph.deadline.net:
             call = partial(task.until_deadline, call)
-        for meter in task.meters():
-            call = partial(meter.acall, call)
         with task:
             task.require_time()
-            return await call()
+            return await task.scope().acall(call)
 
     async def astream(self, input: Any, config: RunnableConfig) -> AsyncIterator[Any]:
         """LangGraph takes each chunk as a sign of life. The work has a task of its own, which a deadline can cancel."""
@@ -100,9 +108,7 @@ class RunningTask:
         self.task = Task(config)
         self.account = self.graph.run.account(self.task.id, self.task.name)
         self.config = with_task_calls(config, self._call_task)
-        self.has_returned = False
         self.nested_graphs: set[GraphRun] = set()
-        self.tools_started = 0
         self._task_calls: TaskCalls | None = None
         # An `@entrypoint` and a `@task` return values, so they cannot end with no update.
         self._is_node = self.graph.invocation.has_node(self.task.name) and not self.graph.steps.is_entrypoint
@@ -111,45 +117,17 @@ class RunningTask:
         self._task_calls = self._task_calls or TaskCalls(self, self.admission.lineage)
         return self._task_calls.call(*args, **options)
 
-    def meters(self) -> list[Meter]:
-        """A meter for each budget that wraps this very graph. Those of outer graphs are around the task already."""
-        task, account, graph = self.task, self.account, self.graph
-        rounds_used = partial(rounds_before, self.admission.trail)
-        if not graph.own_nets:
-            budget = graph.nets[-1].budget if graph.nets else None
-            return [Meter(task, account, budget=budget, rounds_used=rounds_used, shares_run=True)]
-        meters = []
+    def scope(self) -> Scope:
+        """An enforcer for each budget that wraps this very graph. Those of outer graphs are around it already."""
+        graph, rounds_used = self.graph, self.admission.rounds_used
+        scope: Any = None
         for net in graph.own_nets:
-            enforcer = NetEnforcer(task, account, net)
-            meter = Meter(
-                task,
-                account,
-                enforcer,
-                rounds_used=rounds_used,
-                sub_agents=Tools(task.name, account, enforcer, _running.get),
-                shares_run=True,
-                on_chain_start=self._hook_graph,
-            )
-            meters.append(meter)
-        return meters
-
-    def _hook_graph(self, details: Mapping[str, Any]) -> None:
-        """Hook each graph that starts in this task, at any depth, and let no task of one run without a guard."""
-        innermost = _running.get()
-        caller = innermost or self  # A thread that was handed the config has no context.
-        if caller.has_returned:
-            return
-        if not is_task_start(details.get("tags")):
-            hook_starting_graph(self.admission.before_step, caller)
-        elif (
-            innermost
-            and not innermost.nested_graphs
-            and not namespace_in(details.get("metadata")).endswith(innermost.task.id)
-        ):
-            raise private.unsupported(
-                f"a graph in the node {innermost.task.name!r} began a step that the budget had not been asked about. "
-                "If that graph is given a control= of its own, leave it out"
-            )
+            inner = NetEnforcer(self.task, self.account, net, rounds_used)
+            inner.outer, scope = scope or inner.outer, inner
+        if scope is None:
+            scope = Scope(self.task, self.account, graph.nets[-1].budget if graph.nets else None, rounds_used)
+        scope.shares_run, scope.running = True, self
+        return scope  # type: ignore[no-any-return]
 
     def require_time(self) -> None:
         """The gate has admitted the step, but a retry or a task that had to queue can start much later."""
@@ -162,7 +140,7 @@ class RunningTask:
         assert net
 
         def expire() -> None:
-            if net in self.graph.nets:
+            if net.is_open:
                 net.halt("deadline")
                 timeout.reschedule(asyncio.get_running_loop().time() + (_SECONDS_TO_CLOSE if self.nested_graphs else 0))
 
@@ -178,31 +156,21 @@ class RunningTask:
         raise net.refusal(self.task, self.account)
 
     def __enter__(self) -> None:
-        self._token = _running.set(self)
+        pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         """End the task, and return whether its error is swallowed."""
-        _running.reset(self._token)
         self.config = self._task_calls = None  # type: ignore[assignment]  # They refer back to this object.
         if error is None or isinstance(error, ParentCommand):  # A handoff ends a task well, by way of an exception.
-            self._let_go()
             self._end()
             return False
-        if not isinstance(error, Exception):
-            return False
-        if not (net := self._net_that_absorbs(error)):
-            self._let_go()
+        if not (isinstance(error, Exception) and (net := self._net_that_absorbs(error))):
             return False
         if not isinstance(error, BudgetExceeded | GraphRecursionError):
             fields = {"node": self.task.name, "error": type(error).__name__}
             log_event(logging.WARNING, "error_after_stop", "A task of a stopped run failed", **fields)
         self._end(net)
         return True
-
-    def _let_go(self) -> None:
-        self.has_returned = True
-        for graph in list(self.nested_graphs):
-            graph.outlive_caller()
 
     def _net_that_absorbs(self, error: Exception) -> Net | None:
         """The stopped net, if the error is a result of its stop.
@@ -226,6 +194,7 @@ class RunningTask:
             replies.answer_abandoned_calls(graph, task)
         elif self._is_node and graph.nets and not absorbed_by:
             replies.after_task(graph, task)
+            replies.fail_if_no_answer(graph, task)
         if net := absorbed_by or graph.stopped_net():
             if not self._is_node:
                 net.mark(task, self.account)

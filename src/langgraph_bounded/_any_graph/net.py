@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+from langchain_core.messages import AIMessage
 
 from .._budget import limits
 from .._budget.budget import Budget, BudgetSource, resolved
 from .._budget.labels import Progress
 from .._budget.tally import Stop, Totals, Walk
 from .._engine.closing import Notice
-from .._engine.enforcer import Enforcer
-from .._engine.model_calls import OpenCall
+from .._engine.enforcer import Enforcer, Prompt
 from .._engine.run import Account
+from .._engine.scope import Scope
 from .._engine.stopping import failure_stop, keep_from_caches, limit_stop, mark_stopped
 from .._errors import BudgetExceeded, UncaughtBudgetExceeded
 from .._langgraph.nodes import Write
@@ -64,12 +66,17 @@ class Net:
         self.account = account
         self._granted = Totals(*walk["grant"]) if "grant" in walk else None
 
+    @property
+    def is_open(self) -> bool:
+        """False once its graph has returned. A background task that is still at work is left alone then."""
+        return self.account.run.is_open
+
     def used(self) -> Totals:
         """What counts against this budget. A person's "continue" to a budget inside the graph does not refill it."""
         return self.account.run.totals().since(self._granted)
 
     def seconds_left(self) -> float | None:
-        worked = self.account.run.wide.seconds() - (self._granted.seconds if self._granted else 0)
+        worked = self.account.run.seconds() - (self._granted.seconds if self._granted else 0)
         return limits.seconds_left(self.budget, worked, clock.now())
 
     def halt(self, reason: str, detail: str | None = None) -> None:
@@ -98,8 +105,12 @@ class Net:
 class NetEnforcer(Enforcer):
     """Admits the model calls of one task of the net's own graph, at any depth. A refusal stops the whole net."""
 
-    def __init__(self, task: Task, account: Account, net: Net) -> None:
-        super().__init__(task, account, net.budget)
+    shares_run = holds_tools = True
+    running: Any = None
+    """The task's `RunningTask`, on the innermost of its scopes."""
+
+    def __init__(self, task: Task, account: Account, net: Net, rounds_used: Callable[[], int]) -> None:
+        super().__init__(task, account, net.budget, rounds_used)
         self.net = net
 
     def used(self) -> Totals:
@@ -108,20 +119,33 @@ class NetEnforcer(Enforcer):
     def seconds_left(self) -> float | None:
         return self.net.seconds_left()
 
-    def start(self, around: Sequence[Enforcer]) -> None:
-        """The gate has admitted the step. A node that calls no model may run although the tokens are spent."""
+    # The gate has admitted the step, so a node that calls no model may run although the tokens are spent. And the
+    # guards cancel at the deadline, innermost first, so that a nested graph can keep its work.
+    _run, _arun = Scope._run, Scope._arun  # type: ignore[assignment]
 
-    async def astart(self, around: Sequence[Enforcer]) -> None:
-        pass
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Only the innermost of a task's enforcers is entered, so it ends the others."""
+        super().__exit__(kind, error, traceback)
+        outer = self.outer
+        while isinstance(outer, NetEnforcer) and outer.task is self.task:
+            outer.has_returned = self.has_returned
+            if error is None:
+                outer.require_prices()
+            outer = outer.outer
 
-    def admit_model_call(self, call: OpenCall, around: Sequence[Enforcer]) -> None:
+    def heard_reply(self, reply: AIMessage) -> None:
+        self.net.cut_off_calls.note(reply)
+
+    def admit_tool(self, name: str, call_id: str | None, arguments: object) -> None:
+        """The gate answers a cut-off reply's calls once it is in the state. Here there is no history to do so in."""
+        if cause := self.net.cut_off_calls.cause_for(name, call_id, arguments):
+            self.net.fail("no_answer", cause)
+            raise self.net.refusal(self.task, self.account)
+
+    def admit_model_call(self, call: Prompt, around: Sequence[Enforcer]) -> None:
         if self.net.stop:
             raise self.net.refusal(self.task, self.account)
         super().admit_model_call(call, around)
-
-    def until_deadline(self, work: Awaitable[Any]) -> Any:
-        """The guards cancel at the deadline, innermost first, so that a nested graph can keep its work."""
-        return work
 
     def refuse(self, reason: str, detail: str | None = None) -> BudgetExceeded:
         if reason == "quota" and self.net.stop and self.net.stop["reason"] == "deadline":

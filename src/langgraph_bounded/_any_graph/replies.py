@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import takewhile
 from typing import Any
 
-from langchain_core.messages import ToolMessage
-
-from .._budget.tally import Tally
-from .._engine.roles import AGENT_KEY
-from .._engine.stopping import failure_stop, keep_from_caches, log_stop
+from .._engine.replies import missing_at_the_end
 from .._history import calls as history
 from .._history.in_state import reply_among, update_for
 from .._history.repair import repaired
-from .._history.unfinished import answer_to_unfinished, is_cut_off_text, why_unfinished
-from .._langgraph.graphs import asks_for_structured_response, is_out_of_steps_reply, root_key
+from .._history.unfinished import answer_to_unfinished, why_unfinished
+from .._langgraph.graphs import is_out_of_steps_reply, root_key
 from .._langgraph.task import Task
 from .._langgraph.tool_nodes import tool_calls_given
 from .graph_run import GraphRun
@@ -91,28 +86,21 @@ def _answer_unfinished(graph: GraphRun, task: Task, is_wanted: Callable[[history
         _set_history(task, key, [*messages, *answers])
 
 
-def judged_ending(graph: GraphRun, tally: Tally) -> Tally:
-    """The tally of a run that has ended by itself, with `no_answer` if what it ends on is none."""
-    state = Task(next(iter(graph.invocation.tasks().values())).config, sees_own_writes=False)
-    if "stop" in tally or AGENT_KEY in state.channels:  # `BoundedMiddleware` has judged its agent.
-        return tally
-    messages = graph.history(state)[1]
-    # A reply that came with the input, or in an earlier turn, is not this run's.
-    batch = next(history.batches_backwards(messages, across_turns=False), None) if "unfinished_at" in tally else None
-    why = batch and why_unfinished(batch.reply)
-    is_unfinished = batch and why and (why.blocks_calls or not batch.reply.tool_calls)
-    if cause := why.cause if why and is_unfinished else _lacking_answer(graph, state, messages):
-        stop = failure_stop("no_answer", cause)
-        keep_from_caches(graph.run.parent, "no_answer")
-        log_stop(graph.run, None, stop)
-        return tally | {"stop": stop}
-    return tally | {"detail": "length"} if batch and is_cut_off_text(batch.reply) else tally
-
-
-def _lacking_answer(graph: GraphRun, state: Task, messages: Sequence[Any]) -> str | None:
-    """Why a prebuilt agent has no answer: its `return_direct` tool failed, or it gave no structured response."""
-    for result in takewhile(lambda message: isinstance(message, ToolMessage), reversed(messages)):
-        if result.status == "error" and (tool := graph.tool_nodes.tools.get(result.name)) and tool.return_direct:
-            return f"error in {result.name}"
-    has_response = state.read(["structured_response"]).get("structured_response") is not None
-    return "no structured response" if not has_response and asks_for_structured_response(graph.invocation) else None
+def fail_if_no_answer(graph: GraphRun, task: Task) -> None:
+    """Stop a run that is about to end without an answer, so that it can take the way out that is named for that."""
+    nets = [net for net in graph.own_nets if "no_answer" in net.terms.on_exhausted and not net.is_leaving]
+    if not nets:
+        return
+    with graph.run.lock:
+        graph.tasks_to_end -= 1
+        is_last = graph.tasks_to_end == 0
+    tasks = list(graph.invocation.tasks().values())
+    if is_last and not any(node for each in tasks for node in graph.steps.nodes_triggered(each.writes)):
+        # A router or the middleware inside has judged its own loop.
+        own = (
+            loop.get("detail")
+            for loop in graph.run.current_tally().get("loops", {}).values()
+            if loop["reason"] == "no_answer"
+        )
+        if cause := next(own, None) or missing_at_the_end(graph.run, task, judges_reply=True):
+            nets[-1].fail("no_answer", cause)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from .._budget import limits
-from .._budget.tally import KEY, Amount, LoopRecord, Walk, has_router
-from .._engine import forecast, repeats
+from .._budget.tally import KEY, LoopRecord, Totals, Walk, has_router
+from .._engine import repeats
+from .._engine.loops import judge_round, other_subgraphs
+from .._engine.wiring import may_reach
 from .._langgraph.graphs import root_key
 from .._langgraph.invocation import Step
-from .._shared import clock
 from . import walk, watching
 from .graph_run import GraphRun, NextStep
 from .net import Net
@@ -15,7 +18,7 @@ from .walk import Trail
 
 
 class Rounds:
-    """Follows the walk through one step. Ask each net with `judge`, then `count`, and `end` it after the step."""
+    """Follows the walk through one step. `judge` its rounds, then `count`, and `end` it after the step."""
 
     def __init__(self, graph: GraphRun, step: NextStep) -> None:
         self._graph, self._is_resumed = graph, step.is_resumed
@@ -24,7 +27,7 @@ class Rounds:
         for net in graph.nets:
             self._watching = net if net.budget.repeats else self._watching
         # What the graph had spent before this step. A resume has loaded the step's own spend beside the tally.
-        self._mark = [graph.run.tally.get("tokens", 0), graph.run.tally.get("cost", 0.0)]
+        self._mark: list[Any] = [graph.run.tally.get("tokens", 0), graph.run.tally.get("cost", 0.0)]
         visit: LoopRecord = {"mark": self._mark}
         if self._watching:
             graph.state_keys = (
@@ -34,40 +37,51 @@ class Rounds:
             visit["seen"] = watching.ends_of(self._state)
         self._earlier_visits = step.walk.get("visits", {})
         self._visits = self._earlier_visits | dict.fromkeys(step.nodes, visit)
-        for new_round in self._new_rounds if self._watching else ():
-            before = self._earlier_visits.get(new_round.node, visit)
-            latest = self._digest(step, before.get("seen", ""))
-            self._visits[new_round.node] = before | visit | (repeats.after_round(before, latest) if latest else {})
+        for node, _, body in self._new_rounds:
+            before = self._earlier_visits.get(node, visit)
+            self._visits[node] = (
+                before | visit | {"body": body} | (self._watch(step, node, before) if self._watching else {})
+            )
 
-    def _digest(self, step: NextStep, earlier_ends: str) -> str | None:
-        """What `repeats` sees of the round that began when the histories had these ends."""
-        net, reader = self._watching, step.reader
+    def _watch(self, step: NextStep, node: str, before: LoopRecord) -> LoopRecord:
+        """What `repeats` makes of the round since the node's last visit."""
+        net, large = self._watching, self._graph.run.large_values[node]
         assert net
         watcher = net.terms.progress
         if not isinstance(watcher, repeats.CallWatcher):
             # The user's function knows the wrapped graph's state, and not that of a graph nested in it.
             if watcher and net in self._graph.own_nets:
-                return repeats.digest(watcher(net.terms.read_state(reader, ())))
+                return repeats.watch(before, [watcher(net.terms.read_state(step.reader, ()))], large)
             watcher = repeats.EVERY_CALL
-        return watching.digest_of_round(self._state, earlier_ends, watcher)
+        parts = watching.parts_of_round(self._state, before.get("seen", ""), watcher)
+        return repeats.watch(before, parts, large, watcher.mask)
 
-    def judge(self, net: Net) -> None:
-        """Halt the net if it has no room for one of the new rounds. Hold the run's lock."""
-        if not self._new_rounds:
-            return
-        # A step that is resumed was admitted before, and has since spent some of what it was forecast to.
-        budget = limits.for_loops_only(net.budget) if self._is_resumed else net.budget
-        run, spent = self._graph.run, Amount(*self._mark)
+    def judge(self) -> None:
+        """Halt each net that has no room for one of the new rounds. Hold the run's lock."""
+        graph = self._graph
         for node, rounds, _ in self._new_rounds:
-            needed = last = spent.beyond(Amount(*self._earlier_visits.get(node, self._visits[node])["mark"]))
-            if run.parent and limits.limits_spend(budget):
-                needed = last.plus(forecast.other_subgraphs(run, last))
-            is_stuck = repeats.is_stuck(self._visits[node], budget.repeats)
-            next_round = limits.Forecast(rounds, needed, tool_calls=0, stuck=is_stuck, spare_steps=None)
-            if reason := limits.round_reason(budget, net.used(), clock.now(), next_round):
-                net.halt(reason, self._graph.path_of(node))
-            if run.parent:
-                run.promise(None if reason else spent.plus(last))
+            last = Totals(*self._mark).since(Totals(*self._earlier_visits.get(node, self._visits[node])["mark"]))
+            needed = last.plus(other_subgraphs(graph.run, last)) if graph.run.parent else last
+            for net in graph.nets:
+                # A step that is resumed was admitted before, and has since spent some of what it was forecast to.
+                budget = limits.for_loops_only(net.budget) if self._is_resumed else net.budget
+                if reason := judge_round(budget, net.used(), rounds, self._visits[node], needed):
+                    net.halt(reason, graph.path_of(node))
+            if graph.run.parent:
+                graph.run.promise(last)
+
+    def used_by(self, node: str) -> int:
+        """The most rounds that any loop around the node has ended. An earlier loop on its trail is over."""
+        invocation = self._graph.invocation
+        return max(
+            (
+                count - 1
+                for head, (_, count) in self.trail_of(node).items()
+                if count > 1
+                and (node in self._visits.get(head, {}).get("body", ()) or may_reach(invocation, node, head))
+            ),
+            default=0,
+        )
 
     def count(self, step: NextStep, *, is_admitted: bool) -> None:
         """Add the new rounds to the report's attempts."""

@@ -9,10 +9,10 @@ from typing import Any
 from langchain_core.messages import AIMessage
 
 from .._budget import limits
-from .._budget.tally import Amount, LoopRecord
+from .._budget.tally import LoopRecord, Totals
 from .._engine import repeats
+from .._engine.loops import judge_round
 from .._history.fresh_ids import messages_in
-from .._shared import clock
 from .._shared.callables import name_of
 from .graph_run import Caller
 from .walk import record_of
@@ -53,7 +53,7 @@ class _Loop:
         """This function's calls in its current round."""
         self.all_calls: list[_Call] = []
         """Every function's calls since that round began."""
-        self.spent_before = Amount()
+        self.spent_before = Totals()
         self.watched: LoopRecord = {}
 
 
@@ -96,13 +96,11 @@ class TaskCalls:
 
     def _begin_round(self, name: str, loop: _Loop) -> None:
         graph, account = self._caller.graph, self._caller.account
-        spent = graph.run.spent.amount
+        spent = Totals.of(graph.run.spent)
         if read := [call for call in loop.all_calls if call.was_read]:
-            loop.watched = repeats.after_round(loop.watched, repeats.digest(*(call.outcome() for call in read)))
+            loop.watched |= repeats.watch(loop.watched, [call.outcome() for call in read], graph.run.large_values[name])
         for net in graph.nets if loop.rounds else ():
-            is_stuck = repeats.is_stuck(loop.watched, net.budget.repeats)
-            next_round = limits.Forecast(loop.rounds, spent.beyond(loop.spent_before), 0, is_stuck, None)
-            if reason := limits.round_reason(net.budget, net.used(), clock.now(), next_round):
+            if reason := judge_round(net.budget, net.used(), loop.rounds, loop.watched, spent.since(loop.spent_before)):
                 net.halt(reason, name)
         if loop.rounds:
             is_admitted = graph.stopped_net() is None

@@ -77,11 +77,6 @@ def _merged(first: Trail, second: Trail) -> Trail:
     return merged
 
 
-def rounds_before(trail: Trail) -> int:
-    """The rounds that the loops on a trail have ended, at most."""
-    return max((Entry(*entry).count for entry in trail.values()), default=1) - 1
-
-
 def record_of(rounds: int, is_admitted: bool, step: int) -> LoopRecord:
     """What a loop that has had `rounds` adds to the report, when it is let go round or is refused."""
     # The first round is counted with the second, since until then there was no loop.

@@ -8,9 +8,7 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from .._engine import repeats
 from .._engine.repeats import CallWatcher
-from .._history.calls import is_warning
 
 
 def ends_of(state: Mapping[str, Any]) -> str:
@@ -31,24 +29,8 @@ def _new_messages(key: str, messages: Sequence[Any], earlier_ends: str) -> Seque
     return messages[next((at + 1 for at in backwards if _name(key, messages, at) in earlier_ends), 0) :]
 
 
-def digest_of_round(state: Mapping[str, Any], earlier_ends: str, watcher: CallWatcher) -> str | None:
-    """The digest of the round that began at `earlier_ends`. It is `None` if that called only ignored tools."""
+def parts_of_round(state: Mapping[str, Any], earlier_ends: str, watcher: CallWatcher) -> list[Any]:
+    """What counts of the round that began at `earlier_ends`."""
     new = {key: _new_messages(key, value, earlier_ends) for key, value in state.items() if _is_history(key, value)}
-    parts: list[Any] = []
-    ignored: set[str] = set()
-    has_watched_call = False
-    for message in chain(*new.values()):
-        if calls := getattr(message, "tool_calls", None):
-            ignored.update(call["id"] for call in calls if watcher.ignores(call))
-            watched = [[call["name"], watcher.arguments_of(call)] for call in calls if not watcher.ignores(call)]
-            parts += watched
-            has_watched_call |= bool(watched)
-        elif getattr(message, "type", None) == "tool":
-            if message.tool_call_id not in ignored:
-                parts.append(watcher.masked(repeats.content_of(message)))
-        elif not is_warning(message):
-            parts.append(watcher.masked(message.text) if watcher.masks and hasattr(message, "text") else message)
-    if has_watched_call:
-        return repeats.digest(*parts)
     rest = {key: value for key, value in state.items() if key not in new}
-    return None if ignored else repeats.digest(*parts, watcher.masked(rest))
+    return watcher.parts_of(list(chain(*new.values())), rest)

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import NamedTuple
 
 from .budget import FEW_ATTEMPTS, Budget, DefaultAttempts
-from .tally import Amount, LastCall, Totals
+from .tally import LastCall, Totals
 
 LIMIT_REASONS = ("attempts", "deadline", "tokens", "cost", "tool_calls", "no_progress", "steps", "quota")
 FAILURE_REASONS = ("error", "write_unknown", "no_answer")
@@ -25,17 +24,6 @@ LARGE_GROWTH = 1000
 _ROUNDING = 1e-12
 
 
-class Forecast(NamedTuple):
-    """A loop at its router, and what one more round would take."""
-
-    rounds: int
-    spend: Amount
-    tool_calls: int
-    stuck: bool
-    spare_steps: int | None
-    """What would be left under `recursion_limit` after another round. `None` if no graph is running."""
-
-
 def seconds_left(budget: Budget, worked: float, now: float) -> float | None:
     deadline = budget.deadline
     if isinstance(deadline, datetime):
@@ -45,10 +33,14 @@ def seconds_left(budget: Budget, worked: float, now: float) -> float | None:
     return None if deadline is None else deadline - worked
 
 
+def time_reason(budget: Budget, used: Totals, now: float) -> str | None:
+    return "deadline" if (seconds := seconds_left(budget, used.seconds, now)) is not None and seconds <= 0 else None
+
+
 def spent_reason(budget: Budget, used: Totals, now: float, tokens: float = 0, cost: float = 0) -> str | None:
     """The limit that is used up, or that `tokens` and `cost` more would pass."""
-    if (seconds := seconds_left(budget, used.seconds, now)) is not None and seconds <= 0:
-        return "deadline"
+    if reason := time_reason(budget, used, now):
+        return reason
     if budget.tokens is not None and used.tokens + max(tokens, 1) > budget.tokens:
         return "tokens"
     if budget.cost is not None and used.cost + max(cost, 2 * _ROUNDING) > budget.cost + _ROUNDING:
@@ -70,7 +62,7 @@ def large_growth(prompt: int, last: LastCall) -> int:
     return prompt - last.prompt if prompt - last.prompt > LARGE_GROWTH else 0
 
 
-def exceeds_alone(budget: Budget, spend: Amount) -> bool:
+def exceeds_alone(budget: Budget, spend: Totals) -> bool:
     """Whether `spend` would not fit even if nothing had been spent."""
     too_many_tokens = budget.tokens is not None and spend.tokens > budget.tokens
     return too_many_tokens or (budget.cost is not None and spend.cost > budget.cost)
@@ -85,22 +77,6 @@ def batch_reason(budget: Budget, used: Totals, tool_calls: int) -> str | None:
     """The limit that forbids so many more tool calls."""
     fits = budget.tool_calls is None or used.tool_calls + tool_calls <= budget.tool_calls
     return None if fits else "tool_calls"
-
-
-def round_reason(budget: Budget, used: Totals, now: float, next_round: Forecast) -> str | None:
-    """The limit that forbids another round."""
-    if budget.attempts is not None and next_round.rounds >= budget.attempts:
-        return "attempts"
-    if reason := spent_reason(budget, used, now, *next_round.spend):
-        return reason
-    if reason := batch_reason(budget, used, next_round.tool_calls):
-        return reason
-    if next_round.stuck:
-        return "no_progress"
-    # Reaching END takes one more than the nodes do.
-    if next_round.spare_steps is not None and next_round.spare_steps < budget.reserve_steps + 1:
-        return "steps"
-    return None
 
 
 def may_ask_to_continue(reason: str | None, detail: str | None) -> bool:

@@ -130,7 +130,9 @@ def report_of(tally: Tally) -> Report:
     elif loops:
         worst = max(tally["loops"].values(), key=lambda loop: (SEVERITY[loop["outcome"]], loop["step"]))
         outcome, reason, detail = worst["outcome"], worst["reason"], worst.get("detail")
-    if outcome == "completed":
+    if outcome == "completed" and (ending := tally.get("ending")):
+        outcome, reason, detail = ending["outcome"], ending["reason"], ending["detail"]
+    elif outcome == "completed":
         detail = detail or tally.get("detail")
     elsewhere: Mapping[str, Any] = tally.get("parent", {})
     return Report(

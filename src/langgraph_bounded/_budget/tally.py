@@ -1,12 +1,12 @@
-"""The stored format of what a run has spent, and how the work of a step is added to it.
+"""The stored format of what a run has spent, and how a task's work is added to it.
 
-Everything here is plain JSON, and is copied rather than changed: checkpoints and streams hold on to it.
+Everything here is plain JSON. A value inside a tally is replaced, never changed: checkpoints and streams hold on to it.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, cast
 
 from .._errors import UsageError
@@ -41,63 +41,31 @@ class ModelRecord(TypedDict):
     cost: float
 
 
-# The tally stores the next five as lists. `Totals(*tally["grant"])` reads one, and `list(totals)` writes it.
-
-
-class Amount(NamedTuple):
-    """Tokens and their cost."""
-
-    tokens: float = 0
-    cost: float = 0.0
-
-    def plus(self, other: Amount) -> Amount:
-        return Amount(self.tokens + other.tokens, self.cost + other.cost)
-
-    def times(self, factor: float) -> Amount:
-        return Amount(self.tokens * factor, self.cost * factor)
-
-    def beyond(self, other: Amount) -> Amount:
-        """What is left of this after `other`, and at least nothing."""
-        return Amount(max(0, self.tokens - other.tokens), max(0.0, self.cost - other.cost))
-
-    def at_most(self, other: Amount) -> Amount:
-        return Amount(min(self.tokens, other.tokens), min(self.cost, other.cost))
-
-
 class Totals(NamedTuple):
-    """What a whole run has spent, subgraphs and running tasks included."""
+    """What a run, a round or a call has used. The tally stores it as a list."""
 
-    tokens: int
-    cost: float
-    tool_calls: int
-    seconds: float
+    tokens: int = 0
+    cost: float = 0.0
+    tool_calls: int = 0
+    seconds: float = 0.0
+
+    @classmethod
+    def of(cls, tally: Tally) -> Totals:
+        """The tokens and their cost."""
+        return cls(tally.get("tokens", 0), tally.get("cost", 0.0))
+
+    def plus(self, other: Totals) -> Totals:
+        return Totals(*map(operator.add, self, other))
+
+    def times(self, factor: int) -> Totals:
+        return Totals(*(part * factor for part in self))  # type: ignore[arg-type]
 
     def since(self, earlier: Totals | None) -> Totals:
         return Totals(*map(operator.sub, self, earlier)) if earlier else self
 
 
-class Odometer(NamedTuple):
-    """What a graph had spent at the end of a round. The next round's size is the difference."""
-
-    tokens: float = 0
-    cost: float = 0.0
-    metered: float = 0
-    """How often something had been metered."""
-
-    @property
-    def amount(self) -> Amount:
-        return Amount(self.tokens, self.cost)
-
-
-class CountedBatch(NamedTuple):
-    """A reply's tool calls, as they were added to `tool_calls`."""
-
-    key: str = ""
-    size: int = 0
-
-
 class LastCall(NamedTuple):
-    """A node's latest model call."""
+    """A node's latest model call. The tally stores it as a list."""
 
     prompt: int = 0
     """The estimated tokens of the text that it was sent."""
@@ -119,13 +87,15 @@ class LoopRecord(TypedDict, total=False):
     # The most steps that a round has taken, and the nodes where the next one begins.
     length: int
     next: list[str]
-    # The `Odometer` then, and the `Amount` of the round that had ended.
-    mark: list[float]
-    last: list[float]
-    # For `repeats`: the batch last watched, the latest digests, and the streak for each length of cycle.
+    # The graph's tokens and cost then, and those of the round that had ended.
+    mark: list[Any]
+    last: list[Any]
+    # For `repeats`: what was last watched, the latest digests, and the streak for each length of cycle.
     seen: str
     recent: list[str]
     streaks: list[int]
+    # Under `with_budget`: the nodes of the last round.
+    body: list[str]
 
 
 class Walk(TypedDict, total=False):
@@ -136,8 +106,6 @@ class Walk(TypedDict, total=False):
     last: dict[str, list[int]]
     # For each node on a trail: `mark` and what `repeats` needs, from its last entry.
     visits: dict[str, LoopRecord]
-    # The keys of the last batches of tool calls that were let through, one for each history.
-    batches: list[str]
     # The node that wrote the last unfinished reply.
     replier: str
     # After a stop with `on_exhausted`: the nodes that have run since.
@@ -169,7 +137,6 @@ class Tally(TypedDict, total=False):
     tokens: int
     cost: float
     tool_calls: int
-    metered: int
     estimated: bool
     unpriced: list[str]
     nodes: dict[str, NodeRecord]
@@ -177,17 +144,19 @@ class Tally(TypedDict, total=False):
     loops: dict[str, LoopRecord]
     # The `LastCall` of each node whose calls are admitted.
     last_calls: dict[str, list[Any]]
-    # Under quotas: the `Amount` of the run's last model call, and by node the names of the quotas that it has held.
-    last_spend: list[float]
+    # Under quotas: the tokens and cost of the run's last model call, and by node the quotas that it has held.
+    last_spend: list[Any]
     quotas: dict[str, list[str]]
-    # The latest `CountedBatch`.
-    batch: list[Any]
+    # For the latest replies, by key: the ids of their tool calls that are in `tool_calls`, and have no answer yet.
+    admitted: dict[str, list[str]]
+    # Those of the ids whose tools have started.
+    started: list[str]
     stop: Stop
     # The nodes whose failure was recorded.
     handled: list[str]
     # The `Totals` when a person last granted the budget again.
     grant: list[Any]
-    # The last step that wrote a reply which was unfinished or cut off.
+    # The last step that wrote a reply which may be no answer.
     unfinished_at: int
     # What an agent would end without, if it ended now.
     owed: str | None
@@ -195,17 +164,20 @@ class Tally(TypedDict, total=False):
     warned: list[str]
     # The guarded writes that are running or unknown: their names, by id.
     open_writes: dict[str, str]
-    # The report's detail for a completed run that no router has judged.
+    # What the last reply says of a run that nothing has stopped.
+    ending: Stop
+    # The detail of a completed run. Only 0.2.0 wrote it.
     detail: str
     walk: Walk
 
 
 # The counts that are added up over a whole run, and that a subgraph's `Parent` has too.
 COUNTERS = ("tokens", "cost", "tool_calls")
-# What still counts if a task runs again.
-_SPEND = ("tokens", "cost", "metered", "estimated", "unpriced", "nodes", "models", "last_spend")
+_RECORDS = ("nodes", "models")
+# What is added to a run at once. The other fields of an entry wait for the end of the step.
+SPEND = frozenset({*COUNTERS, *_RECORDS, "estimated", "unpriced"})
 # What a subgraph takes over from its parent, and hands back.
-_SHARED = ("batch", "stop", "grant", "warned")
+SHARED = ("admitted", "stop", "grant", "warned")
 
 
 def fresh() -> Tally:
@@ -216,7 +188,7 @@ def opened(stored: object) -> Tally:
     """`stored` as a tally, or an error if it is none that this release reads."""
     version = stored.get("version") if isinstance(stored, Mapping) else None
     if version == VERSION:
-        return cast("Tally", stored)
+        return migrated(cast("Tally", stored))
     if isinstance(version, int) and version > VERSION:
         raise UsageError(
             f"This tally has format version {version}, which is newer than the {VERSION} that this release "
@@ -228,56 +200,45 @@ def opened(stored: object) -> Tally:
     )
 
 
-def _only(tally: Tally, fields: tuple[str, ...]) -> Tally:
+def migrated(stored: Tally) -> Tally:
+    """A tally or an entry with `admitted`, where 0.2.0 stored the key and the size of one `batch`."""
+    if "batch" not in stored:
+        return stored
+    fields: Any = dict(stored)
+    key, size = fields.pop("batch") or ("", 0)
+    return cast("Tally", fields | {"admitted": {key: [""] * size}})
+
+
+def only(tally: Tally, fields: Collection[str]) -> Tally:
     return cast("Tally", {field: value for field, value in tally.items() if field in fields})
 
 
-def spend_of(entry: Tally) -> Tally:
-    """The part of an entry that still counts if its task runs again: what it spent."""
-    return _only(entry, (*_SPEND, "last_calls"))
+def add_spend(total: Any, more: Any, sign: int = 1) -> None:
+    """Add the `SPEND` in `more` to `total`, in place. With a `sign` of -1, take its counts away."""
+    for field, value in more.items():
+        if field in COUNTERS:
+            total[field] = total.get(field, 0) + sign * value
+        elif field in _RECORDS:
+            records = total[field] = dict(total.get(field, ()))
+            for name, record in value.items():
+                before = records.get(name) or dict.fromkeys(record, 0)
+                records[name] = {figure: before[figure] + sign * count for figure, count in record.items()}
+        elif field == "unpriced":
+            total[field] = _union(total.get(field, []), value)
+        elif field == "estimated":
+            total[field] = value
 
 
-def shared_part(tally: Tally) -> Tally:
-    return _only(tally, _SHARED)
+def under(node: str, spend: Tally) -> Tally:
+    """A subgraph's spend, as its parent names it."""
+    if "nodes" not in spend:
+        return spend
+    return spend | {"nodes": {f"{node}/{name}": record for name, record in spend["nodes"].items()}}
 
 
 def worse_stop(first: Stop | None, second: Stop) -> Stop:
     """The stop with the worse outcome. In a tie it is the one that `with_budget` made, or else the first."""
     return max(first or second, second, key=lambda stop: (SEVERITY[stop["outcome"]], "net" in stop))
-
-
-def _records_added(records: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
-    result = records | more
-    for name in records.keys() & more:
-        record = more[name]
-        result[name] = dict(
-            zip(record, map(operator.add, record.values(), map(records[name].get, record)), strict=True)
-        )
-    return result
-
-
-def _union(names: list[str], more: list[str]) -> list[str]:
-    return sorted({*names, *more})
-
-
-# How a field of an entry joins one that is there. A field that is not here is dropped, but for `loops`, `stop` and
-# `grant`, which `combined` and `applied` each join in their own way.
-_JOIN: dict[str, Callable[[Any, Any], Any]] = {
-    **dict.fromkeys((*COUNTERS, "metered"), operator.add),
-    **dict.fromkeys(("seconds", "estimated"), max),
-    **dict.fromkeys(("unpriced", "handled", "warned"), _union),
-    **dict.fromkeys(("nodes", "models"), _records_added),
-    **dict.fromkeys(("batch", "owed", "last_spend"), lambda earlier, later: later),
-    **dict.fromkeys(("last_calls", "quotas"), operator.or_),
-}
-
-
-def _added(tally: Tally, entry: Tally) -> Tally:
-    result: dict[str, Any] = dict(tally)
-    for field, value in entry.items():
-        if join := _JOIN.get(field):
-            result[field] = join(result[field], value) if field in result else value
-    return cast("Tally", result)
 
 
 def has_router(loop: LoopRecord) -> bool:
@@ -288,6 +249,16 @@ def has_router(loop: LoopRecord) -> bool:
 def attempts_used(loop: LoopRecord) -> int:
     """The rounds that count against `attempts`. There are none once the loop has been left."""
     return loop["count"] if loop.get("open") else 0
+
+
+def reopened(record: LoopRecord) -> LoopRecord:
+    """The loop after a grant, with nothing used of its attempts."""
+    record = record | {"outcome": "running", "reason": None}
+    return record | {"count": 0, "open": False, "next": []} if has_router(record) else record
+
+
+def _union(names: list[str], more: list[str]) -> list[str]:
+    return sorted({*names, *more})
 
 
 def _side_by_side(first: LoopRecord, second: LoopRecord) -> LoopRecord:
@@ -304,18 +275,40 @@ def _side_by_side(first: LoopRecord, second: LoopRecord) -> LoopRecord:
     return worse
 
 
-def combined(first: Tally, second: Tally) -> Tally:
-    """Two entries of the same step, as one."""
-    result = _added(first, second)
-    if "loops" in second:
-        loops = result["loops"] = dict(first.get("loops", ()))
-        for name, record in second["loops"].items():
-            loops[name] = _side_by_side(loops[name], record) if name in loops else record
-    if "stop" in second:
-        result["stop"] = worse_stop(first.get("stop"), second["stop"])
-    if "grant" in second:
-        result["grant"] = max(first.get("grant", []), second["grant"])
-    return result
+def _loops_of_one_step(first: dict[str, LoopRecord], second: dict[str, LoopRecord]) -> dict[str, LoopRecord]:
+    return first | {name: _side_by_side(first[name], loop) if name in first else loop for name, loop in second.items()}
+
+
+# How a field of an entry joins one that is there. In any other field, the later value wins.
+_JOIN: dict[str, Callable[[Any, Any], Any]] = {
+    **dict.fromkeys(("handled", "warned"), _union),
+    **dict.fromkeys(("last_calls", "quotas", "admitted"), operator.or_),
+    **dict.fromkeys(("seconds", "grant"), max),
+    "started": operator.add,
+    "stop": worse_stop,
+    "loops": _loops_of_one_step,
+}
+
+
+def join(entry: Any, more: Tally) -> None:
+    """Add `more`, which has no `SPEND`, to an entry of the same step, in place."""
+    for field, value in more.items():
+        entry[field] = _JOIN[field](entry[field], value) if field in entry and field in _JOIN else value
+
+
+def apply(tally: Tally, entry: Tally) -> None:
+    """Add the entries of a step, joined as one, to `tally`, in place."""
+    if "grant" in entry and entry["grant"] != tally.get("grant"):
+        _apply_grant(tally, entry["grant"])
+    loops = tally.get("loops", {})
+    if "loops" in entry:
+        tally.pop("loops", None)
+    join(tally, entry)
+    if "loops" in entry:
+        tally["loops"] = loops | {
+            name: loop | {"rounds": loop["rounds"] + loops[name]["rounds"]} if name in loops else loop
+            for name, loop in entry["loops"].items()
+        }
 
 
 def _apply_grant(tally: Tally, grant: list[float]) -> None:
@@ -331,31 +324,9 @@ def _apply_grant(tally: Tally, grant: list[float]) -> None:
             loops[name] = reopened(record)
 
 
-def reopened(record: LoopRecord) -> LoopRecord:
-    """The loop after a grant, with nothing used of its attempts."""
-    record = record | {"outcome": "running", "reason": None}
-    return record | {"count": 0, "open": False, "next": []} if has_router(record) else record
-
-
-def applied(tally: Tally, entry: Tally) -> Tally:
-    """The tally after a step whose tasks' entries add up to `entry`."""
-    result = _added(tally, entry)
-    if "grant" in entry and entry["grant"] != tally.get("grant"):
-        _apply_grant(result, entry["grant"])
-    if "loops" in entry:
-        loops = result["loops"] = dict(result.get("loops", ()))
-        for name, record in entry["loops"].items():
-            loops[name] = record | {"rounds": record["rounds"] + loops[name]["rounds"]} if name in loops else record
-    if "stop" in entry:
-        result["stop"] = worse_stop(result.get("stop"), entry["stop"])
-    return result
-
-
 def as_entry(subgraph: Tally, node: str, step: int) -> Tally:
-    """What a subgraph's own tally adds to its parent's, under the name of the node that ran it."""
-    entry = _only(subgraph, (*_SPEND, *_SHARED, *COUNTERS, "seconds"))
-    if "nodes" in subgraph:
-        entry["nodes"] = {f"{node}/{name}": record for name, record in subgraph["nodes"].items()}
+    """What a subgraph's tally adds to its parent's beside its spend, under the name of the node that ran it."""
+    entry = only(subgraph, (*SHARED, "last_spend"))
     entry["loops"] = {f"{node}/{name}": _verdict_of(loop, step) for name, loop in subgraph.get("loops", {}).items()}
     return entry
 

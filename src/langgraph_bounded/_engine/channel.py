@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextvars import ContextVar
-from typing import Any, NamedTuple, Protocol, Self, cast
+from typing import Any, Protocol, Self, cast
 
 from langgraph.channels import BaseChannel
 from langgraph.constants import START
@@ -12,8 +11,6 @@ from langgraph.constants import START
 from .._budget.report import MIXINS
 from .._budget.tally import KEY, Tally, fresh, opened
 from .._errors import BudgetExceeded, UsageError
-from .._history.in_state import reply_among
-from .._history.unfinished import ended_early
 from .._langgraph import private
 from .._langgraph.invocation import (
     NO_INVOCATION,
@@ -25,22 +22,15 @@ from .._langgraph.invocation import (
     require_no_loop,
     step_being_applied,
 )
+from .._langgraph.namespaces import namespace_in
 from .._langgraph.task import Task, current_task
 from .._shared import clock
-from . import resume
+from . import replies, resume
+from .batches import settle_batches
+from .meter import Meter
 from .run import Account, Run
+from .scope import Scope, place, scopes_around
 from .stopping import as_last_report, ended_tally, log_run_end
-
-
-class EnclosingMeter(NamedTuple):
-    """What a graph that starts inside a meter needs to know of it."""
-
-    account: Account
-    shares_run: bool
-    """Whether a graph that is called inside the meter may take part in its run. Otherwise it begins its own."""
-
-
-enclosing_meter: ContextVar[EnclosingMeter | None] = ContextVar("bounded_enclosing_meter", default=None)
 
 
 class StepObserver(Protocol):
@@ -48,6 +38,7 @@ class StepObserver(Protocol):
 
     def step_ended(self, step: Step, tally: Tally) -> None: ...
     def run_ended(self, tally: Tally) -> Tally: ...
+    def judges_ending(self) -> bool: ...
 
 
 class TallyChannel(BaseChannel[Any, Any, Any]):
@@ -68,6 +59,7 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
     observer: StepObserver | None = None
     _parent: Account | None = None
     """The account that a graph without the tally in its state takes part in, under `with_budget`."""
+    meter: Meter | None = None
     _has_begun = False
     _is_exiting = False
     _has_finished = False
@@ -89,26 +81,35 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
     def from_checkpoint(self, checkpoint: Any) -> Self:
         channel = self.blank()
         if invocation := invocation_being_opened():
-            channel.open(checkpoint, invocation, current_task())
+            channel.meter = meter = Meter()
+            outer = invocation.replace_listener(meter)
+            if outer and outer.on_chain:
+                meter.hear_chains(outer.on_chain)
+            around = scopes_around(outer, namespace_in(invocation.caller_metadata()))
+            channel.open(checkpoint, invocation, current_task(), next(iter(around), None))
+            meter.channel = channel
         else:
             channel.run = Run(fresh() if is_missing(checkpoint) else opened(checkpoint))
-            resume.show_unfinished_step(channel.run, notes_of_state_being_read())
+            resume.load_spend_of_step(channel.run, notes_of_state_being_read())
         return channel
 
-    def open(self, checkpoint: Any, invocation: Invocation, caller: Task | None) -> None:
+    def open(self, checkpoint: Any, invocation: Invocation, caller: Task | None, around: Scope | None) -> None:
         """Go on with the stored run. If the invocation turns out to have new input, `begin` replaces it."""
         stored = fresh() if is_missing(checkpoint) else opened(checkpoint)
         self.run, self.invocation, self.caller = Run(stored, invocation), invocation, caller
         self._opened_at = clock.monotonic()
-        self._is_in_metered_node = bool((meter := enclosing_meter.get()) and not meter.account.is_closed)
+        self.run.around = around
+        self._is_nested = bool(around and not around.account.is_closed)
         invocation.on_exit(self._close)
         if caller and "parent" in stored and stored["parent"]["task"] == caller.id and (parent := account_of(caller)):
             self.run.join(parent, caller)
 
-    def join_unasked(self, checkpoint: Any, invocation: Invocation, caller: Task, parent: Account) -> None:
+    def join_unasked(
+        self, checkpoint: Any, invocation: Invocation, caller: Task, parent: Account, around: Scope
+    ) -> None:
         """Make a nested graph whose state has no tally take part in its caller's run, for `with_budget`."""
         self._parent, self.is_in_schema = parent, False
-        self.open(checkpoint, invocation, caller)
+        self.open(checkpoint, invocation, caller, around)
         if not self.run.parent:
             self.begin()
 
@@ -118,18 +119,19 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
             return
         self._has_begun = True
         replaced, self.run = self.run, Run(fresh(), self.invocation or NO_INVOCATION)
+        self.run.around = replaced.around
         replaced.close()
         if self.invocation:
-            self.run.wide.catch_up(clock.monotonic() - self._opened_at)
+            self.run.catch_up(clock.monotonic() - self._opened_at)
         if self.caller and (parent := self._parent or self._account_to_share(self.caller)):
             self.run.join(parent, self.caller)
 
     def _account_to_share(self, caller: Task) -> Account | None:
         """The calling task's account, if this graph is its node or was handed its state."""
-        parent, meter = account_of(caller), enclosing_meter.get()
+        parent, around = account_of(caller), self.run.around
         if not (parent and parent.run.invocation.is_running and self.invocation):
             return None
-        if meter and not meter.shares_run and meter.account.run is parent.run:
+        if around and not around.shares_run and around.account.run is parent.run:
             return None
         # A budget in a subgraph of a plain graph is for that subgraph alone, and `with_budget` must not tighten it.
         if not cast("TallyChannel", caller.channels[KEY]).is_in_schema:
@@ -139,10 +141,17 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
     def resume(self) -> None:
         """Load what earlier invocations spent in the step that this one begins with. Only the first call does."""
         if self._earlier_exits is None and self.invocation:
-            with self.run.wide.lock:
+            with self.run.lock:
                 if self._earlier_exits is None:
                     self.invocation.on_exit(self._keep_unfinished_step)
                     self._earlier_exits = resume.resume_step(self.run, self.invocation)
+
+    def account(self, task_id: str, node: str) -> Account:
+        """The account of a task of the current step."""
+        if node == START:
+            self.begin()
+        self.resume()
+        return self.run.account(task_id, node)
 
     def copy(self) -> Any:
         return _Preview(self.run)
@@ -169,13 +178,24 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         self.resume()
         if step.ran and not self.invocation:
             resume.load_finished_tasks(self.run, step)
-        is_node_step = step.ran and not step.begins_run
-        self.run.commit(counts_step=is_node_step)
-        if is_node_step and any(ended_early(reply_among(task.writes)) for task in step.tasks):
-            self.run.tally["unfinished_at"] = self.run.step_count
+        run, is_node_step = self.run, step.ran and not step.begins_run
+        self._abandon_calls()
+        with run.lock:
+            has_odd_reply, admitted = is_node_step and replies.note_replies(run, step), run.tally.get("admitted", {})
+            run.commit(counts_step=is_node_step)
+            if "admitted" in run.tally and not step.begins_run:
+                settle_batches(run, step, admitted)
+            if has_odd_reply:
+                run.tally["unfinished_at"] = run.step_count
         if self.observer:
             self.observer.step_ended(step, self.run.tally)
         return True
+
+    def _abandon_calls(self) -> None:
+        """A task without a scope of the user's has one that nobody leaves, whose calls end with the step."""
+        for account in list(self.run.accounts.values()):
+            for scope in account.scopes[:1]:
+                scope.abandon_calls()
 
     def finish(self) -> bool:
         """End the run. LangGraph calls this after a step that triggered no node."""
@@ -185,7 +205,10 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         self._has_finished = True
         if self.observer:
             run.tally = self.observer.run_ended(run.tally)
-        run.set_tally(ended_tally(run))
+        state = Task(next(iter(invocation.tasks().values())).config, sees_own_writes=False)
+        is_judged = bool(self.observer and self.observer.judges_ending())
+        label = replies.label_at_the_end(run, state)
+        run.tally = ended_tally(run, replies.missing_at_the_end(run, state, judges_reply=is_judged), label)
         self.show_ending(invocation)
         if self._parent:
             run.rejoins_on_resume = False  # It is joined before its first step, and a resume finds none left.
@@ -198,6 +221,7 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
 
     def _keep_unfinished_step(self, error: BaseException | None) -> None:
         self._is_exiting = True
+        self._abandon_calls()
         assert self.invocation
         resume.keep_unfinished_step(self.run, self.invocation, self._earlier_exits or 0)
 
@@ -205,14 +229,16 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         # No state comes back from this run, so the error is the only place where it can tell of an unknown write.
         if isinstance(error, BudgetExceeded) and (last := as_last_report(self.run, error.report)) is not error.report:
             error.report, error.args = last, (str(last),)
-        if (self._has_finished or error) and not (self.run.parent or self._is_in_metered_node):
+        if (self._has_finished or error) and not (self.run.parent or self._is_nested):
             log_run_end(self.run, error)
         self.run.close()
         self.caller = self._parent = None
+        if self.meter:
+            self.meter.channel = None
 
 
 class _Preview:
-    """The channel as a router reads it, with what the running step has spent."""
+    """The channel as a router reads it, with what the running step has spent and its own task has decided."""
 
     __slots__ = ("_run",)
 
@@ -226,7 +252,9 @@ class _Preview:
         return True
 
     def get(self) -> Tally:
-        return self._run.current_tally()
+        run, task = self._run, current_task()
+        account = run.accounts.get(task.id) if task else None
+        return account.view() if account else run.tally | run.spent
 
 
 def has_tally(task: Task) -> bool:
@@ -243,10 +271,7 @@ def account_of(task: Task) -> Account | None:
     # Work that a task started can outlive it, with a copy of its context.
     if not task.is_edit and task.id not in channel.run.invocation.tasks():
         return None
-    if task.name == START:
-        channel.begin()
-    channel.resume()
-    return channel.run.account(task.id, task.name)
+    return channel.account(task.id, task.name)
 
 
 def caller_of(task: Task) -> Task | None:
@@ -266,3 +291,16 @@ def current(feature: str) -> tuple[Task, Account]:
     if not (task and (account := account_of(task))):
         raise UsageError(f"{feature} works only inside a running graph. Add it to a StateGraph, and invoke that.")
     return task, account
+
+
+def current_or_unstored(feature: str) -> tuple[Task | None, Account]:
+    """As `current`. Outside a graph, or in a plain one that a run has called, nothing stores the account."""
+    task = current_task()
+    if task and (account := account_of(task)):
+        return task, account
+    around = scopes_around()
+    if task and not has_tally(task) and not (around or place.get().scope):
+        raise UsageError(missing_mixin(feature, task.name))
+    run = Run(fresh())
+    run.around = next(iter(around), None)
+    return task, run.account("", task.name if task else feature)

@@ -12,7 +12,6 @@ from langgraph.constants import TAG_NOSTREAM
 from langgraph.errors import GraphBubbleUp
 
 from .._budget.report import Report
-from .._budget.tally import CountedBatch
 from .._errors import LedgerError
 from .._history.blocks import with_text
 from .._history.calls import NOT_RUN, UNKNOWN, batches_backwards
@@ -20,6 +19,7 @@ from .._history.loose_ends import without_signed_thinking
 from .._history.repair import repaired
 from .._history.unfinished import why_unfinished
 from .._shared.log import log_event
+from .batches import admitted_ids
 from .run import Account
 
 Notice = str | Callable[[Report], str]
@@ -82,8 +82,7 @@ class Closing:
         self.answer: Any = None
         # Calls that a router let through, or that a failure cut short, may have run.
         last = next(batches_backwards(messages, across_turns=True), None)
-        counted = CountedBatch(*account.view().get("batch", ()))
-        was_held_back = last and last.key != counted.key and self._report.reason != "error"
+        was_held_back = last and not admitted_ids(account, last.key) and self._report.reason != "error"
         self._messages, self._answer_to_last = messages, NOT_RUN if was_held_back else UNKNOWN
 
     def _answered(self, messages: Sequence[Any]) -> Sequence[Any]:

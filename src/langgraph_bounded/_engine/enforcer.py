@@ -1,105 +1,166 @@
-"""Holds one call of a node or tool to a budget from the inside: its start, its model calls and its deadline."""
+"""A scope that holds its code to a budget from the inside: its start, its model calls and its deadline."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, wait
-from typing import Any
+from typing import Any, Protocol
 
 from .._budget import limits
 from .._budget.budget import Budget
-from .._budget.tally import Amount, LastCall, Totals
+from .._budget.tally import LastCall, Totals
 from .._errors import BudgetExceeded
+from .._langgraph.callbacks import error_hidden_by_handler
 from .._langgraph.task import Task
 from .._metering import prices
 from .._shared import clock
 from .._shared.threads import is_on_event_loop, until_done
-from .model_calls import OpenCall
-from .quotas import allowances_of
-from .run import Account, RunWide
+from .quotas import HeldQuotas, allowances_of, note_holder
+from .run import Account, Run
+from .scope import Scope, scopes_around
 from .stopping import limit_stop, mark_stopped
 
 
-def require_prices(budget: Budget, account: Account) -> None:
+class Prompt(Protocol):
+    """What an enforcer asks of a model call that is about to start."""
+
+    @property
+    def node_path(self) -> str: ...
+    @property
+    def prompt_tokens(self) -> int: ...
+    def as_input(self, tokens: int) -> Totals: ...
+
+
+def require_prices(budget: Budget, run: Run) -> None:
     """Raise if the budget limits cost, and the run has called a model that has no price."""
-    if budget.cost is not None and account.run.wide.unpriced:
-        prices.require_prices(account.run.wide.unpriced.copy())
+    if budget.cost is not None and "unpriced" in run.root_spent:
+        prices.require_prices(run.root_spent["unpriced"])
 
 
-def reserved_by_others(wide: RunWide, own: Sequence[Enforcer]) -> int:
+def enforcers_of(scopes: Sequence[Scope]) -> list[Enforcer]:
+    return [scope for scope in scopes if isinstance(scope, Enforcer)]
+
+
+def reserved_by_others(run: Run, own: Sequence[Enforcer]) -> int:
     """The tokens that are reserved in a run, less those of `own`. Hold the run's lock."""
-    if not wide.reserved_tokens:
+    if not (root := run.root).reserved_tokens:
         return 0
-    return wide.reserved_tokens - sum(each.reserved for each in own if each.account.run.wide is wide)
+    return root.reserved_tokens - sum(each.reserved for each in own if each.account.run.root is root)
 
 
-class Enforcer:
+class Enforcer(Scope):
     """Refuses what the budget has no room for, by marking the run stopped and raising `BudgetExceeded`.
-
-    Methods that take `around` want the enforcers around the running code, whose reservations are its own.
 
     Args:
         reserve: The tokens to set aside while the code runs.
         is_caught: Whether its owner turns a refusal into a result.
     """
 
+    budget: Budget
+    holds_tools = False
+    """Whether each tool that starts inside is held to `tool_calls`, and to a depth if it calls itself."""
+    holds_graph = False
+    """Whether it is `@bounded` around a compiled graph."""
+    has_started = False
+    has_refused = False
+    reserved = 0
+    """What is left of the reservation."""
+
     def __init__(
-        self, task: Task | None, account: Account, budget: Budget, *, reserve: int = 0, is_caught: bool = False
+        self,
+        task: Task | None,
+        account: Account,
+        budget: Budget,
+        rounds_used: Callable[[], int] | None = None,
+        *,
+        reserve: int = 0,
+        is_caught: bool = False,
     ) -> None:
-        self.task, self.account, self.budget, self.is_caught = task, account, budget, is_caught
-        self._reserve = reserve
-        self.reserved = 0
-        """What is left of the reservation."""
-        self.has_started = False
-        self.has_refused = False
-        self.allowances = allowances_of(task, budget)
+        super().__init__(task, account, budget, rounds_used)
+        self._reserve, self.is_caught = reserve, is_caught
+        self._allowances = allowances_of(task, budget) if budget.quotas else []
+        if self._allowances:
+            note_holder(budget, [self, *scopes_around()])
+
+    def held_quotas(self) -> HeldQuotas | None:
+        return HeldQuotas(self.budget, self._allowances, self.refuse) if self._allowances else None
 
     def used(self) -> Totals:
         """What counts against the budget so far."""
         return self.account.used()
 
-    def start(self, around: Sequence[Enforcer]) -> None:
-        """Admit the code. If only other workers' reservations are in its way, wait for them first."""
-        if admission := self._ask_to_start(around, is_async=False):
+    def seconds_left(self) -> float | None:
+        if self.budget.deadline is None:
+            return None
+        return limits.seconds_left(self.budget, self.used().seconds, clock.now())
+
+    def is_past_deadline(self) -> bool:
+        return (seconds := self.seconds_left()) is not None and seconds <= 0
+
+    def _run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if admission := self._ask_to_start(is_async=False):
             try:
                 wait([admission], self.seconds_left())
             finally:
                 self._stop_waiting(admission)
             self._raise_if_refused(admission)
+        return function(*args, **kwargs)
 
-    async def astart(self, around: Sequence[Enforcer]) -> None:
-        if admission := self._ask_to_start(around, is_async=True):
+    async def _arun(self, function: Callable[..., Awaitable[Any]], args: Any, kwargs: Any) -> Any:
+        if admission := self._ask_to_start(is_async=True):
             try:
                 await until_done(admission, self.seconds_left())
             finally:
                 self._stop_waiting(admission)
             self._raise_if_refused(admission)
+        if (seconds := self.seconds_left()) is None:
+            return await function(*args, **kwargs)
+        try:
+            async with (timeout := asyncio.timeout(seconds)):
+                return await function(*args, **kwargs)
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+        raise self.refuse("deadline")
 
-    def _ask_to_start(self, around: Sequence[Enforcer], *, is_async: bool) -> Future[str | None] | None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            super().__exit__(kind, error, traceback)
+        finally:
+            if self._reserve or self.account.run.root.waiting_workers:
+                self._let_others_in()
+        if error is None:
+            self.require_prices()
+        elif self.has_refused and self.has_raised(refusal := error_hidden_by_handler(error)) and refusal:
+            raise refusal
+
+    def _ask_to_start(self, *, is_async: bool) -> Future[str | None] | None:
         """Start and return `None`, or raise a refusal, or join the queue and return the admission to wait for.
 
         The admission is the reason for a refusal, or `None` once the code may start.
         """
-        wide = self.account.run.wide
+        run = self.account.run
         self.require_prices()
-        with wide.lock:
+        # The reservations of the enforcers around this one are its own.
+        around = enforcers_of(scopes_around()) if run.root.reserved_tokens else []
+        with run.lock:
             if (reason := self._reserve_if_room(around)) is None:
                 return None
             may_wait = is_async or not is_on_event_loop()
             # Inside a reservation, it could be waiting for workers that are all waiting in the same way.
             if may_wait and self._may_fit_later() and not any(each._reserve for each in around if each is not self):
                 admission = Future[str | None]()
-                wide.waiting_workers.append(lambda: self._decide(admission))
+                run.root.waiting_workers.append(lambda: self._decide(admission))
                 return admission
         raise self.refuse(reason)
 
     def _reserve_if_room(self, around: Sequence[Enforcer]) -> str | None:
-        wide = self.account.run.wide
-        if reason := self._reason_not_to_start(max(self._reserve, 1) + reserved_by_others(wide, around)):
+        run = self.account.run
+        if reason := self._reason_not_to_start(max(self._reserve, 1) + reserved_by_others(run, around)):
             return reason
         self.has_started, self.reserved = True, self._reserve
-        wide.reserved_tokens += self._reserve
+        run.root.reserved_tokens += self._reserve
         return None
 
     def _reason_not_to_start(self, tokens: int) -> str | None:
@@ -117,7 +178,7 @@ class Enforcer:
         return True
 
     def _stop_waiting(self, admission: Future[str | None]) -> None:
-        with self.account.run.wide.lock:
+        with self.account.run.lock:
             if not admission.done():
                 admission.set_result("deadline")
 
@@ -126,29 +187,28 @@ class Enforcer:
             raise self.refuse(reason)
 
     def release(self, tokens: int) -> None:
-        """Give back so much of the reservation, since it has been spent. Hold the run's lock."""
-        tokens = min(tokens, self.reserved)
-        self.reserved -= tokens
-        self.account.run.wide.reserved_tokens -= tokens
+        """Give back so much of the reservation, since it has been spent."""
+        with self.account.run.lock:
+            tokens = min(tokens, self.reserved)
+            self.reserved -= tokens
+            self.account.run.root.reserved_tokens -= tokens
 
-    def finish(self) -> None:
+    def _let_others_in(self) -> None:
         """Give back the rest of the reservation, and let in the workers that waited for it, in their order."""
-        wide = self.account.run.wide
-        if not (self._reserve or wide.waiting_workers):
-            return
-        with wide.lock:
+        root = self.account.run.root
+        with root.lock:
             self.release(self.reserved)
-            while wide.waiting_workers and wide.waiting_workers[0]():
-                wide.waiting_workers.popleft()
+            while root.waiting_workers and root.waiting_workers[0]():
+                root.waiting_workers.popleft()
 
-    def admit_model_call(self, call: OpenCall, around: Sequence[Enforcer]) -> None:
+    def admit_model_call(self, call: Prompt, around: Sequence[Enforcer]) -> None:
         """Raise unless the budget has room for the call, beside what other workers have reserved."""
         self.require_prices()
-        wide = self.account.run.wide
-        wide.enforced_budget = self.budget
+        run = self.account.run
+        run.root.enforced_budget = self.budget
         needed = self.needed_for(call)
-        with wide.lock:  # Read as one, or tokens that move from a reservation to the totals would count twice.
-            used, reserved = self.used(), reserved_by_others(wide, around)
+        with run.lock:  # Read as one, or tokens that move from a reservation to the totals would count twice.
+            used, reserved = self.used(), reserved_by_others(run, around)
         if reason := limits.spent_reason(self.budget, used, clock.now(), max(needed.tokens, 1) + reserved, needed.cost):
             is_too_long = (
                 reason != "deadline"
@@ -157,44 +217,19 @@ class Enforcer:
             )
             raise self.refuse(reason, limits.PROMPT if is_too_long else None)
 
-    def needed_for(self, call: OpenCall) -> Amount:
+    def needed_for(self, call: Prompt) -> Totals:
         """What a call must have room for: if its prompt has grown a lot, the last call's spend and the growth."""
         if not limits.limits_spend(self.budget):
-            return Amount()
+            return Totals()
         last = self._last_call(call)
         growth = limits.large_growth(call.prompt_tokens, last)
-        return Amount(last.tokens, last.cost).plus(call.as_input(growth)) if growth else Amount()
+        return Totals(last.tokens, last.cost).plus(call.as_input(growth)) if growth else Totals()
 
-    def _last_call(self, call: OpenCall) -> LastCall:
+    def _last_call(self, call: Prompt) -> LastCall:
         return self.account.last_call(call.node_path)
 
-    def admit_chunk(self) -> None:
-        """Cut a stream short at the deadline. Nothing else can stop a sync call."""
-        if self._is_past_deadline():
-            raise self.refuse("deadline")
-
-    def _is_past_deadline(self) -> bool:
-        return self.budget.deadline is not None and (seconds := self.seconds_left()) is not None and seconds <= 0
-
-    async def until_deadline(self, work: Awaitable[Any]) -> Any:
-        if (seconds := self.seconds_left()) is None:
-            return await work
-        timeout = asyncio.timeout(seconds)
-        try:
-            async with timeout:
-                return await work
-        except TimeoutError:
-            if not timeout.expired():
-                raise
-        raise self.refuse("deadline")
-
-    def seconds_left(self) -> float | None:
-        if self.budget.deadline is None:
-            return None
-        return limits.seconds_left(self.budget, self.account.seconds_used(), clock.now())
-
     def require_prices(self) -> None:
-        require_prices(self.budget, self.account)
+        require_prices(self.budget, self.account.run)
 
     def refuse(self, reason: str, detail: str | None = None) -> BudgetExceeded:
         """Mark the run stopped, and return the error to raise.
@@ -220,10 +255,12 @@ class Enforcer:
 
 
 class ToolEnforcer(Enforcer):
-    """Lets a tool start unless the deadline has passed, because its batch has been admitted already."""
+    """Holds one tool call of an agent, and the sub-agents in it. Its batch has been admitted already."""
+
+    holds_tools = True
 
     def _reason_not_to_start(self, tokens: int) -> str | None:
-        return "deadline" if self._is_past_deadline() else None
+        return "deadline" if self.is_past_deadline() else None
 
 
 class WrapUpEnforcer(Enforcer):
@@ -238,16 +275,16 @@ class WrapUpEnforcer(Enforcer):
     def require_prices(self) -> None:
         pass
 
-    def admit_model_call(self, call: OpenCall, around: Sequence[Enforcer]) -> None:
-        needed, used = self.needed_for(call), self.used()
-        if needed.tokens and limits.exceeds_alone(self.budget, needed.plus(Amount(used.tokens, used.cost))):
+    def admit_model_call(self, call: Prompt, around: Sequence[Enforcer]) -> None:
+        needed = self.needed_for(call)
+        if needed.tokens and limits.exceeds_alone(self.budget, needed.plus(self.used())):
             raise self.refuse("tokens")
 
     def refuse(self, reason: str, detail: str | None = None) -> BudgetExceeded:
         """Return the error without marking the run, which keeps the reason that it was stopped for."""
         return self._error()
 
-    def _last_call(self, call: OpenCall) -> LastCall:
+    def _last_call(self, call: Prompt) -> LastCall:
         """The call with the longest prompt in this graph, since a stop node has made none of its own."""
         depth = call.node_path.count("/")
         calls = self.account.view().get("last_calls", {})

@@ -5,9 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol, cast
 
 from langchain_core.runnables.config import ensure_config
@@ -15,11 +13,12 @@ from langchain_core.runnables.config import ensure_config
 from .._budget import limits
 from .._budget.budget import Budget, resolved
 from .._budget.quota import NOTHING, Claim, Limits, Quantity, picodollars
-from .._budget.tally import Amount, LastCall
+from .._budget.tally import LastCall, Totals
 from .._errors import BoundedError, LedgerError, UncaughtLedgerError, UncaughtUsageError, UsageError
 from .._langgraph.task import Task
 from .._metering import prices
 from .._metering.usage import Usage
+from .._metering.usage_reader import UsageReader
 from .._quotas.count import Allowance
 from .._quotas.holds import Holds, charge, distinct
 from .._quotas.quota import Quota
@@ -28,8 +27,8 @@ from .._shared import clock
 from .._shared.context import given_config, given_runtime
 from .._shared.threads import is_on_event_loop
 from . import roles
-from .model_calls import OpenCall
 from .run import Account
+from .scope import Scope
 from .state import state_for
 from .wiring import bounded_loops, is_in_loop
 
@@ -41,9 +40,6 @@ _served_as: dict[str, str] = {}
 # The names that models are asked for by, whose last reply had no price under any name.
 _unpriced: set[str] = set()
 
-# The holds of the calls that the running code has begun, or is a part of, as inside a model that calls another.
-_begun_here: ContextVar[tuple[Holds, ...]] = ContextVar("bounded_holds_begun_here", default=())
-
 
 class HeldQuotas(NamedTuple):
     """A budget's quotas, as they apply to one call of a node or tool."""
@@ -54,16 +50,19 @@ class HeldQuotas(NamedTuple):
     """From a reason and a detail to the error that stops the call. Without it, the quotas are only charged."""
 
 
-class QuotaMeter(Protocol):
-    """What this file uses of a `Meter`."""
+class MeteredCall(Protocol):
+    """What this file uses of a `ModelCall`."""
 
-    task: Task | None
-    account: Account
-    budget: Budget | None
-    charges_under_way: list[Future[Any]]
-    failure: BoundedError | None
+    scopes: list[Scope]
+    usage_reader: UsageReader
+    node_path: str
+    quotas: QuotaCall | None
+    begun_here: list[Any]
+    has_streamed: bool
 
-    def held_quotas(self) -> HeldQuotas | None: ...
+    @property
+    def prompt_tokens(self) -> int: ...
+    def as_input(self, tokens: int) -> Totals: ...
 
 
 def allowances_of(task: Task | None, budget: Budget) -> list[Allowance]:
@@ -85,10 +84,10 @@ def runtime_of(task: Task | None) -> Iterator[None]:
         given_runtime.reset(token)
 
 
-def note_holder(budget: Budget, meters: Sequence[QuotaMeter]) -> None:
+def note_holder(budget: Budget, scopes: Sequence[Scope]) -> None:
     """Record, in each graph around the code, that its node holds these quotas. Routers check that."""
     names = {quota.name for quota in budget.quotas}
-    for account in {account for meter in meters for account in meter.account.with_callers()}:
+    for account in {account for scope in scopes for account in scope.account.with_callers()}:
         if not names <= (noted := quotas_held_by(account, account.node)):
             account.add({"quotas": {account.node: sorted(names | noted)}})
 
@@ -105,17 +104,17 @@ def _of_routers(task: Task | None, account: Account) -> Iterator[Allowance]:
         # A budget function is asked only in a run that is known to have quotas.
         has_quotas = routing.budget.quotas if isinstance(routing.budget, Budget) else "quotas" in account.run.tally
         if has_quotas and (
-            is_in_loop(invocation, account.node, source) or roles.is_stop_node(invocation.node(account.node))
+            invocation.remembered(is_in_loop, account.node, source) or roles.is_stop_node(invocation.node(account.node))
         ):
             with runtime_of(task):
                 budget = resolved(routing.budget, lambda: state_for(task, None))
             yield from allowances_of(task, budget)
 
 
-def _quotas_around(meters: Sequence[QuotaMeter]) -> tuple[list[tuple[QuotaMeter, HeldQuotas]], list[Allowance]]:
-    """The meters that have quotas, innermost first, and each count that is charged for what is spent in them."""
-    holders = [(meter, held) for meter in meters if (held := meter.held_quotas())]
-    tasks = {meter.account: meter.task for meter in meters}
+def _quotas_around(scopes: Sequence[Scope]) -> tuple[list[tuple[Scope, HeldQuotas]], list[Allowance]]:
+    """The scopes that have quotas, innermost first, and each count that is charged for what is spent in them."""
+    holders = [(scope, held) for scope in scopes if (held := scope.held_quotas())]
+    tasks = {scope.account: scope.task for scope in scopes}
     of_routers = [allowance for account, task in tasks.items() for allowance in _of_routers(task, account)]
     allowances = [allowance for _, held in holders for allowance in held.allowances] + of_routers
     for allowance in of_routers:
@@ -123,80 +122,77 @@ def _quotas_around(meters: Sequence[QuotaMeter]) -> tuple[list[tuple[QuotaMeter,
     return holders, distinct(allowances)
 
 
-def _hand_to_holder(of_router: Allowance, holders: list[tuple[QuotaMeter, HeldQuotas]]) -> None:
+def _hand_to_holder(of_router: Allowance, holders: list[tuple[Scope, HeldQuotas]]) -> None:
     """The innermost holder of a quota's name holds a router's too, which may have another scope or a tighter limit."""
-    for index, (meter, held) in enumerate(holders):
+    for index, (scope, held) in enumerate(holders):
         if held.refuse and any(allowance.name == of_router.name for allowance in held.allowances):
-            holders[index] = meter, held._replace(allowances=[*held.allowances, of_router])
+            holders[index] = scope, held._replace(allowances=[*held.allowances, of_router])
             return
 
 
-def _scopes(allowances: Sequence[Allowance]) -> dict[str, object]:
+def _tenants(allowances: Sequence[Allowance]) -> dict[str, object]:
     return {allowance.name: allowance.logged_scope for allowance in allowances}
 
 
-def charge_spend_to_quotas(meters: Sequence[QuotaMeter], tokens: int, cost: float) -> dict[str, object]:
+def charge_spend_to_quotas(scopes: Sequence[Scope], spent: Totals) -> dict[str, object]:
     """Queue the charges, and return each quota's scope value."""
-    _, allowances = _quotas_around(meters)
+    _, allowances = _quotas_around(scopes)
     if allowances:
-        spent = Quantity(tokens, picodollars(cost))
-        meters[0].charges_under_way.extend([charge(allowance, spent) for allowance in allowances])
-    return _scopes(allowances)
+        quantity = Quantity(spent.tokens, picodollars(spent.cost))
+        scopes[0].charges_under_way.extend([charge(allowance, quantity) for allowance in allowances])
+    return _tenants(allowances)
 
 
 class QuotaCall:
     """One model call under quotas. Call `admit` or `aadmit`, and then `settle`, however the call ends.
 
     Args:
-        meters: The meters around the call, innermost first.
-        holders: Those of them that have quotas.
+        holders: The scopes around the call that have quotas.
         allowances: Each count that is charged for the call, whether or not it is held.
     """
 
     def __init__(
         self,
-        call: OpenCall,
-        meters: Sequence[QuotaMeter],
-        holders: list[tuple[QuotaMeter, HeldQuotas]],
+        call: MeteredCall,
+        holders: list[tuple[Scope, HeldQuotas]],
         allowances: list[Allowance],
     ) -> None:
-        self._call, self._meters, self._allowances = call, meters, allowances
-        self._holders = [(meter, held) for meter, held in holders if held.refuse]
+        self._call, self._scopes, self._allowances = call, call.scopes, allowances
+        self._holders = [(scope, held) for scope, held in holders if held.refuse]
         self._holds: Holds | None = None
-        self.has_streamed = False
-        self.scopes = _scopes(allowances)
+        self.scopes = _tenants(allowances)
         self._cost_quota = next((each.name for each in allowances if each.limits.cost < math.inf), None)
         """The name of a quota that limits cost, and so needs the model's price."""
         if self._cost_quota:
             self._assume_served_name()
 
     @classmethod
-    def around(cls, call: OpenCall, meters: Sequence[QuotaMeter]) -> QuotaCall | None:
+    def around(cls, call: MeteredCall) -> QuotaCall | None:
         """`None` if no quota applies to the call."""
-        holders, allowances = _quotas_around(meters)
-        return cls(call, meters, holders, allowances) if allowances else None
+        holders, allowances = _quotas_around(call.scopes)
+        return cls(call, holders, allowances) if allowances else None
 
-    def admit(self, others: Sequence[QuotaCall]) -> None:
-        """Take the holds, or raise. `others` are the calls under way that the code around this one has begun."""
-        with self._admitting(others) as holds:
+    def admit(self) -> None:
+        """Take the holds, or raise."""
+        with self._admitting() as holds:
             holds.take(0 if is_on_event_loop() else self._seconds_left())
 
-    async def aadmit(self, others: Sequence[QuotaCall]) -> None:
-        with self._admitting(others) as holds:
+    async def aadmit(self) -> None:
+        with self._admitting() as holds:
             await holds.atake(self._seconds_left())
 
     @contextmanager
-    def _admitting(self, others: Sequence[QuotaCall]) -> Iterator[Holds]:
+    def _admitting(self) -> Iterator[Holds]:
         if self._call.usage_reader.models[-1] in _unpriced:
             self._require_price()
-        if failure := next(filter(None, (meter.failure for meter in self._meters)), None):
+        if failure := next(filter(None, (scope.failure for scope in self._scopes)), None):
             raise failure
         # A stream that has begun goes on only when its reader does, which may be the code that makes this call.
-        streams = [other._holds for other in others if other._holds and other.has_streamed]
-        begun = [holds for holds in _begun_here.get() if holds.is_open]
+        nearby: list[Any] = [other for scope in self._scopes for other in list(scope.calls_under_way)]
+        streams = [other for other in nearby if getattr(other, "has_streamed", False)]
+        own = {other.quotas._holds for other in (*streams, *self._call.begun_here) if other.quotas} - {None}
         allowances = distinct(allowance for _, held in self._holders for allowance in held.allowances)
-        holds = self._holds = Holds(allowances, self._claim(), {*streams, *begun})
-        _begun_here.set((*begun, holds))
+        holds = self._holds = Holds(allowances, self._claim(), own)
         try:
             yield holds
         except LedgerError as error:
@@ -219,21 +215,21 @@ class QuotaCall:
         return held.refuse("quota", allowance.name)
 
     def _fail(self, error: BoundedError) -> BoundedError:
-        """Make the meters raise `error` when they end, even if the code inside them has caught it."""
-        for meter in (self._meters[0], *(meter for meter, _ in self._holders)):
-            meter.failure = meter.failure or error
+        """Make the scopes raise `error` when they end, even if the code inside them has caught it."""
+        for scope in (self._scopes[0], *(scope for scope, _ in self._holders)):
+            scope.failure = scope.failure or error
         return error
 
     def _seconds_left(self) -> float:
-        budgets = [(meter.account, meter.budget) for meter in self._meters if meter.budget]
-        budgets += [(meter.account, held.budget) for meter, held in self._holders]
-        lefts = (limits.seconds_left(budget, account.seconds_used(), clock.now()) for account, budget in budgets)
+        budgets = [(scope.account, scope.budget) for scope in self._scopes if scope.budget]
+        budgets += [(scope.account, held.budget) for scope, held in self._holders]
+        lefts = (limits.seconds_left(budget, account.used().seconds, clock.now()) for account, budget in budgets)
         return min((left for left in lefts if left is not None), default=math.inf)
 
     def _claim(self) -> Claim:
         """The run's last call and the prompt's growth, or for a first call its prompt and a long reply."""
         last, prompt = self._last_call_of_run(), self._call.prompt_tokens
-        needed = Amount(last.tokens, last.cost) if last else Amount()
+        needed = Totals(last.tokens, last.cost) if last else Totals()
         if growth := limits.large_growth(prompt, last or LastCall()):
             needed = needed.plus(self._call.as_input(growth))
         claim = Claim(Quantity(int(needed.tokens), picodollars(needed.cost), 1))
@@ -245,13 +241,13 @@ class QuotaCall:
 
     def _last_call_of_run(self) -> LastCall | None:
         """The run's last call under quotas, whichever node made it."""
-        accounts = [account for meter, _ in self._holders for account in meter.account.with_callers()]
+        accounts = [account for scope, _ in self._holders for account in scope.account.with_callers()]
         for tally in (tally for account in accounts for tally in (account.entry, account.run.tally)):
             if spend := tally.get("last_spend"):
                 # Prompts are kept by node, so the spend tells which of them was that call's.
                 by_node = [LastCall(*call) for call in tally.get("last_calls", {}).values()]
                 prompts = [call.prompt for call in by_node if [call.tokens, call.cost] == list(spend)]
-                own = self._meters[0].account.last_call(self._call.node_path)
+                own = self._scopes[0].account.last_call(self._call.node_path)
                 return LastCall(max(prompts, default=own.prompt), int(spend[0]), spend[1])
         return None
 
@@ -283,9 +279,9 @@ class QuotaCall:
             except UsageError as error:
                 self._fail(UncaughtUsageError(*error.args))
 
-    def settle(self, spent: Amount | None) -> None:
+    def settle(self, spent: Totals | None, calls: int = 1) -> None:
         """Give back the holds, and charge what the call spent if it was served. It never waits."""
-        quantity = Quantity(int(spent.tokens), picodollars(spent.cost), 1) if spent else NOTHING
+        quantity = Quantity(max(spent.tokens, 0), picodollars(max(spent.cost, 0)), calls) if spent else NOTHING
         holds, self._holds = self._holds, None
         charges = holds.settle(quantity) if holds else []
         if spent:
@@ -296,4 +292,4 @@ class QuotaCall:
             if self._cost_quota:
                 self._learn_price()
                 self._require_price()
-        self._meters[0].charges_under_way.extend(charges)
+        self._scopes[0].charges_under_way.extend(charges)

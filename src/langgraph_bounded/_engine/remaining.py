@@ -12,12 +12,12 @@ from .._langgraph.agents import MODEL_NODE
 from .._langgraph.task import Task
 from .._shared import clock
 from .._shared.context import Budgets
-from .enforcer import Enforcer, reserved_by_others
+from .enforcer import Enforcer, enforcers_of, reserved_by_others
 from .roles import AGENT_KEY
 from .run import Account
-from .scope import Meter, enforcers_of, open_meters, running_account
+from .scope import Scope, scopes_around
 from .state import state_for
-from .wiring import bounded_loops, is_in_loop
+from .wiring import loops_around
 
 
 class _InView(NamedTuple):
@@ -32,7 +32,7 @@ def remaining() -> Remaining:
     """Say what is left of the budgets around the caller, for timeouts, `max_tokens` or a cheaper model.
 
     Those are the budgets of `with_budget`, `BoundedMiddleware`, `@bounded` and `@bounded_command`. Without any, they
-    are those of the routers whose loops the node is in, unless their budget is a function.
+    are those of the routers whose loops the node is in. A router's budget function counts once it has been asked.
 
     Example:
         ```python
@@ -41,34 +41,37 @@ def remaining() -> Remaining:
         model.invoke(messages, timeout=left.seconds)
         ```
     """
-    meters, each = open_meters(), []
-    for budget, account, rounds, enforcer in _budgets_in_view(meters):
-        with account.run.wide.lock:
-            used, reserved = (enforcer or account).used(), reserved_by_others(account.run.wide, enforcers_of(meters))
+    scopes, each = scopes_around(), []
+    for budget, account, rounds, enforcer in _budgets_in_view(scopes) if scopes else ():
+        with account.run.lock:
+            used, reserved = (enforcer or account).used(), reserved_by_others(account.run, enforcers_of(scopes))
         each.append(remaining_of(budget, used._replace(tokens=used.tokens + reserved), rounds, clock.now()))
     return least(each)
 
 
-def _budgets_in_view(meters: list[Meter]) -> list[_InView]:
-    """The budgets of the meters and the agent around the running code, and those of the loops that it is in."""
-    task, account = running_account()
-    found = [_InView(m.budget, m.account, m.rounds_used and m.rounds_used(), m.enforcer) for m in meters if m.budget]
-    if task and account and not any(view.account is account and view.rounds is not None for view in found):
+def _budgets_in_view(scopes: list[Scope]) -> list[_InView]:
+    """The budgets of the scopes and the agent around the running code, and those of the loops that it is in."""
+    task, account = scopes[0].task, scopes[0].account
+    found = [
+        _InView(each.budget, each.account, each.rounds_used and each.rounds_used(), *enforcers_of([each]))
+        for each in scopes
+        if each.budget
+    ]
+    if task and not any(view.account is account and view.rounds is not None for view in found):
         found = [*_of_agent(task, account), *found]
-    if not found and account and account.budget:
+    if not found and account.budget:
         found = [_InView(account.budget, account, None)]
-    accounts = dict.fromkeys(filter(None, [account, *(meter.account for meter in meters)]))
-    loops = [view for each in accounts for view in _of_loops(each)]
+    loops = [view for each in dict.fromkeys(scope.account for scope in scopes) for view in _of_loops(each)]
     if not found:
         return loops
     # Each sub-agent has attempts of its own, so only the innermost graph's rounds are the caller's.
-    innermost = next((view.account.run.wide for view in found if view.rounds is not None), None)
-    found = [view if view.account.run.wide is innermost else view._replace(rounds=None) for view in found]
+    innermost = next((view.account.run.root for view in found if view.rounds is not None), None)
+    found = [view if view.account.run.root is innermost else view._replace(rounds=None) for view in found]
     return found + [view._replace(budget=Budget(attempts=view.budget.attempts)) for view in loops]
 
 
 def _of_agent(task: Task, account: Account) -> Iterator[_InView]:
-    """An agent's budget, for the hooks and wrappers of other middleware, which run outside its meters."""
+    """An agent's budget, for the hooks and wrappers of other middleware, which run outside its scopes."""
     source = getattr(task.channels.get(AGENT_KEY), "budget", None)
     if isinstance(source, Budget) or (source and not resolving.get()):
         yield _InView(resolved(source, lambda: state_for(task, None)), account, agent_rounds(account))
@@ -80,14 +83,9 @@ def agent_rounds(account: Account) -> int:
     return loop.get("count", 0)
 
 
-def _of_loops(innermost: Account) -> Iterator[_InView]:
-    """The fixed budgets of the routers whose loops the task is in, in its own graph and in those around it."""
-    for account in innermost.with_callers():
-        invocation = account.run.invocation
-        for source, routing in bounded_loops(invocation):
-            if isinstance(routing.budget, Budget) and is_in_loop(invocation, account.node, source):
-                loop = account.run.tally.get("loops", {}).get(source, {})
-                yield _InView(routing.budget, account, attempts_used(loop))
+def _of_loops(account: Account) -> Iterator[_InView]:
+    for source, budget in loops_around(account.run, account.node).items():
+        yield _InView(budget, account, attempts_used(account.run.tally.get("loops", {}).get(source, {})))
 
 
 Budgets.seconds_left = lambda: remaining().seconds

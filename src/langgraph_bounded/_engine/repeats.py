@@ -1,29 +1,21 @@
-"""Tells whether a loop is stuck, from digests of its latest rounds. It never keeps their content."""
+"""The one rule for `repeats`: what counts of a round, and when a loop is stuck. Only digests are kept."""
 
 from __future__ import annotations
 
-import dataclasses
-import hashlib
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from langchain_core.messages import LC_AUTO_PREFIX, AIMessage, BaseMessage, ToolMessage
-from pydantic import BaseModel
+from langchain_core.messages import ToolMessage
 
 from .._budget.tally import LoopRecord
-from .._history.calls import Batch, batches_backwards
+from .._history.calls import Batch, batches_backwards, is_warning, kind_of
 from .._history.fresh_ids import UNMISTAKABLE_ID
 from .._shared.callables import is_named
 from .._shared.fields import field_of
+from .digests import Digest, Known
 
 LONGEST_CYCLE = 5
-
-_SCALARS, _SEQUENCES, _MAPPINGS = (str, int, float, type(None)), (list, tuple), (dict, Mapping)
-
-# What a block may hold beside its media that differs between equal replies.
-_NOT_CONTENT = ("id", "index", "extras", "cache_control")
-_MEDIA_TYPES = ("image", "audio", "video", "file", "document", "media", "text-plain")
 
 
 class CallWatcher:
@@ -32,45 +24,48 @@ class CallWatcher:
     def __init__(
         self, ignore_tools: Iterable[str] = (), ignore_args: Iterable[str] = (), mask: re.Pattern[str] | None = None
     ) -> None:
-        self._ignore_tools, self._ignore_args, self._mask = frozenset(ignore_tools), frozenset(ignore_args), mask
-        self.masks = mask is not None
+        self._ignore_tools, self._ignore_args, self.mask = frozenset(ignore_tools), frozenset(ignore_args), mask
 
     def __call__(self, state: Any) -> str | None:
         """The digest of the latest calls in the state's `messages` that have their results and are not ignored."""
         batches = batches_backwards(field_of(state, "messages") or (), across_turns=False)
-        return next(filter(None, map(self.digest_of, batches)), None)
+        parts = next(filter(None, map(self.parts_of_batch, batches)), None)
+        return Digest({}, self.mask).of(parts) if parts else None
 
-    def digest_of(self, batch: Batch) -> str | None:
-        outcomes = self.outcomes_of(batch)
-        return digest(*outcomes) if outcomes else None
+    def parts_of(self, messages: Sequence[Any], rest: Mapping[str, Any] | None = None) -> list[Any]:
+        """What counts of a round that added these messages. It is empty if the round called only ignored tools.
 
-    def outcomes_of(self, batch: Batch) -> list[Any]:
-        """Each watched call's name, arguments and result. There are none until every call has its result."""
-        if batch.open or not batch.results:
-            return []
-        return [
-            [call["name"], self.arguments_of(call), self.masked(content_of(batch.results[call["id"]]))]
-            for call in batch.calls
-            if call["id"] in batch.results and not self.ignores(call)
+        Args:
+            rest: The rest of the state, which counts if the round called no tool.
+        """
+        results = {message.tool_call_id: message for message in messages if ToolMessage in type(message).__mro__}
+        calls, others = [], []
+        for message in messages:
+            if (kind := kind_of(message)) == "ai" and (message.tool_calls or message.invalid_tool_calls):
+                calls += [*message.tool_calls, *message.invalid_tool_calls]
+            elif (kind != "tool" or isinstance(message, dict)) and not is_warning(message):
+                others.append(message)
+        outcomes = [
+            [call["name"], self._arguments_of(call), _content_of(results.get(call["id"]))]
+            for call in calls
+            if call["name"] not in self._ignore_tools
         ]
+        if calls and not outcomes:
+            return []
+        # A round that begins at the tools has the results of the calls before it.
+        asked = {call["id"] for call in calls}
+        others += [_content_of(result) for id_, result in results.items() if id_ not in asked]
+        return [*outcomes, *others] if outcomes or rest is None else [*others, rest]
 
-    def ignores(self, call: Mapping[str, Any]) -> bool:
-        return call["name"] in self._ignore_tools
+    def parts_of_batch(self, batch: Batch) -> list[Any]:
+        """There are none until every call has its result."""
+        return [] if batch.open or not batch.results else self.parts_of([batch.reply, *batch.results.values()])
 
-    def arguments_of(self, call: Mapping[str, Any]) -> Any:
+    def _arguments_of(self, call: Mapping[str, Any]) -> Any:
         arguments = call["args"]
         if self._ignore_args and isinstance(arguments, dict):
-            arguments = {name: value for name, value in arguments.items() if name not in self._ignore_args}
-        return self.masked(arguments)
-
-    def masked(self, value: Any) -> Any:
-        if self._mask is None:
-            return value
-        if isinstance(value, str):
-            return self._mask.sub("", value)
-        if isinstance(value, _SEQUENCES):
-            return list(map(self.masked, value))
-        return {name: self.masked(part) for name, part in value.items()} if isinstance(value, dict) else value
+            return {name: value for name, value in arguments.items() if name not in self._ignore_args}
+        return arguments
 
 
 EVERY_CALL = CallWatcher()
@@ -114,67 +109,27 @@ def _names(argument: str, given: Any) -> list[str]:
     return names
 
 
-def _has_new_id(part: Mapping[Any, Any]) -> bool:
-    """Whether `part` is a tool call, or a content block whose id LangChain made up."""
-    return part.get("type") == "tool_call" or ("type" in part and str(part["id"]).startswith(LC_AUTO_PREFIX))
-
-
-def _media_of(message: BaseMessage) -> Iterator[Mapping[str, Any]]:
-    for block in () if isinstance(message.content, str) else message.content:
-        if isinstance(block, dict) and any(kind in str(block.get("type", [*block])) for kind in _MEDIA_TYPES):
-            yield {name: value for name, value in block.items() if name not in _NOT_CONTENT}
-
-
-def _canonical(value: Any) -> str:
-    """Text that is the same for equal values in every process, whatever their order of keys or their ids.
-
-    The tally stores digests of it, so it must stay the same for the values that it tells apart already.
-    """
-    if isinstance(value, _SCALARS):
-        return repr(value)
-    if isinstance(value, _SEQUENCES):
-        return f"[{','.join(map(_canonical, value))}]"
-    if isinstance(value, _MAPPINGS):
-        pairs = [f"{_canonical(k)}:{_canonical(v)}" for k, v in value.items() if k != "id" or not _has_new_id(value)]
-        return f"{{{','.join(sorted(pairs))}}}"
-    if isinstance(value, set | frozenset):
-        return f"{{{','.join(sorted(map(_canonical, value)))}}}"
-    if isinstance(value, BaseMessage):
-        calls = value.tool_calls if isinstance(value, AIMessage) else ()
-        return _canonical([value.type, value.text, calls, *_media_of(value)])
-    if isinstance(value, BaseModel):
-        return _canonical(dict(value))
-    if dataclasses.is_dataclass(value):
-        return _canonical({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
-    text = repr(value)
-    # The text of a large array, tensor or table leaves out its middle, and that of any array rounds its numbers.
-    if hasattr(type(value), "__array__") and ("..." in text or _is_rounded(value, text)):
-        return text + _canonical((value if hasattr(value, "tolist") else value.__array__()).tolist())
-    return text
-
-
-def _is_rounded(array: Any, text: str) -> bool:
-    """Whether `text` may show one of the array's numbers inexactly."""
-    if not getattr(array, "ndim", 0):
-        return False
-    if is_named(array, "ndarray") and array.dtype.kind == "f":
-        shown = set(map(float, re.findall(r"\d+\.\d*(?:e[-+]\d+)?|inf", text)))
-        return any(number == number and abs(float(str(number))) not in shown for number in array.__array__().flat)
-    # Otherwise the sign is a number with as many decimals as there is room for: 4 for a tensor, 6 or 8 for others.
-    return bool(re.search(r"\.\d{8}" if is_named(array, "ndarray") else r"\.\d{4}", text))
-
-
-def content_of(result: ToolMessage) -> Any:
+def _content_of(result: ToolMessage | None) -> Any:
     """A tool's result, less the id of its call, which a rejected approval quotes."""
-    if isinstance(result.content, str) and len(result.tool_call_id) >= UNMISTAKABLE_ID:
+    if result is not None and isinstance(result.content, str) and len(result.tool_call_id) >= UNMISTAKABLE_ID:
         return result.content.replace(result.tool_call_id, "")
-    return result.content
+    return None if result is None else result.content
 
 
-def digest(*values: Any) -> str:
-    """A short digest of the values, in any order."""
-    text = "\n".join(sorted(map(_canonical, values)))
-    return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=5).hexdigest()
+def watch(before: LoopRecord, parts: list[Any], large: Known, mask: re.Pattern[str] | None = None) -> LoopRecord:
+    """What changes in a loop's record with a round of these parts.
+
+    Args:
+        large: The loop's large values, as the last call left them. They are read again only if all else repeats.
+    """
+    if not parts:
+        return {}
+    latest = (digest := Digest(large, mask)).of(parts)
+    if digest.has_trusted and latest in before.get("recent", ()):
+        latest = (digest := Digest({}, mask)).of(parts)
+    large.clear()
+    large.update(digest.large)
+    return after_round(before, latest)
 
 
 def after_round(before: LoopRecord, latest: str) -> LoopRecord:
@@ -196,8 +151,10 @@ def after_latest_results(
     batch = next(batches_backwards(messages, across_turns=False), None)
     if not (batch and batch.results and not batch.open):  # Then the results came before this reply.
         batch = next(batches_backwards(messages, across_turns=across_turns, before=batch), None)
-    if batch and batch.key != loop.get("seen") and (latest := watcher.digest_of(batch)):
-        return after_round(loop, latest) | {"seen": batch.key}
+    # Some hosts give every reply one id, so the results tell which round it is.
+    seen = batch and batch.results and str(next(iter(batch.results.values())).id or batch.position)[-16:]
+    if batch and seen and loop.get("seen") not in (seen, batch.key) and (parts := watcher.parts_of_batch(batch)):
+        return watch(loop, parts, {}, watcher.mask) | {"seen": seen}
     return {}
 
 

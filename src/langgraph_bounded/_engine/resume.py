@@ -7,22 +7,47 @@ mid-step, one note for all of its accounts is kept under no task.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from .._budget import tally as tallies
-from .._budget.tally import KEY, VERSION, CountedBatch, Tally
+from .._budget.tally import KEY, SPEND, VERSION, Tally, add_spend
 from .._langgraph.invocation import Invocation, Step
 from .._langgraph.task import Task
-from .run import Account, Run
+from .run import NO_TASK, Account, Run
+
+# The verdicts that still hold if their task runs again.
+_LASTING = ("last_calls", "last_spend")
+
+
+def _spend_with(account: Account, subgraphs: Iterable[Run], *, own: bool = True) -> Tally:
+    spend = account.spent.copy() if own else {}
+    for subgraph in subgraphs:
+        add_spend(spend, tallies.under(account.node, subgraph.spent))
+    return spend
+
+
+def _entry_of_finished(account: Account) -> Tally:
+    return _spend_with(account, account.subgraphs.values()) | account.verdicts()
+
+
+def _entry_of_unfinished(account: Account) -> Tally:
+    """What stays true if the task runs again. It leaves out the subgraphs that have checkpoints of their own."""
+    lost = [subgraph for subgraph in account.subgraphs.values() if not subgraph.rejoins_on_resume]
+    entry = _spend_with(account, lost) | tallies.only(account.entry, _LASTING)
+    add_spend(entry, {"tool_calls": account.batch_calls}, -1)
+    for subgraph in lost:
+        if "ended" in subgraph.tally:
+            tallies.join(entry, {"loops": account.verdicts_of(subgraph)["loops"]})
+    return entry
 
 
 def note_of(account: Account, more: Tally | None = None) -> dict[str, Any] | None:
     """The note to store with the task's writes, if there is anything to store and anywhere to store it."""
     run = account.run
-    if not (run.invocation.is_checkpointed and (account.entry or account.subgraphs or more)):
+    if not (run.invocation.is_checkpointed and (account.spent or account.entry or account.subgraphs or more)):
         return None
-    with run.wide.lock:
-        entry = account.entry_with_subgraphs() | (more or {}) | {"seconds": run.wide.stored_seconds()}
+    with run.lock:
+        entry = _entry_of_finished(account) | (more or {}) | {"seconds": run.stored_seconds()}
     return {"version": VERSION, "task": account.task_id, "entry": entry}
 
 
@@ -38,55 +63,47 @@ def keep_unfinished_step(run: Run, invocation: Invocation, earlier_exits: int) -
         return
     finished = invocation.step().finished_task_ids()
     accounts, in_subgraphs = {}, {}
-    with run.wide.lock:
+    with run.lock:
         for task_id, account in run.accounts.items():
-            if task_id in finished:
-                entry = account.entry_with_subgraphs()
+            if task_id in finished or task_id.startswith(NO_TASK):
+                entry = _entry_of_finished(account)
             else:
-                entry = tallies.combined(account.lasting_spend(), _spend_of_subgraphs(account, rejoining=False))
-                in_subgraphs[task_id] = _spend_of_subgraphs(account, rejoining=True)
-            entry = entry | {"seconds": run.wide.stored_seconds()}
-            accounts[task_id] = [entry, account.parked_step or account.sub_agent_rounds or None]
-        note = {"version": VERSION, "exits": earlier_exits + 1, "accounts": accounts}
-        # A resumed subgraph brings its spend along from its own checkpoint, so only `get_state` reads that part.
+                entry = _entry_of_unfinished(account)
+                rejoining = [subgraph for subgraph in account.subgraphs.values() if subgraph.rejoins_on_resume]
+                in_subgraphs[task_id] = _spend_with(account, rejoining, own=False)
+            accounts[task_id] = [
+                entry | {"seconds": run.stored_seconds()},
+                account.parked_step or account.memory or None,
+            ]
+        note = {"version": VERSION, "exits": earlier_exits + 1, "step": invocation.step_number(), "accounts": accounts}
+        # A resumed subgraph brings its spend along from its own checkpoint, so a resume does not read that part.
         note["in_subgraphs"] = {task_id: spend for task_id, spend in in_subgraphs.items() if spend}
-        note["open_writes"] = dict(run.wide.open_writes)
+        note["open_writes"] = dict(run.open_writes)
     invocation.keep(note)
 
 
-def _spend_of_subgraphs(account: Account, *, rejoining: bool) -> Tally:
-    """What the task's subgraphs have spent: those that will bring it along when they are resumed, or the others."""
-    spend: Tally = {}
-    for subgraph in account.subgraphs.values():
-        if subgraph.rejoins_on_resume == rejoining:
-            entry = account.entry_of(subgraph)
-            part = tallies.spend_of(entry) | {"tool_calls": entry.get("tool_calls", 0)}
-            spend = tallies.combined(spend, part | {"loops": entry["loops"]} if "ended" in subgraph.tally else part)
-    return spend
-
-
-def _latest(kept: Iterable[Any]) -> Mapping[str, Any] | None:
-    notes = [note for note in kept if isinstance(note, dict) and "accounts" in note]
-    if latest := max(notes, key=lambda note: note["exits"], default=None):
-        tallies.opened(latest)
-    return latest
+def _latest(kept: Iterable[Any]) -> Mapping[str, Any]:
+    """The last note that was kept under no task."""
+    notes = [note for note in kept if isinstance(note, dict) and "accounts" in note and tallies.opened(note)]
+    return max(notes, key=lambda note: note["exits"], default={"accounts": {}, "exits": 0})
 
 
 def resume_step(run: Run, invocation: Invocation) -> int:
     """Take up the accounts of a step that earlier invocations left unfinished, and return how many of them did."""
     step, latest = invocation.step(), _latest(invocation.kept_notes())
-    if latest:
-        nodes = {task.id: task.name for task in step.tasks}
-        run.wide.open_writes.update(latest.get("open_writes", ()))
-        for task_id, (entry, for_resume) in latest["accounts"].items():
-            if task_id in nodes:
-                account = _load(run, task_id, nodes[task_id], entry)
-                if for_resume and "questions" in for_resume:
-                    account.parked_step = for_resume
-                else:
-                    account.sub_agent_rounds = dict(for_resume or ())
+    nodes = {task.id: task.name for task in step.tasks}
+    run.open_writes.update(latest.get("open_writes", ()))
+    # New input for an `@entrypoint` finds the notes of the run before it.
+    is_same_step = latest.get("step") == invocation.step_number()
+    for task_id, (entry, for_resume) in latest["accounts"].items():
+        if task_id in nodes or (is_same_step and task_id.startswith(NO_TASK)):
+            account = _load(run, task_id, nodes.get(task_id, task_id.removeprefix(NO_TASK)), entry)
+            if for_resume and "questions" in for_resume:
+                account.parked_step = for_resume
+            else:
+                account.memory = dict(for_resume or ())
     load_finished_tasks(run, step)
-    return latest["exits"] if latest else 0
+    return int(latest["exits"])
 
 
 class NotesByTask:
@@ -94,26 +111,29 @@ class NotesByTask:
 
     def __init__(self, run: Run, invocation: Invocation, of_finished_tasks: Mapping[str, Any]) -> None:
         self._run = run
-        latest = _latest(invocation.kept_notes())
-        self._entries = {task_id: entry for task_id, (entry, _) in (latest["accounts"] if latest else {}).items()}
+        kept = _latest(invocation.kept_notes())["accounts"]
+        self._entries = {task_id: entry for task_id, (entry, _) in kept.items()}
         for task_id, note in of_finished_tasks.items():
             if _is_note_of(task_id, note):
                 self._entries[task_id] = note["entry"]
 
     def resume(self, task_id: str, node: str) -> None:
-        with self._run.wide.lock:
-            if task_id in self._entries and task_id not in self._run.accounts:
-                _load(self._run, task_id, node, self._entries[task_id])
+        if task_id in self._entries:
+            with self._run.lock:
+                if task_id not in self._run.accounts:
+                    _load(self._run, task_id, node, self._entries[task_id])
 
 
-def show_unfinished_step(run: Run, kept: Iterable[Any]) -> None:
-    """For `get_state`: add what the tasks of an unfinished step have spent."""
-    if latest := _latest(kept):
-        for task_id, (entry, _) in latest["accounts"].items():
-            spend = tallies.combined(tallies.spend_of(entry), latest.get("in_subgraphs", {}).get(task_id, {}))
-            # A step that only asked a person leaves the thread's report equal to that of the run's result.
-            if spend.get("metered") or spend.get("tool_calls"):
-                _load(run, task_id, "", spend | {"seconds": entry["seconds"]})
+def load_spend_of_step(run: Run, kept: Iterable[Any]) -> None:
+    """For `get_state` and `update_state`: add what the tasks of an unfinished step have spent."""
+    latest = _latest(kept)
+    for task_id, (entry, _) in latest["accounts"].items():
+        spend = tallies.only(entry, SPEND)
+        add_spend(spend, latest.get("in_subgraphs", {}).get(task_id, {}))
+        # A step that only asked a person leaves the thread's report equal to that of the run's result.
+        if spend.get("nodes") or spend.get("tool_calls"):
+            _load(run, task_id, "", spend | tallies.only(tallies.migrated(entry), ("seconds", "admitted")))
+    run.open_writes.update(latest.get("open_writes", ()))
 
 
 def load_finished_tasks(run: Run, step: Step) -> None:
@@ -128,10 +148,15 @@ def _is_note_of(task_id: str, note: Any) -> bool:
 
 
 def _load(run: Run, task_id: str, node: str, entry: Tally) -> Account:
-    account = run.account(task_id, node)
-    account.replace(entry)
-    if "batch" in entry:
-        batch = CountedBatch(*entry["batch"])
-        run.batches[batch.key] = batch, task_id
-    run.wide.catch_up(entry.get("seconds", 0.0))
+    """Take a stored entry in place of what the task's account has."""
+    account, entry = run.account(task_id, node), tallies.migrated(entry)
+    replace_spend(account, entry)
+    account.entry = cast("Tally", {field: value for field, value in entry.items() if field not in SPEND})
+    run.of_step.setdefault("admitted", {}).update(entry.get("admitted", ()))
+    run.catch_up(entry.get("seconds", 0.0))
     return account
+
+
+def replace_spend(account: Account, spend: Tally) -> None:
+    account.charge(account.spent.copy(), -1)
+    account.charge(tallies.only(spend, SPEND))

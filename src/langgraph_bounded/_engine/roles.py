@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from .._budget.budget import BudgetSource
 from .._budget.labels import Routing
-from .._langgraph.nodes import function_of, inner_nodes
+from .._langgraph.nodes import function_of
 from .._langgraph.tool_nodes import is_tool_node
 
 T = TypeVar("T")
@@ -43,11 +43,6 @@ def needs_tally(runnable: object) -> bool:
 def is_metered(runnable: object) -> bool:
     """Whether it is `@metered` or the like. `tool_node` is not, so that it cannot hide a forgotten model node."""
     return bool(_role(runnable, "metered"))
-
-
-def has_metered_node(runnable: object) -> bool:
-    """Whether it is metered, or is a subgraph with a node that is."""
-    return is_metered(runnable) or any(map(has_metered_node, inner_nodes(runnable)))
 
 
 def runs_tools(runnable: object) -> bool:

@@ -1,6 +1,6 @@
-"""A run in progress: its stored tally, and what the tasks of the current step have added so far.
+"""A run in progress: what it has spent, and what the tasks of its current step have decided.
 
-Tasks add to an account in memory, not to their writes, which LangGraph clears at each retry and replays from its cache.
+Tasks add to it in memory, not to their writes, which LangGraph clears at each retry and replays from its cache.
 """
 
 from __future__ import annotations
@@ -13,12 +13,14 @@ from uuid import uuid4
 from .._budget import tally as tallies
 from .._budget.budget import Budget
 from .._budget.report import Report, report_of
-from .._budget.tally import Amount, CountedBatch, LastCall, LoopRecord, Stop, Tally, Totals
+from .._budget.tally import LastCall, LoopRecord, Stop, Tally, Totals, add_spend
 from .._langgraph.invocation import NO_INVOCATION, MaybeInvocation
 from .._langgraph.task import Task
 from .._shared import clock
 from .._shared.threads import BriefLock
-from .sums import SPENT_FIELDS, Peers, Spent, StepSum
+
+# Begins the id of an account for work that belongs to no task of the step, such as a background task.
+NO_TASK = "no task: "
 
 
 class ParkedStep(TypedDict):
@@ -38,56 +40,52 @@ class Account:
     """What one task has added to the run, over all of its attempts."""
 
     is_closed = False
-    """True once its step has ended. What is added after that is in no tally."""
+    """True once its step has ended."""
     budget: Budget | None = None
-    """The budget of the task's latest meter. A retry loop around that meter reads its deadline from here."""
+    """The budget of the task's latest scope. A retry loop around that scope reads its deadline from here."""
     parked_step: ParkedStep | None = None
-    """This and `sub_agent_rounds` are stored when the task is interrupted, and are back when it is resumed."""
-    _batch_calls = 0
+    """This and `memory` are stored when the task is interrupted, and are back when it is resumed."""
+    batch_calls = 0
+    """The part of its `tool_calls` that it admitted from a reply, and would admit again if it ran again."""
+    tools_by_hand = 0
+    """How many tools it has started that are of no admitted reply, or came without the id of a call."""
+    last_call_failed = False
 
     def __init__(self, run: Run, task_id: str, node: str) -> None:
         self.run, self.task_id, self.node = run, task_id, node
+        self.spent: Tally = {}
+        """Its own spend, which the run has already. It is kept apart only to be stored for a resume."""
         self.entry: Tally = {}
+        """Its verdicts, which the run gets when the step ends."""
         self.subgraphs: dict[str, Run] = {}
-        self.spent = Spent()
-        self.sub_agent_rounds: dict[str, list[Any]] = {}
-        self._peers = run.peers_of(task_id, node)
-        self._position = run.step_sum.append(self.entry_with_subgraphs)
+        self.memory: dict[str, Any] = {}
+        """What is known of its sub-agents and their tools."""
+        self.scopes: list[Any] = []
+        """The `Scope` of the whole task if it has one, and then those that are open inside it."""
+
+    def _open_account(self) -> Account:
+        """This account, or one of the current step for work that has outlived its own."""
+        return self.run.account(NO_TASK + self.node, self.node) if self.is_closed and self.run.is_open else self
+
+    def charge(self, spend: Tally, sign: int = 1) -> None:
+        """Add to what the task and the run have spent."""
+        with self.run.lock:
+            add_spend(self._open_account().spent, spend, sign)
+            self.run.charge(spend, sign)
 
     def add(self, entry: Tally) -> None:
-        """Add to the task's entry. `tally._JOIN` says how each field joins what is there."""
-        with self.run.wide.lock:
-            overlaps = not self.entry.keys().isdisjoint(entry)
-            self.entry = tallies.combined(self.entry, entry) if overlaps else self.entry | entry
-            if "unpriced" in entry:
-                self.run.wide.unpriced.update(entry["unpriced"])
-            self.update_sums(None if SPENT_FIELDS.isdisjoint(entry) else Spent.of(entry))
+        """Add to the task's verdicts."""
+        with self.run.lock:
+            tallies.join(self._open_account().entry, entry)
 
     def discard(self, field: Literal["stop", "loops", "owed"]) -> None:
-        if field in self.entry:
-            with self.run.wide.lock:
-                self.entry = self.entry.copy()
-                del self.entry[field]
-                self.update_sums()
+        with self.run.lock:
+            self.entry.pop(field, None)
 
-    def replace(self, entry: Tally) -> None:
-        """Take a stored entry in place of this one."""
-        self.update_sums(Spent.of(self.entry).negated())
-        self.entry = {}
-        self.add(entry)
-
-    def update_sums(self, more: Spent | None = None) -> None:
-        """Bring the sums up to date, here and in the graphs above. Hold the lock."""
-        account: Account | None = self
-        while account and not account.is_closed:
-            run = account.run
-            run.step_sum.invalidate(account._position)
-            if more:
-                account.spent.add(more)
-                run.add_spent(more)
-                if account._peers:
-                    account._peers.add_spend(account.task_id, more)
-            account = run.parent
+    def grant(self) -> None:
+        """Give every budget again, from what has been spent so far."""
+        self.discard("stop")
+        self.add({"grant": list(self.run.totals())})
 
     def with_callers(self) -> Iterator[Account]:
         """This account, then that of the task which runs its graph, and so on outwards."""
@@ -96,41 +94,24 @@ class Account:
             yield account
             account = account.run.parent
 
-    def leave_peers(self) -> Peers | None:
-        """Stop counting among the node's tasks that are on their way to a router, and return the others."""
-        if self._peers:
-            self._peers.remove(self.task_id, self.spent)
-        return self._peers
-
-    def count_batch(self, batch: CountedBatch, calls: int) -> None:
-        """Add `calls` of `batch` to the tool calls. A task that is tried again replaces its last attempt's batch."""
-        self.add({"batch": list(batch), "tool_calls": calls - self._batch_calls})
-        self._batch_calls = calls
-        self.run.batches[batch.key] = batch, self.task_id
-
-    def grant(self) -> None:
-        """Give every budget again, from what has been spent so far."""
-        self.discard("stop")
-        self.add({"grant": list(self.run.totals())})
-
-    def lasting_spend(self) -> Tally:
-        """What stays true if the task runs again. It leaves out subgraphs, which have checkpoints of their own."""
-        return tallies.spend_of(self.entry) | {"tool_calls": self.entry.get("tool_calls", 0) - self._batch_calls}
-
-    def entry_of(self, subgraph: Run) -> Tally:
-        """What one of the task's subgraphs adds to this run."""
-        return tallies.as_entry(subgraph.current_tally(), self.node, self.run.step_count + 1)
-
-    def entry_with_subgraphs(self) -> Tally:
-        entry = self.entry
+    def verdicts(self) -> Tally:
+        """Its entry, with those of its subgraphs. Hold the lock."""
+        if not self.subgraphs:
+            return self.entry
+        entry = self.entry.copy()
         for subgraph in self.subgraphs.values():
-            entry = tallies.combined(entry, self.entry_of(subgraph))
+            tallies.join(entry, self.verdicts_of(subgraph))
         return entry
 
+    def verdicts_of(self, subgraph: Run) -> Tally:
+        return tallies.as_entry(subgraph.current_tally(), self.node, self.run.step_count + 1)
+
     def view(self) -> Tally:
-        """The tally with this task's entry and no other task's, so that parallel tasks do not sway its decisions."""
-        with self.run.wide.lock:
-            return tallies.applied(self.run.tally, self.entry_with_subgraphs())
+        """The tally with this task's verdicts and no other task's, so that parallel tasks do not sway it."""
+        with self.run.lock:
+            tally = self.run.tally | self.run.spent
+            tallies.apply(tally, self.verdicts())
+            return tally
 
     @property
     def stop(self) -> Stop | None:
@@ -148,46 +129,104 @@ class Account:
         own, stored = self.entry.get("last_calls", {}), self.run.tally.get("last_calls", {})
         return LastCall(*own.get(node_path, stored.get(node_path, [])))
 
-    def _granted(self) -> Totals | None:
-        """The totals when the budget was last granted, if it has been."""
-        stored = self.view().get("grant") if self.subgraphs else self.entry.get("grant") or self.run.tally.get("grant")
-        return Totals(*stored) if stored else None
-
     def used(self) -> Totals:
         """The totals that a budget is held against, which are those since it was last granted."""
-        return self.run.totals().since(self._granted())
-
-    def seconds_used(self) -> float:
-        """`used().seconds`, which needs no lock."""
-        granted = self._granted()
-        return self.run.wide.seconds() - (granted.seconds if granted else 0)
+        grant = self.view().get("grant") if self.subgraphs else self.entry.get("grant") or self.run.tally.get("grant")
+        return self.run.totals().since(Totals(*grant)) if grant else self.run.totals()
 
     def report(self) -> Report:
-        return self.run.report()
+        return report_of(self.run.stamped(self.view()))
 
 
-class RunWide:
-    """What a graph shares with the subgraphs that take part in its run."""
+class Run:
+    """The run as one graph sees it. A subgraph that takes part in the run has its own, with a `parent`.
 
-    def __init__(self, tally: Tally, spent: Spent, *, is_clock_running: bool) -> None:
+    Attributes:
+        tally: The run as it was when the last step ended.
+        spent: What this graph and its subgraphs have spent by now.
+        root_spent: The same for the whole run.
+    """
+
+    parent: Account | None = None
+    parent_task: Task | None = None
+    around: Any = None
+    """The `Scope` in which the graph was called."""
+    last_late_batch: str | None = None
+    """The key of the last reply whose calls no router had admitted when its tools started."""
+    promised = Totals()
+    _root: Run | None = None
+
+    # These are used on the `root` alone.
+    is_under_with_budget = False
+    enforced_budget: Budget | None = None
+    """The last budget that admitted a model call, for a wrap-up, which has none of its own."""
+    reserved_tokens = 0
+    all_promised = Totals()
+
+    def __init__(self, tally: Tally, invocation: MaybeInvocation = NO_INVOCATION) -> None:
+        self.tally, self.invocation = tally, invocation
+        self.is_open = invocation.is_running
+        self.rejoins_on_resume = invocation.is_checkpointed
+        """Whether this subgraph will bring its spend along from its own checkpoint, if its caller is resumed."""
+        self.spent = self.root_spent = tallies.only(tally, tallies.SPEND)
         self.lock = BriefLock()
-        self.spent = spent
-        self.unpriced = set(tally.get("unpriced", ()))
+        self.large_values: defaultdict[str, dict[int, Any]] = defaultdict(dict)
+        """For each loop, the large values that `repeats` has read."""
+        self.router_budgets: dict[str, Budget] = {}
+        """By node, what each router's budget function last gave."""
         self.open_writes = dict(tally.get("open_writes", ()))
-        self.is_under_with_budget = False
-        """Whether `with_budget` holds this run. It then counts the tool calls of sub-agents, and holds handoffs."""
-        self.reserved_tokens = 0
         self.waiting_workers: deque[Callable[[], bool]] = deque()
         """For each worker that reservations keep out, a function that admits or refuses it, or returns `False`."""
-        self.promised = Amount()
-        """What subgraphs have yet to spend on the rounds that they were let into."""
-        self.enforced_budget: Budget | None = None
-        """The last budget that admitted a model call, for a wrap-up, which has none of its own."""
-        self._stopped_at = None if is_clock_running else tally["seconds"]
+        self._stopped_at = None if self.is_open or not tally["steps"] else tally["seconds"]
         self._clock_zero = clock.monotonic() - tally["seconds"]
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        self.accounts: dict[str, Account] = {}
+        self.of_step: dict[Any, Any] = {}
+        """What the rules have worked out for all the tasks of this step, each under a key of its own."""
+
+    @property
+    def root(self) -> Run:
+        """The outermost graph's run, which this one is or takes part in."""
+        return self._root or self
+
+    @property
+    def step_count(self) -> int:
+        return self.tally["steps"]
+
+    def account(self, task_id: str, node: str) -> Account:
+        return self.accounts.get(task_id) or self._new_account(task_id, node)
+
+    def _new_account(self, task_id: str, node: str) -> Account:
+        with self.lock:
+            return self.accounts.setdefault(task_id, Account(self, task_id, node))
+
+    def charge(self, spend: Tally, sign: int = 1) -> None:
+        """Add to what this graph and those above it have spent. Hold the lock."""
+        add_spend(self.spent, spend, sign)
+        if self.parent:
+            if "tokens" in spend:
+                left = self.promised.since(Totals.of(spend))
+                self.promise(Totals(max(left.tokens, 0), max(left.cost, 0.0)))
+            self.parent.run.charge(tallies.under(self.parent.node, spend), sign)
+
+    def promise(self, amount: Totals) -> None:
+        """Say what this subgraph has yet to spend in its round, for the routers of others. Hold the lock."""
+        if self.parent and not self.parent.is_closed:
+            self.parent.run.of_step.setdefault(("begun", self.parent.node), set()).add(self.parent.task_id)
+        if amount != self.promised:
+            self.root.all_promised = self.root.all_promised.plus(amount).since(self.promised)
+            self.promised = amount
+
+    def totals(self) -> Totals:
+        """What the whole run has used."""
+        spent = self.root_spent
+        return Totals(spent.get("tokens", 0), spent.get("cost", 0.0), spent.get("tool_calls", 0), self.seconds())
 
     def seconds(self) -> float:
-        return clock.monotonic() - self._clock_zero if self._stopped_at is None else self._stopped_at
+        root = self._root or self
+        return clock.monotonic() - root._clock_zero if root._stopped_at is None else root._stopped_at
 
     def stored_seconds(self) -> float:
         """The seconds to four places. `round` with places goes by way of text, and is slow."""
@@ -195,149 +234,79 @@ class RunWide:
 
     def catch_up(self, seconds: float) -> None:
         """Make the clock show at least `seconds`."""
-        self._clock_zero = min(self._clock_zero, clock.monotonic() - seconds)
-
-
-class Run:
-    """The run as one graph sees it. A subgraph that takes part in the run has its own, with a `parent`."""
-
-    def __init__(self, tally: Tally, invocation: MaybeInvocation = NO_INVOCATION) -> None:
-        self.tally = tally
-        self.invocation = invocation
-        self.rejoins_on_resume = invocation.is_checkpointed
-        """Whether this subgraph will bring its spend along from its own checkpoint, if its caller is resumed."""
-        self.spent = Spent.of(tally)
-        self.wide = RunWide(tally, self.spent, is_clock_running=invocation.is_running or not tally["steps"])
-        self.parent: Account | None = None
-        self.parent_task: Task | None = None
-        self.promised = Amount()
-        """This subgraph's part of `RunWide.promised`."""
-        self._promised_total: Amount | None = None
-        self._begin_step()
-
-    def _begin_step(self) -> None:
-        self.accounts: dict[str, Account] = {}
-        self.step_sum = StepSum()
-        self.batches: dict[str, tuple[CountedBatch, str]] = {}
-        """By key, each batch that this step has counted, with the task that counted it last."""
-        self._peers: dict[str, Peers] | None = None
-
-    @property
-    def step_count(self) -> int:
-        return self.tally["steps"]
-
-    def account(self, task_id: str, node: str) -> Account:
-        with self.wide.lock:
-            if (account := self.accounts.get(task_id)) is None:
-                account = self.accounts[task_id] = Account(self, task_id, node)
-            return account
-
-    def peers_of(self, task_id: str, node: str) -> Peers | None:
-        """The tasks of this node in this step, if the step has several tasks."""
-        if len(tasks := self.invocation.tasks()) < 2:
-            return None
-        if self._peers is None:
-            unfinished = defaultdict(list)
-            for task in list(tasks.values()):
-                if not task.writes or task.id == task_id:
-                    unfinished[task.name].append(task.id)
-            self._peers = {name: Peers(task_ids) for name, task_ids in unfinished.items()}
-        return self._peers.get(node)
+        self.root._clock_zero = min(self.root._clock_zero, clock.monotonic() - seconds)
 
     def join(self, parent: Account, task: Task) -> None:
         """Take part in the run of the task that this subgraph runs in."""
-        own, self.wide = self.wide, parent.run.wide
         self.parent, self.parent_task = parent, task
-        with self.wide.lock:
+        root = self._root = parent.run.root
+        self.lock, self.root_spent, self.open_writes = root.lock, root.spent, root.open_writes
+        with self.lock:
             if "parent" not in self.tally:
                 before = parent.view()
-                self.tally = self.tally | tallies.shared_part(before)
-                self.tally["parent"] = {
-                    "task": parent.task_id,
-                    "run": uuid4().hex[:8],
-                    "attempts": report_of(before).attempts,
-                }
+                self.tally = self.tally | tallies.only(before, tallies.SHARED)
+                if admitted := parent.run.of_step.get("admitted"):
+                    self.tally["admitted"] = before.get("admitted", {}) | admitted
+                attempts = sum(loop["rounds"] for loop in before.get("loops", {}).values())
+                attempts += before["parent"]["attempts"] if "parent" in before else 0
+                self.tally["parent"] = {"task": parent.task_id, "run": uuid4().hex[:8], "attempts": attempts}
             # A retry that resumes this subgraph takes the place of the attempt before.
             if earlier := parent.subgraphs.get(self.tally["parent"]["run"]):
-                parent.update_sums(earlier.spent.negated())
+                parent.run.charge(tallies.under(parent.node, earlier.spent), -1)
             parent.subgraphs[self.tally["parent"]["run"]] = self
-            parent.update_sums(self.spent)
-            self.wide.catch_up(self.tally["seconds"])
-            self.wide.unpriced |= own.unpriced
-
-    def add_spent(self, more: Spent) -> None:
-        self.spent.add(more)
-        if self._promised_total:
-            self.promise(self._promised_total)
-
-    def promise(self, total: Amount | None) -> None:
-        """Say what this subgraph will have spent after the round that it has been let into. Hold the lock."""
-        self._promised_total = total
-        before, self.promised = self.promised, total.beyond(self.spent.amount) if total else Amount()
-        self.wide.promised = self.wide.promised.plus(self.promised).beyond(before)
-
-    def totals(self) -> Totals:
-        with self.wide.lock:
-            spent = self.wide.spent
-            return Totals(spent.tokens, spent.cost, spent.tool_calls, self.wide.seconds())
-
-    def uncounted_calls(self, account: Account, batch: CountedBatch) -> int:
-        """How many calls of a batch no other router has counted. It is negative if an edit made the batch smaller."""
-        counted, counter = self.batches.get(batch.key, (None, None))
-        if counted is None or counter == account.task_id:
-            counted = CountedBatch(*self.tally.get("batch", ()))
-        return batch.size - counted.size if counted.key == batch.key else batch.size
+            parent.run.charge(tallies.under(parent.node, self.spent))
+            self.catch_up(self.tally["seconds"])
 
     def current_tally(self) -> Tally:
         """The tally as it would be if the step ended now."""
-        with self.wide.lock:
-            entry = self.step_sum.total() if self.accounts else None
-            return tallies.applied(self.tally, entry) if entry else self.tally
+        with self.lock:
+            entry: Tally = {}
+            for account in self.accounts.values():
+                if account.entry or account.subgraphs:
+                    tallies.join(entry, account.verdicts())
+            tally = self.tally | self.spent
+            if entry:
+                tallies.apply(tally, entry)
+            return tally
 
-    def _tally_to_store(self) -> Tally:
-        """A copy of the current tally with the time, and in a subgraph with what the rest of the run has spent."""
-        tally = self.current_tally()
-        tally = tally | {"seconds": max(tally["seconds"], self.wide.stored_seconds())}
+    def stamped(self, tally: Tally) -> Tally:
+        """Give a new tally the time, and in a subgraph what the rest of the run has spent."""
+        tally["seconds"] = max(tally["seconds"], self.stored_seconds())
         if self.parent:
-            elsewhere: Any = {name: getattr(self.wide.spent, name) - tally.get(name, 0) for name in tallies.COUNTERS}
+            whole: Any = self.root_spent
+            elsewhere: Any = {name: whole.get(name, 0) - tally.get(name, 0) for name in tallies.COUNTERS}
             tally["parent"] = tally["parent"] | elsewhere
-        elif self.wide.open_writes:
-            tally["open_writes"] = dict(self.wide.open_writes)
+        elif self.open_writes:
+            tally["open_writes"] = dict(self.open_writes)
         else:
             tally.pop("open_writes", None)
         return tally
 
     def report(self) -> Report:
-        with self.wide.lock:
-            return report_of(self._tally_to_store())
-
-    def set_tally(self, tally: Tally) -> None:
-        with self.wide.lock:
-            self.tally = tally
-            if self.parent:
-                self.parent.update_sums()
+        return report_of(self.stamped(self.current_tally()))
 
     def commit(self, *, counts_step: bool) -> None:
         """End the step: move every account into the tally."""
-        with self.wide.lock:
-            tally = self._tally_to_store()
+        with self.lock:
+            tally = self.tally = self.stamped(self.current_tally())
             tally.pop("ended", None)
+            tally.pop("ending", None)
             tally["steps"] += counts_step
             self._close_accounts()
-            self.set_tally(tally)
 
     def _close_accounts(self) -> None:
         for account in self.accounts.values():
             account.is_closed = True
-            account.subgraphs = {}
+            account.subgraphs, account.scopes = {}, []
         self._begin_step()
 
     def close(self) -> None:
         """The invocation is over. Let go of LangGraph's objects, which hold the state."""
-        with self.wide.lock:
-            self.invocation, self.parent_task = NO_INVOCATION, None
-            if self.parent:
-                self.promise(None)
-                self.parent.leave_peers()
+        with self.lock:
+            self.invocation, self.parent_task, self.around, self.is_open = NO_INVOCATION, None, None, False
+            for account in self.accounts.values():
+                account.scopes = []
+            if self.parent:  # A subgraph's unfinished step is still a part of its parent's.
+                self.promise(Totals())
             else:
                 self._close_accounts()

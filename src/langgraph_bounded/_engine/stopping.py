@@ -14,8 +14,8 @@ from .._errors import BoundedError, BudgetExceeded
 from .._langgraph.task import Task
 from .._shared.context import tell_stop_watchers
 from .._shared.log import log_event, logger
+from .roles import AGENT_KEY
 from .run import Account, Run
-from .wiring import loop_body
 
 
 def limit_stop(reason: str, detail: str | None = None) -> Stop:
@@ -47,25 +47,39 @@ def keep_from_caches(account: Account | None, reason: str) -> None:
         each.run.invocation.keep_from_cache(each.task_id)
 
 
-def ended_tally(run: Run) -> Tally:
-    """The tally of a graph that has run its last step."""
+def ended_tally(run: Run, no_answer: str | None, label: Stop | None) -> Tally:
+    """The tally of a graph that has run its last step.
+
+    Args:
+        no_answer: Why what it ends on is no answer.
+        label: What its last reply says of the ending.
+    """
     tally = run.tally | {"ended": True}
-    owed = tally.pop("owed", None)
-    if "loops" in tally:
-        tally["loops"] = {name: _ended_loop(run, name, loop, owed) for name, loop in tally["loops"].items()}
-    if owed:
+    tally.pop("owed", None)
+    if label:
+        tally["ending"] = label
+    # An agent's loop is still running if a tool or a middleware has ended it, and any other if no router saw it leave.
+    running = {name: loop for name, loop in tally.get("loops", {}).items() if loop["outcome"] == "running"}
+    failed: LoopRecord = {"outcome": "failed", "reason": "no_answer", "detail": no_answer or ""}
+    is_agent = bool(no_answer) and run.invocation.has_channel(AGENT_KEY)
+    for name, loop in running.items():
+        running[name] = loop | (failed if is_agent and has_router(loop) else {"outcome": "completed"})
+    if running:
+        tally["loops"] = tally["loops"] | running
+    if no_answer:
         keep_from_caches(run.parent, "no_answer")
-    if unknown := _stop_for_open_write(run):
-        tally["stop"] = worse_stop(tally.get("stop"), unknown)
-        if tally["stop"] is unknown:
-            tell_stop_watchers("write_unknown")
-            log_stop(run, None, unknown)
+    own = failure_stop("no_answer", no_answer) if no_answer and not is_agent else None
+    if stop := _stop_for_open_write(run) or own:
+        tally["stop"] = worse_stop(tally.get("stop") or own, stop)
+        if tally["stop"] != run.tally.get("stop"):
+            tell_stop_watchers(tally["stop"]["reason"])
+            log_stop(run, None, tally["stop"])
     return tally
 
 
 def _stop_for_open_write(run: Run) -> Stop | None:
     """For a run that is ending: the failure that a write which is still running or unknown makes of it."""
-    names = [] if run.parent else list(run.wide.open_writes.values())
+    names = [] if run.parent else list(run.open_writes.values())
     return failure_stop("write_unknown", names[0]) if names else None
 
 
@@ -74,18 +88,6 @@ def as_last_report(run: Run, report: Report) -> Report:
     if report.outcome == "failed" or not (unknown := _stop_for_open_write(run)):
         return report
     return replace(report, outcome=unknown["outcome"], reason=unknown["reason"], detail=unknown["detail"])
-
-
-def _ended_loop(run: Run, name: str, loop: LoopRecord, owed: str | None) -> LoopRecord:
-    """The loop's last record. One that is still running was left by a route other than its router's."""
-    if loop["outcome"] != "running":
-        return loop
-    if owed and has_router(loop):
-        return loop | {"outcome": "failed", "reason": "no_answer", "detail": owed}
-    # If the last label could never have led back, it is an exit missing from `done=`, and may not mean success.
-    if loop.get("next") and loop_body(run.invocation, name, loop["next"]) == set():
-        return loop
-    return loop | {"outcome": "completed"}
 
 
 def log_stop(run: Run, node: str | None, stop: Stop, task: Task | None = None) -> None:
@@ -129,7 +131,8 @@ def log_run_end(run: Run, error: BaseException | None) -> None:
         outcome = "completed" if outcome == "running" else outcome
     elif isinstance(error, BudgetExceeded):
         outcome, reason, detail = error.report.outcome, error.report.reason, error.report.detail
-    elif error:
+    elif error and (isinstance(error, Exception) or outcome not in ("limit_reached", "failed")):
+        # A reader that leaves the stream of a stopped run has not made it fail.
         outcome, reason, detail = "failed", "error", type(error).__name__
     log_event(
         logging.INFO,

@@ -1,114 +1,230 @@
-"""Counts the rounds and tool calls of the sub-agents that run inside one tool call."""
+"""A tool as it starts: it is counted unless its batch was, and is held with its sub-agents to the budgets."""
 
 from __future__ import annotations
 
-from contextvars import ContextVar
-
-from langchain_core.messages import AIMessage
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from .._budget import limits
+from .._budget.budget import Budget
+from .._errors import BudgetExceeded
+from .._history.calls import NOT_RUN, Batch, batches_backwards
+from .._history.in_state import messages_of
 from .._langgraph.namespaces import without_task_id
-from .enforcer import Enforcer
-from .model_calls import OpenCall
-from .run import Account, RunWide
-
-_innermost: ContextVar[ToolRun | None] = ContextVar("bounded_tool_run", default=None)
+from .._langgraph.tool_nodes import error_that_tool_nodes_answer, tool_nodes_of
+from .._shared import clock
+from .batches import admit_batch, admitted_ids, forget_replaced_reply
+from .enforcer import Enforcer, ToolEnforcer, enforcers_of
+from .run import NO_TASK, Account
+from .scope import Place, Scope, one_for_each_run, place
+from .stopping import limit_stop, mark_stopped
+from .wiring import loops_around, tool_runners
 
 
 class ToolRun:
-    """A tool that has started, as LangChain's callbacks tell of it, among the tools that it was called from."""
+    """A tool that is starting or running, as LangChain's callbacks tell of it.
 
-    def __init__(self, name: str, namespace: str, call_id: str | None, arguments: object) -> None:
+    Args:
+        scopes: Those around it, innermost first.
+    """
+
+    has_ended = False
+
+    def __init__(self, scopes: list[Scope], name: str, namespace: str, call_id: str | None, arguments: object) -> None:
         self.name, self.namespace, self.call_id, self.arguments = name, namespace, call_id, arguments
-        self.has_ended = False
-        self.counted_in: list[RunWide] = []
-        self.is_of_a_batch: bool | None = None
-        """Whether `with_budget` had counted it before it started, once that has been asked."""
-        self.set_caller(running_tool())
-
-    def set_caller(self, caller: ToolRun | None) -> None:
-        same = self.caller = caller
-        while same and same.name != self.name:
+        self._scopes, self._account = scopes, scopes[0].account
+        self._is_in_own_task = namespace.endswith(self._account.task_id)
+        self._counted_in: list[Account] = []
+        same = self.caller = running_tool() or self._caller_by_namespace()
+        while same and same.name != name:
             same = same.caller
         self.outer_self: ToolRun | None = same and (same.outer_self or same)
         """If the tool was called from inside itself: its outermost call."""
         self.depth: int = same.depth + 1 if same else 1
+        # LangChain copies the tool's context from that of this callback.
+        scope, _, calls = place.get()
+        place.set(Place(scope, self, calls))
+        scopes[0].calls_under_way.add(self)
 
-    def enter(self) -> None:
-        """Become the running tool. LangChain copies the tool's context from that of this callback."""
-        _innermost.set(self)
+    def _caller_by_namespace(self) -> ToolRun | None:
+        """A thread that was handed only the config has no context, but its namespace shows where it was started."""
+        if self._is_in_own_task and len(self._scopes) == 1:
+            return None
+        tools = [each for scope in self._scopes for each in list(scope.calls_under_way) if isinstance(each, ToolRun)]
+        around = [each for each in tools if self.namespace.startswith(each.namespace + "|")]
+        return max(around, key=lambda each: len(each.namespace), default=None)
+
+    def admit(self) -> None:
+        """Count the call, or raise if a budget has no room for it."""
+        enforcers = enforcers_of(self._scopes)
+        for enforcer in reversed(enforcers):  # An inner budget would only end its own level of a recursion.
+            if self.depth > 1 and enforcer.holds_tools and limits.is_too_deep(enforcer.budget, self.depth):
+                raise enforcer.refuse("attempts", self.name)
+        if self.caller and self.caller.namespace == self.namespace:
+            return  # A tool that another one calls in the same task is a part of that call.
+        for scope in self._scopes:
+            scope.admit_tool(self.name, self.call_id, self.arguments)
+        batch = _batch_of_step(self._scopes[0], enforcers) if self._is_in_own_task else None
+        batch = batch if batch and batch.has(self, self._account) else None
+        if late := next((each for each in enforcers if each.is_past_deadline()), None):
+            raise self._refusal(late, "deadline")
+        if batch and (reason := batch.reason or _reason_of_routers(self._account, batch.in_time, 0)):
+            raise self._refusal(batch.refused_by, reason)
+        for account in one_for_each_run(self._scopes):
+            if not self._is_counted(account, batch):
+                self._count(account, enforcers)
+
+    def _is_counted(self, account: Account, batch: _StepBatch | None) -> bool:
+        """Whether the account's run has this call already, from its batch or from an attempt that did not return."""
+        is_admitted = batch is not None and account is self._account
+        if not is_admitted and self.call_id not in account.entry.get("started", ()):
+            # A subgraph without the tally may run the calls that its parent has admitted.
+            is_admitted = any(self.call_id in ids for ids in account.run.tally.get("admitted", {}).values())
+        if is_admitted:
+            account.add({"started": [self.call_id or ""]})
+            return True
+        if self._key in account.memory:
+            self._counted_in.append(account)
+        return account in self._counted_in
+
+    @property
+    def _key(self) -> str:
+        return f"{self.namespace[-36:]} {self.call_id}"
+
+    def _count(self, account: Account, enforcers: list[Enforcer]) -> None:
+        holders = [each for each in enforcers if each.holds_tools and each.account.run.root is account.run.root]
+        with account.run.lock:
+            full = next((each for each in holders if limits.batch_reason(each.budget, each.used(), 1)), None)
+            if not full:
+                account.charge({"tool_calls": 1})
+                account.tools_by_hand += self._is_in_own_task
+                if self.call_id:
+                    account.memory[self._key] = True
+                    self._counted_in.append(account)
+        if full:
+            raise self._refusal(full, "tool_calls")
+
+    def _refusal(self, enforcer: Enforcer | None, reason: str) -> Exception:
+        """Stop the run. A `ToolNode` gets an error that it answers, so that the results of other calls are kept."""
+        account, task = self._account, self._scopes[0].task
+        if enforcer:
+            error = enforcer.refuse(reason)
+        else:
+            mark_stopped(task, account, limit_stop(reason))
+            error = BudgetExceeded(account.report())
+        if not (self._is_in_own_task and account.node in tool_runners(account.run.invocation)):
+            return error
+        if enforcer and not (enforcer.is_caught or enforcer.holds_tools):
+            enforcer.failure = error
+        return error_that_tool_nodes_answer(NOT_RUN)
+
+    def end(self, *, has_returned: bool) -> None:
+        self.has_ended = True
+        self._scopes[0].calls_under_way.discard(self)
+        for account in self._counted_in if has_returned else ():
+            account.memory.pop(self._key, None)
+
+    def abandon(self) -> None:
+        self.has_ended = True
 
 
 def running_tool() -> ToolRun | None:
-    run = _innermost.get()
-    while run and run.has_ended:
-        run = run.caller
-    return run
+    tool: ToolRun | None = place.get().tool
+    while tool and tool.has_ended:
+        tool = tool.caller
+    return tool
 
 
-class SubAgents:
-    """The sub-agents of one tool call. With an enforcer, each is held to its budget's `attempts` and `tool_calls`."""
+class _StepBatch(NamedTuple):
+    """The open calls of a step's state, as they were judged when its first tool started."""
 
-    def __init__(self, tool_name: str, account: Account, enforcer: Enforcer | None) -> None:
-        self._tool_name, self._account, self._enforcer = tool_name, account, enforcer
-        self._tools: list[ToolRun] = []
+    ids: frozenset[str]
+    size: int
+    """How many tools a node may start by hand as these calls. Beside a `ToolNode`, it is doing other work."""
+    reason: str | None
+    refused_by: Enforcer | None
+    in_time: list[Budget]
+    """The routers' budgets whose deadlines had not passed then. A call that has to queue may find one passed."""
 
-    def _is_in_sub_agent(self, namespace: str) -> bool:
-        return bool(namespace) and not namespace.endswith(self._account.task_id)
+    def has(self, tool: ToolRun, account: Account) -> bool:
+        if tool.call_id in self.ids:
+            return True
+        account.tools_by_hand += (is_one := account.tools_by_hand < self.size)
+        return is_one
 
-    def admit_model_call(self, call: OpenCall) -> None:
-        """Count a round for each step in which a node of a sub-agent calls a model."""
-        if not (self._enforcer and self._enforcer.budget.attempts and self._is_in_sub_agent(call.namespace)):
-            return
-        loop, this_round = without_task_id(call.namespace), call.metadata["langgraph_step"]
-        if tool := running_tool():
-            # A tool that is called from inside itself starts a new sub-agent, whose steps are numbered anew.
-            loop = f"{(tool.outer_self or tool).namespace}|{call.metadata['langgraph_node']}"
-            this_round = call.namespace if tool.outer_self else this_round
-        with self._account.run.wide.lock:
-            # The count is in the account, so that an approval inside the sub-agent does not refill it.
-            last_round, count = self._account.sub_agent_rounds.get(loop, (None, 0))
-            count += last_round != this_round
-            self._account.sub_agent_rounds[loop] = [this_round, count]
-        if self._holds_rounds(tool):
-            self._require_attempts(count, tool.name if tool and tool.outer_self else self._tool_name)
 
-    def _holds_rounds(self, tool: ToolRun | None) -> bool:
-        """Whether `attempts` is held here. `with_budget` holds most rounds by other means."""
-        return True
+def _batch_of_step(scope: Scope, enforcers: list[Enforcer]) -> _StepBatch | None:
+    """Admit the open calls once more, since a node or a middleware may have added to them after their router."""
+    run = scope.account.run
+    with run.lock:
+        if "batch" not in run.of_step and scope.task and run.is_open and not scope.account.is_closed:
+            run.of_step["batch"] = _judge_batch(scope, enforcers)
+        return run.of_step.get("batch")
 
-    def admit_tool_call(self, tool: ToolRun) -> None:
-        is_in_sub_agent = self._is_in_sub_agent(tool.namespace)
-        if is_in_sub_agent and tool.caller is None:
-            # A thread that was handed only the config has no context, but its namespace shows where it was started.
-            around = (each for each in reversed(self._tools) if tool.namespace.startswith(each.namespace))
-            tool.set_caller(next((each for each in around if each.namespace != tool.namespace), None))
-        self._tools.append(tool)
-        self._require_depth(tool)
-        if is_in_sub_agent:
-            self._count(tool, is_counted=self._account.run.wide.is_under_with_budget)
 
-    def heard_reply(self, reply: AIMessage) -> None:
-        """A model has asked for tool calls."""
+def _judge_batch(scope: Scope, enforcers: list[Enforcer]) -> _StepBatch:
+    account, task, run = scope.account, scope.task, scope.account.run
+    assert task
+    tool_nodes = run.invocation.remembered(tool_nodes_of)
+    keys = sorted(tool_nodes.history_keys.intersection(task.channels))
+    histories = [messages or () for messages in task.read(keys).values()] if keys else [messages_of(task)[1]]
+    batches: list[Batch] = []
+    for messages in histories:
+        batch = next(batches_backwards(messages, across_turns=False), None)
+        batches += [batch] if batch and batch.open else []
+    is_tool_node = any(each.name in tool_runners(run.invocation) for each in list(run.invocation.tasks().values()))
+    holders = [each for each in enforcers if each.holds_tools and each.account.run.root is run.root]
+    routers = list(loops_around(run, account.node).values()) if is_tool_node else []
+    full: list[Enforcer] = []
 
-    def heard_result(self, result: object) -> None:
-        """A tool has returned."""
+    def objection(calls: int) -> str | None:
+        if calls <= 0:
+            return None
+        run.last_late_batch = batches[0].key
+        full.extend(each for each in holders if limits.batch_reason(each.budget, each.used(), calls))
+        return "tool_calls" if full else _reason_of_routers(account, routers, calls)
 
-    def _count(self, tool: ToolRun, *, is_counted: bool = False) -> None:
-        """Add the call to the run's `tool_calls`, once, if the budget has room for it."""
-        wide = self._account.run.wide
-        calls = 0 if is_counted or wide in tool.counted_in else 1
-        with wide.lock:
-            if self._enforcer and (reason := limits.batch_reason(self._enforcer.budget, self._enforcer.used(), calls)):
-                raise self._enforcer.refuse(reason)
-            if calls:
-                tool.counted_in.append(wide)
-                self._account.add({"tool_calls": calls})
+    # The account is no task's, so that the count stands whichever of the step's tasks is interrupted.
+    shared = run.account(NO_TASK + account.node, account.node)
+    if is_tool_node and any(admitted_ids(shared, batch.key) is None for batch in batches):
+        forget_replaced_reply(shared, histories)
+    reason = admit_batch(shared, batches, objection, is_starting=True)
+    ids = [call["id"] or "" for batch in batches for call in batch.reply.tool_calls]
+    in_time = [budget for budget in routers if budget.deadline and not _reason_of_routers(account, [budget], 0)]
+    return _StepBatch(frozenset(ids), 0 if is_tool_node else len(ids), reason, next(iter(full), None), in_time)
 
-    def _require_depth(self, tool: ToolRun) -> None:
-        if self._enforcer and limits.is_too_deep(self._enforcer.budget, tool.depth):
-            raise self._enforcer.refuse("attempts", tool.name)
 
-    def _require_attempts(self, count: int, tool_name: str) -> None:
-        if self._enforcer and count > (self._enforcer.budget.attempts or count):
-            raise self._enforcer.refuse("attempts", tool_name)
+def _reason_of_routers(account: Account, budgets: list[Budget], calls: int) -> str | None:
+    """The limit that forbids so many more calls, or with none the deadline that has passed."""
+    for budget in budgets:
+        used = account.used()
+        if (
+            reason := limits.batch_reason(budget, used, calls)
+            if calls
+            else limits.time_reason(budget, used, clock.now())
+        ):
+            return reason
+    return None
+
+
+def admit_sub_agent_round(enforcer: Enforcer, namespace: str, details: Mapping[str, Any]) -> None:
+    """Count a round for each step in which a node of a sub-agent calls a model, and hold those to `attempts`."""
+    account, attempts = enforcer.account, enforcer.budget.attempts
+    if not (attempts and namespace) or namespace.endswith(account.task_id):
+        return
+    metadata, tool = details["metadata"], running_tool()
+    loop, this_round = without_task_id(namespace), metadata["langgraph_step"]
+    if tool:
+        # A tool that is called from inside itself starts a new sub-agent, whose steps are numbered anew.
+        loop = f"{(tool.outer_self or tool).namespace}|{metadata['langgraph_node']}"
+        this_round = namespace if tool.outer_self else this_round
+    with account.run.lock:
+        # The count is in the account, so that an approval inside the sub-agent does not refill it.
+        last_round, count = account.memory.get(loop, (None, 0))
+        count += last_round != this_round
+        account.memory[loop] = [this_round, count]
+    # `with_budget` sees the other rounds of a sub-agent by itself.
+    if count > attempts and tool and (tool.outer_self or isinstance(enforcer, ToolEnforcer)):
+        while not tool.outer_self and tool.caller and not tool.namespace.endswith(account.task_id):
+            tool = tool.caller
+        raise enforcer.refuse("attempts", tool.name)

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
+from .._budget.budget import Budget
 from .._budget.labels import Routing
 from .._langgraph.invocation import MaybeInvocation
+from .._langgraph.tool_nodes import tool_nodes_of
 from .._shared.reach import reachable
 from . import roles
+from .run import Run
 
 
 def loop_body(invocation: MaybeInvocation, source: str, destinations: Iterable[str]) -> set[str] | None:
@@ -49,6 +52,12 @@ def may_lead_to(invocation: MaybeInvocation, start: str, target: str) -> bool:
     return target in ahead or not all(links[name].complete for name in ahead)
 
 
+def may_reach(invocation: MaybeInvocation, start: str, target: str) -> bool:
+    """Whether the declared edges lead from `start` to `target`."""
+    links = invocation.links()
+    return target in reachable(links.keys() & {start}, lambda name: links[name].always | links[name].maybe)
+
+
 def is_bypassed(invocation: MaybeInvocation, source: str) -> bool:
     """Whether static edges alone lead from `source` back to it."""
     links = invocation.links()
@@ -67,3 +76,36 @@ def _all_bounded_loops(invocation: MaybeInvocation) -> list[tuple[str, Routing]]
             if routing := roles.routing_of(runnable):
                 loops.append((name, routing))
     return loops
+
+
+def loops_around(run: Run, node: str) -> dict[str, Budget]:
+    """By node, the budget of each router whose loop `node` is in. A budget function's is known once it was asked."""
+    budgets = {
+        source: routing.budget if isinstance(routing.budget, Budget) else run.router_budgets.get(source)
+        for source, routing in bounded_loops(run.invocation)
+        if run.invocation.remembered(is_in_loop, node, source)
+    }
+    return {source: budget for source, budget in budgets.items() if budget}
+
+
+def longest_round(invocation: MaybeInvocation, source: str, destinations: tuple[str, ...]) -> int:
+    """The steps of the longest way round, if the loop forks into branches that run side by side. Otherwise 0."""
+    links, body = invocation.links(), loop_body(invocation, source, destinations) or set()
+    if len(body.intersection(destinations)) < 2 and all(len(links[name].always & body) < 2 for name in body):
+        return 0
+    # Each step moves all branches on. A cycle inside the body is followed only as far as the body has nodes.
+    steps, running = 1, body.intersection(destinations) - {source}
+    while running and steps < len(body):
+        running = {after for name in running for after in links[name].always | links[name].maybe} & body - {source}
+        steps += 1
+    return steps
+
+
+def tool_runners(invocation: MaybeInvocation) -> set[str]:
+    """The nodes that are a `ToolNode`, also under a decorator or a wrapper."""
+    return invocation.remembered(_all_tool_runners)
+
+
+def _all_tool_runners(invocation: MaybeInvocation) -> set[str]:
+    decorated = {name for name in invocation.node_names if roles.runs_tools(invocation.node(name))}
+    return decorated | invocation.remembered(tool_nodes_of).names

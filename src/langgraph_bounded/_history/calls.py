@@ -51,12 +51,6 @@ class Batch:
         """A short name for the batch, to be stored. It stays the same when the reply is edited."""
         return (self.reply.id or f"#{self.position}")[-16:]
 
-    @property
-    def size(self) -> int:
-        """How many calls are about to run, or else how many have. Calls that share an id count one by one."""
-        calls = self.reply.tool_calls
-        return sum(call["id"] not in self.results for call in calls) if self.open else len(calls)
-
 
 def kind_of(message: Any) -> str:
     """`"ai"`, `"tool"`, `"human"` or another of LangChain's types, also for what a plain list may hold instead."""

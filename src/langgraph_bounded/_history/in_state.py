@@ -11,6 +11,7 @@ from langgraph.channels import BinaryOperatorAggregate, DeltaChannel, Topic
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Overwrite
 
+from .._langgraph.graphs import root_key
 from .._langgraph.nodes import Write
 from .._langgraph.task import Task
 from .._shared.fields import field_of
@@ -36,6 +37,16 @@ def messages_of(task: Task, state: Any = None, more: Sequence[Write] = ()) -> tu
     if seen is None:
         seen = task.read([key], more).get(key)
     return key, seen if isinstance(seen, list | tuple) else ()
+
+
+def history_of(task: Task) -> tuple[str | None, Sequence[Any]]:
+    """The key and the messages of any graph's history, after the task's writes. The key is `None` without one."""
+    if root_key() not in task.channels:
+        key, found = messages_of(task)
+        return key if key in task.channels else None, found
+    state = task.read([root_key()]).get(root_key())
+    holds_messages = isinstance(state, list) and state and hasattr(state[-1], "content")
+    return (root_key(), state) if holds_messages else (None, ())  # type: ignore[return-value]
 
 
 def _history_key(task: Task, more: Sequence[Write]) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from langgraph.constants import START
 
 from . import private
 from .invocation import Invocation, MaybeInvocation
-from .nodes import callable_of, function_of
+from .nodes import callable_of
 from .private import fails_closed
 
 MODEL_NODE, TOOLS_NODE = "model", "tools"
@@ -38,16 +37,6 @@ def hook_steps(invocation: MaybeInvocation) -> HookSteps:
                 raise private.unsupported(f"the node {name!r} is not named after a middleware's hook")
     _, before_model, after_model, after_agent = map(hooks.count, _HOOKS)
     return HookSteps(before_model + after_model, after_model + after_agent)
-
-
-def has_one_middleware(invocation: MaybeInvocation) -> bool:
-    """Whether an agent is known to have one middleware only, and no hook nodes. When in doubt, it is not."""
-    if set(invocation.node_names) != {START, MODEL_NODE, TOOLS_NODE}:
-        return False
-    cells = getattr(function_of(invocation.node(MODEL_NODE)), "__closure__", None) or ()
-    handlers = {cell.cell_contents.__name__ for cell in cells if inspect.isfunction(cell.cell_contents)}
-    tools_wrapper = getattr(invocation.node(TOOLS_NODE), "_wrap_tool_call", None)
-    return "normalized_single" in handlers and hasattr(tools_wrapper, "__wrapped__")
 
 
 @fails_closed

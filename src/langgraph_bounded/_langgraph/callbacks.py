@@ -5,12 +5,33 @@ from __future__ import annotations
 import inspect
 import logging
 import sys
+import traceback
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from types import FrameType, MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.callbacks import manager as manager_module
+from langchain_core.runnables.config import var_child_runnable_config
+
+from .namespaces import namespace_in
+
+H = TypeVar("H", bound=BaseCallbackHandler)
+
+
+def handler_of_running_code(kind: type[H]) -> H | None:
+    """The handler of this class that the running node or Runnable passes on to what it calls."""
+    if config := var_child_runnable_config.get():
+        callbacks: Any = config.get("callbacks")
+        for handler in getattr(callbacks, "handlers", callbacks) or ():
+            if isinstance(handler, kind):
+                return handler
+    return None
+
+
+def running_namespace() -> str:
+    return namespace_in((var_child_runnable_config.get() or {}).get("metadata"))
 
 
 class SyncOrAsync:
@@ -61,4 +82,11 @@ def withdraw_start(handler: BaseCallbackHandler, error_event: str, error: BaseEx
             break
         has_heard = (other.run_inline or not manager.is_async) and not getattr(other, ignores)
         if has_heard and not inspect.iscoroutinefunction(getattr(other, start_event)):
-            getattr(other, error_event)(error, parent_run_id=manager.parent_run_id, tags=manager.tags, **details)
+            with suppress(Exception):  # Its error must not take the place of ours.
+                getattr(other, error_event)(error, parent_run_id=manager.parent_run_id, tags=manager.tags, **details)
+
+
+def error_hidden_by_handler(error: BaseException) -> BaseException | None:
+    """If a callback handler raised `error` as it was told of another error: that other one."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return error.__context__ if any(frame.f_globals is vars(manager_module) for frame in frames) else None

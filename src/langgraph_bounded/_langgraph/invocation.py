@@ -22,6 +22,7 @@ from .edges import Links, branches_of, links_of
 from .private import fails_closed
 
 T = TypeVar("T")
+H = TypeVar("H", bound=BaseCallbackHandler)
 
 
 class Step:
@@ -86,6 +87,9 @@ class MaybeInvocation:
 
     def has_node(self, name: object) -> bool:
         return True
+
+    def has_channel(self, key: str) -> bool:
+        return False
 
     def node(self, name: str) -> object:
         """The node's function or Runnable."""
@@ -161,6 +165,10 @@ class Invocation(MaybeInvocation):
 
     def has_node(self, name: object) -> bool:
         return name in self.node_names
+
+    @fails_closed
+    def has_channel(self, key: str) -> bool:
+        return key in self.loop.channels
 
     @fails_closed
     def node(self, name: str) -> object:
@@ -243,10 +251,19 @@ class Invocation(MaybeInvocation):
         return None if thread_id is None else str(thread_id)
 
     @fails_closed
-    def add_listener(self, handler: BaseCallbackHandler) -> None:
-        """Give `handler` the callbacks of everything that runs in this invocation."""
-        manager = self.loop.manager
-        manager.inheritable_handlers = [*manager.inheritable_handlers, handler]
+    def replace_listener(self, handler: H) -> H | None:
+        """Give `handler` the callbacks of all that runs in this invocation, before any other handler.
+
+        It takes the place of an outer invocation's handler of its class, which is returned.
+        """
+        handlers, kind = self.loop.manager.inheritable_handlers, type(handler)
+        self.loop.manager.inheritable_handlers = [handler, *(each for each in handlers if type(each) is not kind)]
+        return next((each for each in handlers if type(each) is kind), None)
+
+    @fails_closed
+    def caller_metadata(self) -> Mapping[str, Any] | None:
+        """The metadata that the graph was called with, which names the calling task."""
+        return self.loop.config.get("metadata")  # type: ignore[no-any-return]
 
     @fails_closed
     def on_exit(self, callback: Callable[[BaseException | None], None]) -> None:
@@ -329,19 +346,15 @@ def invocation_being_opened() -> Invocation | None:
 
 
 def notes_of_state_being_read() -> list[Any]:
-    """The thread's kept notes, if `get_state` is calling `from_checkpoint` to show the thread as it is now."""
+    """The thread's kept notes, if `get_state` or `update_state` is calling `from_checkpoint`."""
     local = _opener()
-    # Earlier releases have the second name for this flag. `get_state_history` and `update_state` set neither.
-    if not (local.get("live") or local.get("apply_pending_writes")):
+    # Earlier releases have the second name for this flag, and `get_state_history` sets neither. An edit has `updates`.
+    if not (local.get("live") or local.get("apply_pending_writes") or "updates" in local):
         return []
     try:
-        return _notes_among(local["saved"].pending_writes or (), ())
+        return _notes_among((local["saved"] and local["saved"].pending_writes) or (), ())
     except private.SURPRISES as error:
         raise private.unsupported(repr(error)) from error
-
-
-def is_any_invocation_running() -> bool:
-    return bool(_running)
 
 
 @fails_closed
@@ -352,11 +365,3 @@ def config_of_task(task_id: str) -> RunnableConfig | None:
         if task := getattr(reference(), "tasks", {}).get(task_id):
             return task.config  # type: ignore[no-any-return]
     return None
-
-
-@fails_closed
-def configs_of_nodes(names: Collection[str], checkpoint_ids: Collection[str]) -> list[RunnableConfig]:
-    """The configs of these nodes' tasks, in the graphs with the tally that are running on from these checkpoints."""
-    loops: list[Any] = [reference() for reference in _running.valuerefs()]
-    found = [loop for loop in loops if getattr(loop, "tasks", None) and loop.checkpoint["id"] in checkpoint_ids]
-    return [task.config for loop in found for task in list(loop.tasks.values()) if task.name in names]

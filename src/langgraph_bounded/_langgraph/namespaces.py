@@ -24,9 +24,9 @@ def task_ids_in(namespace: str) -> list[str]:
     return [task_id for _, separator, task_id in levels if separator]
 
 
-def nodes_without_id_in(namespace: str) -> list[str]:
-    """The outer nodes whose task ids were dropped, as a subgraph with `checkpointer=True` does."""
-    return [level for level in namespace.split(private.NS_SEP)[:-1] if not (private.NS_END in level or level.isdigit())]
+def nodes_in(namespace: str) -> list[str]:
+    """The nodes of the task and of those that it runs in. A subgraph with `checkpointer=True` drops their ids."""
+    return [level.partition(private.NS_END)[0] for level in namespace.split(private.NS_SEP) if not level.isdigit()]
 
 
 def without_task_id(namespace: str) -> str:

@@ -10,11 +10,11 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda, RunnableSequence
 from langgraph.channels import BaseChannel
 from langgraph.constants import START
-from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
 from langgraph.types import Send
 
@@ -26,6 +26,8 @@ from .private import fails_closed
 
 # From a callback up to `Pregel.stream` there are at most this many frames.
 _FRAMES_TO_STREAM = 6
+
+_changed_nodes: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class StepHook(RunControl):
@@ -72,19 +74,19 @@ def hook_own_steps(invocation: Invocation, before_step: Callable[[Any, Any], Non
 
 
 @fails_closed
-def hook_starting_graph(before_step: Callable[[Any, Any], None], caller: Any) -> None:
+def hook_starting_graph(before_step: Callable[[Any, Any], None], find_caller: Callable[[], Any]) -> None:
     """From an `on_chain_start` callback: if that chain is a graph, have `before_step` called for it.
 
     A graph hands its control to those that it calls, but one with a `thread_id` of its own drops it. Callbacks reach
     them all.
     """
-    stream, astream = Pregel.stream.__code__, Pregel.astream.__code__
+    # The frames are known by name, because a tracer may have wrapped the methods.
     frame: FrameType | None = sys._getframe(3)
     for _ in range(_FRAMES_TO_STREAM):
         if frame is None:
             return
-        if (code := frame.f_code) is stream or code is astream:
-            hooks = frame.f_locals["config"]["configurable"]
+        if frame.f_code.co_qualname in ("Pregel.stream", "Pregel.astream") and "callback_manager" in frame.f_locals:
+            hooks, caller = frame.f_locals["config"]["configurable"], find_caller()
             runtime = hooks.get(private.CONFIG_KEY_RUNTIME) or private.DEFAULT_RUNTIME
             hooks[private.CONFIG_KEY_RUNTIME] = runtime.override(control=StepHook(runtime.control, before_step, caller))
             return
@@ -179,6 +181,14 @@ class Steps:
         for task in self._loop.tasks.values():
             tasks[task.id] = task
         self._loop.tasks = tasks
+
+    @fails_closed
+    def with_node_changed(self, task: Any, change: Callable[[Any], Any]) -> Any:
+        """What the task would run if its node were `change(node)`. That is worked out once for each node."""
+        node = self._loop.nodes[task.name]
+        if node not in _changed_nodes:
+            _changed_nodes[node] = node.copy({"bound": change(node.bound)}).node
+        return _changed_nodes[node] if task.proc is node.node else task.proc
 
     @fails_closed
     def replace(self, task: Any, node: Callable[[Any], Any], *, keeps_edges: bool) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -11,8 +11,8 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.channels import BaseChannel
 
 from . import private
-from .invocation import config_of_task, configs_of_nodes
-from .namespaces import namespace_in, nodes_without_id_in, task_ids_in
+from .invocation import config_of_task
+from .namespaces import namespace_in, task_ids_in
 from .nodes import Write
 from .private import fails_closed
 
@@ -92,16 +92,6 @@ def current_task() -> Task | None:
     task_ids = task_ids_in(namespace_in(config.get("metadata")))
     own_config = config_of_task(task_ids[-1]) if task_ids else None
     return Task(own_config) if own_config else None
-
-
-def outer_tasks(but: Collection[str]) -> list[Task]:
-    """The tasks that the running graph is nested in, of graphs with the tally. `but` has ids to leave out."""
-    config = var_child_runnable_config.get() or {}
-    namespace = namespace_in(config.get("metadata"))
-    configs = [config_of_task(task_id) for task_id in task_ids_in(namespace)[:-1] if task_id not in but]
-    if names := nodes_without_id_in(namespace):
-        configs += configs_of_nodes(names, config.get("configurable", {}).get("checkpoint_map", {}).values())
-    return [Task(found) for found in configs if found]
 
 
 @fails_closed

@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Literal, Protocol, TypeVar, overload
 
 from langchain_core.runnables import Runnable
-from langgraph.pregel import Pregel
 
-from .._budget.budget import Budget, BudgetSource, checked_source, resolved
-from .._budget.limits import limits_spend
-from .._engine.channel import has_tally, missing_mixin
+from .._budget.budget import BudgetSource, checked_source, resolved
+from .._budget.tally import Totals
+from .._engine.channel import current_or_unstored, has_tally, missing_mixin
 from .._engine.enforcer import Enforcer
-from .._engine.meter import release_reservations
 from .._engine.model_calls import charge_spend
-from .._engine.quotas import charge_spend_to_quotas
 from .._engine.roles import enforced_budgets, runs_tools, with_roles
-from .._engine.scope import Meter, enforcers_of, is_under_a_meter, open_meters, running_account, task_and_account
+from .._engine.scope import Scope, place, scopes_around
 from .._engine.state import state_for
 from .._errors import UsageError
+from .._langgraph.task import current_task
 from .._metering import prices
 from .._shared.checks import amount, whole_number
-from .._shared.wrapping import wrapped
+from .._shared.wrapping import CallMaker, wrapped
+from .graphs import HeldGraphCall, held
 from .node_calls import MeteredCall, SkippableCall
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -42,10 +40,10 @@ def metered(node: Runnable[In, Out], /) -> Runnable[In, Out]: ...
 @overload
 def metered(node: F, /) -> F: ...
 def metered(node: Any, /) -> Any:
-    """Count every model call made inside a node, function or Runnable. It never changes the flow.
+    """Mark a node, function or Runnable as one that spends. It never changes the flow.
 
-    Structured output, failed attempts, nested graphs and sub-agents are counted too, each once.
-    A reply without usage is estimated, and the report says so.
+    A graph with the tally counts every model call without it. With it, what a finished node has spent also outlives
+    a crash in the rest of its step, and the node ends only once its charges have reached their quotas.
 
     Example:
         ```python
@@ -57,7 +55,7 @@ def metered(node: Any, /) -> Any:
     prices.load_catalogue()
 
     def maker_for(wrapper: Any, state: Any) -> MeteredCall:
-        return MeteredCall(Meter(*task_and_account("@metered")), wrapper)
+        return MeteredCall(Scope(*current_or_unstored("@metered")), wrapper)
 
     return with_roles(wrapped("@metered", node, maker_for), metered=True, runs_tools=runs_tools(node))
 
@@ -69,7 +67,8 @@ def bounded(
 
     The node does not start, or make another model call, once one of them is spent. An async node is cancelled
     at the deadline. Either marks the run stopped, so its next bounded router takes `on_exhausted`. A quota refuses
-    only model calls, so it does not keep the node from starting.
+    only model calls, so it does not keep the node from starting. Around a compiled graph, it also holds the loops
+    of that graph to `attempts`, `tool_calls` and `repeats`.
 
     Args:
         budget: A `Budget`, or a function from the state to one.
@@ -92,32 +91,21 @@ def bounded(
     prices.load_catalogue()
 
     def decorate(node: Any, /) -> Any:
-        if isinstance(source, Budget):
-            _warn_if_unheld(node, source)
+        target = held(node)
 
-        def maker_for(wrapper: Any, state: Any) -> MeteredCall:
-            task, account = task_and_account("@bounded")
+        def maker_for(wrapper: Any, state: Any) -> CallMaker:
+            task, account = current_or_unstored("@bounded")
             current = resolved(source, lambda: state_for(task, state))
-            if current is not source:
-                _warn_if_unheld(node, current)
             enforcer = Enforcer(task, account, current, reserve=reserve, is_caught=when_spent == "skip")
-            meter = Meter(task, account, enforcer)
-            return SkippableCall(meter, wrapper, node, state) if enforcer.is_caught else MeteredCall(meter, wrapper)
+            inner = enforcer if target is node else HeldGraphCall(enforcer, node)
+            if enforcer.is_caught:
+                return SkippableCall(enforcer, wrapper, node, state, inner)
+            return MeteredCall(enforcer, wrapper, inner)
 
-        wrapper, budgets = wrapped("@bounded", node, maker_for), (source, *enforced_budgets(node))
+        wrapper, budgets = wrapped("@bounded", target, maker_for), (source, *enforced_budgets(node))
         return with_roles(wrapper, metered=True, budgets=budgets, runs_tools=runs_tools(node))
 
     return decorate
-
-
-def _warn_if_unheld(node: object, budget: Budget) -> None:
-    """Warn if `@bounded` would hold nothing of a graph. A plain node may just be sharing its router's budget."""
-    if isinstance(node, Pregel) and not limits_spend(budget) and budget.deadline is None and not budget.quotas:
-        warnings.warn(
-            "@bounded holds only tokens, cost and deadline, and this budget has none of them, so the graph is not "
-            "bounded. To hold attempts, tool_calls and repeats too, use with_budget(graph, budget).",
-            stacklevel=3,
-        )
 
 
 def spend(*, tokens: int = 0, cost: float = 0.0) -> None:
@@ -134,21 +122,15 @@ def spend(*, tokens: int = 0, cost: float = 0.0) -> None:
         ```
     """
     tokens, cost = whole_number("tokens", tokens, 0), amount("cost", cost, "USD")
-    if meters := open_meters():
-        scopes = charge_spend_to_quotas(meters, tokens, cost)
-        with meters[0].account.run.wide.lock:
-            charge_spend([meter.account for meter in meters], tokens, cost, scopes)
-            release_reservations(enforcers_of(meters), tokens)
-        return
-    task, account = running_account()
-    if account:
-        charge_spend([account], tokens, cost, charge_spend_to_quotas([Meter(task, account)], tokens, cost))
-    elif is_under_a_meter() or (task and has_tally(task)):
-        return  # This work has outlived the node that started it, and belongs to no run.
+    task = current_task()
+    if scopes := scopes_around():
+        charge_spend(scopes, Totals(tokens, cost))
+    elif place.get().scope or (task and has_tally(task)):
+        return  # This work has outlived the run that started it.
     elif task:
         raise UsageError(missing_mixin("spend()", task.name))
     else:
         raise UsageError(
-            "spend() has no run to charge. Call it inside a @metered node. "
+            "spend() has no run to charge. Call it in a graph that has a budget, or under @metered. "
             "In a thread of your own, run it with contextvars.copy_context().run."
         )

@@ -7,40 +7,38 @@ from typing import Any
 from langgraph.types import Command
 
 from .._engine import resume, roles
-from .._engine.scope import Meter
+from .._engine.enforcer import Enforcer
+from .._engine.scope import Scope
 from .._history.calls import CUT_SHORT, NOT_RUN, error_answer, last_batch
 from .._history.unfinished import answers_to_unparsed
 from .._langgraph.nodes import function_of
 from .._langgraph.tool_nodes import tool_calls_given
-from .._shared.wrapping import Around
+from .._shared.wrapping import Around, CallMaker
 
 
 class MeteredCall(Around):
     """One call of `wrapper`, the function or Runnable that a decorator made."""
 
-    def __init__(self, meter: Meter, wrapper: object) -> None:
-        super().__init__(meter)
-        self._meter, self._wrapper = meter, wrapper
+    def __init__(self, scope: Scope, wrapper: object, inner: CallMaker | None = None) -> None:
+        super().__init__(inner or scope)
+        self._scope, self._wrapper = scope, wrapper
 
     def returned(self, result: Any) -> Any:
-        account = self._meter.account
-        if not account.spent.metered and roles.is_metered(self._wrapper):
-            account.add({"metered": 1})  # It called no model, but shows its router that the loop is metered.
+        account = self._scope.account
         # A decorator or function around the wrapper could still fail, and then the task must run again.
         if account.run.invocation.is_checkpointed:
             node = account.run.invocation.node(account.node)
             if self._wrapper is node or self._wrapper is function_of(node):
-                resume.save(account, self._meter.task)
+                resume.save(account, self._scope.task)
         return result
 
 
 class SkippableCall(MeteredCall):
     """One call under `when_spent="skip"`. A refusal becomes the least update that lets the graph go on."""
 
-    def __init__(self, meter: Meter, wrapper: object, node: object, state: Any) -> None:
-        super().__init__(meter, wrapper)
-        assert meter.enforcer
-        self._enforcer, self._node, self._state = meter.enforcer, node, state
+    def __init__(self, enforcer: Enforcer, wrapper: object, node: object, state: Any, inner: CallMaker) -> None:
+        super().__init__(enforcer, wrapper, inner)
+        self._enforcer, self._node, self._state = enforcer, node, state
 
     def raised(self, error: BaseException) -> Any:
         if not self._enforcer.has_raised(error):
@@ -49,7 +47,7 @@ class SkippableCall(MeteredCall):
 
     def _way_out(self) -> Command[Any] | None:
         """The `on_exhausted` of a `@bounded_command`, which does not get to choose it when it is skipped."""
-        routing, account = roles.routing_of(self._node), self._meter.account
+        routing, account = roles.routing_of(self._node), self._scope.account
         label = routing.exhausted_label(account.stop["reason"]) if routing and account.stop else None
         return Command(goto=label) if isinstance(label, str) and label in account.run.invocation.node_names else None
 

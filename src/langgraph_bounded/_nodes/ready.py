@@ -14,14 +14,14 @@ from .._budget.budget import Budget
 from .._budget.labels import unknown_label
 from .._budget.tally import has_router
 from .._engine import resume
+from .._engine.batches import admit_batch
 from .._engine.channel import current
 from .._engine.closing import UNSTREAMED, Closing, Notice, checked_notice, without_tools
 from .._engine.continuing import ask_for_grant, require_checkpointer
 from .._engine.enforcer import WrapUpEnforcer
-from .._engine.loops import counted
 from .._engine.roles import runs_tools, with_roles
 from .._engine.run import Account
-from .._engine.scope import Meter
+from .._engine.scope import Scope
 from .._engine.stopping import error_stop, mark_stopped
 from .._engine.wiring import bounded_loops, may_lead_to
 from .._errors import BudgetExceeded, UsageError
@@ -59,8 +59,8 @@ def _budget_behind_stop(account: Account) -> Budget | None:
     """The budget that last admitted a call, or after a resume that of the router which stopped the run."""
     tally = account.run.tally
     # Where no call is admitted, no prompt has been measured, and there is nothing to compare a wrap-up with.
-    if account.run.wide.enforced_budget or not ("last_calls" in tally or "stop" in tally):
-        return account.run.wide.enforced_budget
+    if account.run.root.enforced_budget or not ("last_calls" in tally or "stop" in tally):
+        return account.run.root.enforced_budget
     stopped = _stopped_loops(account)
     budgets = (routing.budget for node, routing in bounded_loops(account.run.invocation) if node in stopped)
     return next((budget for budget in budgets if isinstance(budget, Budget)), None)
@@ -75,9 +75,9 @@ class _Stopping:
         self.closing = Closing(self._account, self._messages, notice)
         self.may_wrap_up = limits.may_wrap_up(self._account.report().reason)
 
-    def meter(self) -> Meter:
+    def scope(self) -> Scope:
         budget = _budget_behind_stop(self._account)
-        return Meter(self._task, self._account, WrapUpEnforcer(self._task, self._account, budget) if budget else None)
+        return WrapUpEnforcer(self._task, self._account, budget) if budget else Scope(self._task, self._account)
 
     def update(self) -> dict[str, Any]:
         update = {self._key: update_for(self._task, self._key, self._messages, self.closing.history())}
@@ -114,14 +114,14 @@ def stop_node(*, message: Notice | None = None, model: Runnable[Any, Any] | None
         stopping = _Stopping(notice)
         if model is not None and stopping.may_wrap_up:
             with stopping.closing:
-                stopping.closing.answer = stopping.meter().call(model.invoke, stopping.closing.prompt(), UNSTREAMED)
+                stopping.closing.answer = stopping.scope().call(model.invoke, stopping.closing.prompt(), UNSTREAMED)
         return stopping.update()
 
     async def astop(state: Any) -> dict[str, Any]:
         stopping = _Stopping(notice)
         if model is not None and stopping.may_wrap_up:
             with stopping.closing:
-                stopping.closing.answer = await stopping.meter().acall(
+                stopping.closing.answer = await stopping.scope().acall(
                     model.ainvoke, stopping.closing.prompt(), UNSTREAMED
                 )
         return stopping.update()
@@ -158,8 +158,8 @@ def continue_node(*, goto: str, otherwise: str) -> Callable[..., Command[Any]]:
         command = _go(account, goto)
         batch = next(batches_backwards(messages_of(task)[1], across_turns=False), None)
         if batch and batch.open:
-            calls = counted(batch)
-            account.count_batch(calls, account.run.uncounted_calls(account, calls))
+            with account.run.lock:
+                admit_batch(account, [batch], lambda calls: None)
         elif runs_tools(account.run.invocation.node(goto)):
             # It was the model's call that was refused. A `ToolNode` would run the last reply's calls a second time.
             command = Command(goto=sorted(account.run.invocation.links()[goto].always) or stopped or goto)

@@ -5,33 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.prebuilt import ToolNode
 
-from .._engine.scope import Meter, open_meters, task_and_account
-from .._engine.tool_call import ToolCall
-from .._engine.tools import SubAgents
-from .._history.calls import Batch, Call, kind_of
-from .._history.unfinished import answer_to_unfinished, answers_to_unparsed, why_unfinished
+from .._engine.channel import current_or_unstored
+from .._engine.scope import Scope, scopes_around
+from .._engine.tool_call import ToolCall, refusal_if_cut_off
+from .._history.unfinished import answers_to_unparsed
 from .._shared.fields import field_of
 from .node_calls import MeteredCall
-
-
-def refusal_if_cut_off(call: Call, messages: Sequence[Any]) -> ToolMessage | None:
-    """The answer to a call whose reply was cut off. LangChain repairs partial JSON, so its arguments may be wrong."""
-    reply = next((message for message in reversed(messages) if kind_of(message) == "ai"), None)
-    why = reply and why_unfinished(reply)
-    if reply and why and why.blocks_calls and any(call["id"] == other["id"] for other in Batch(reply).calls):
-        return answer_to_unfinished(call, why, reply)
-    return None
 
 
 class _ToolNodeCall(MeteredCall):
     """One call of the node, which also answers the calls that `ToolNode` passes over."""
 
     def __init__(self, node: ToolNode, state: Any, key: str) -> None:
-        super().__init__(Meter(*task_and_account("tool_node")), node)
+        super().__init__(Scope(*current_or_unstored("tool_node")), node)
         self._state, self._key = state, key
 
     def returned(self, result: Any) -> Any:
@@ -48,7 +37,7 @@ def _execute(request: Any, execute: Any) -> Any:
 
 
 class MeteredToolNode(ToolNode):
-    """Runs the node in a meter, and each of its tool calls in a `ToolCall`."""
+    """Runs the node in a scope, and each of its tool calls in a `ToolCall`."""
 
     def __init__(self, tools: Sequence[Any], **kwargs: Any) -> None:
         own, aown = kwargs.pop("wrap_tool_call", None), kwargs.pop("awrap_tool_call", None)
@@ -63,8 +52,8 @@ class MeteredToolNode(ToolNode):
         super().__init__(tools, wrap_tool_call=wrap, awrap_tool_call=None if own and not aown else awrap, **kwargs)
         self._history_key: str = kwargs.get("messages_key", "messages")
 
-    def _refusal(self, request: Any) -> ToolMessage | None:
-        state, task = request.state, open_meters()[0].task
+    def _refusal(self, request: Any) -> Any:
+        state, task = request.state, scopes_around()[0].task
         messages = state if isinstance(state, list) else field_of(state, self._history_key)
         if task and not (messages and hasattr(messages[-1], "content")):  # A `Send` may carry only the call.
             messages = task.read([self._history_key]).get(self._history_key)
@@ -78,6 +67,5 @@ class MeteredToolNode(ToolNode):
 
 
 def _tool_call(request: Any) -> ToolCall:
-    of_node = open_meters()[0]
-    sub_agents = SubAgents(request.tool_call["name"], of_node.account, None)
-    return ToolCall(Meter(of_node.task, of_node.account, sub_agents=sub_agents), request.tool_call, request.tool)
+    of_node = scopes_around()[0]
+    return ToolCall(of_node.task, of_node.account, request)

@@ -55,11 +55,6 @@ class Holds:
         self.obstacle: Hold | None = None
         """The hold that did not fit, while the call waits for it and once the call is refused."""
 
-    @property
-    def is_open(self) -> bool:
-        """Whether the call has asked for holds, and has not given them back."""
-        return bool(self._open)
-
     def take(self, seconds: float) -> None:
         """Take the holds or set `obstacle`. If only others' holds are in the way, wait up to `seconds`.
 

@@ -17,7 +17,7 @@ from .._budget.report import MIXINS
 from .._budget.tally import attempts_used
 from .._engine.channel import current
 from .._engine.roles import with_roles
-from .._engine.scope import Meter
+from .._engine.scope import Scope
 from .._engine.state import state_for
 from .._errors import UsageError
 from .._langgraph.nodes import updates_of
@@ -41,8 +41,7 @@ class _CommandCall(MeteredCall):
         self._routing, self._state, self._task = routing, state, task
         budget = resolved(routing.budget, lambda: state_for(task, state))
         loop = account.loop
-        meter = Meter(task, account, budget=budget, rounds_used=lambda: attempts_used(loop))
-        super().__init__(meter, wrapper)
+        super().__init__(Scope(task, account, budget, lambda: attempts_used(loop)), wrapper)
 
     def returned(self, result: Any) -> Any:
         return super().returned(self._rerouted(result))
@@ -56,7 +55,7 @@ class _CommandCall(MeteredCall):
         choices = [choice for command in routed for choice in _choices(command)] if routed else [END]
         update = [write for command in commands for write in updates_of(command)]
 
-        task, account = self._task, self._meter.account
+        task, account = self._task, self._scope.account
         if is_handoff := any(command.graph == Command.PARENT for command in routed):
             # The loop is the parent's: this graph begins anew each time that it is handed the work.
             if not (account.run.parent and account.run.parent_task):

@@ -12,14 +12,14 @@ from langgraph.types import Send
 from .._budget.budget import Budget
 from .._budget.labels import Routing, label_of, unknown_label
 from .._budget.tally import Stop
-from .._engine.loops import Round
+from .._engine.replies import missing_answer
+from .._engine.rounds import Round
 from .._engine.run import Account
 from .._engine.state import state_for
 from .._engine.stopping import failure_stop
 from .._engine.wiring import is_bypassed
 from .._errors import BudgetExceeded, UsageError
 from .._history.in_state import messages_of, reply_among
-from .._history.unfinished import is_cut_off_text, why_unfinished
 from .._langgraph.nodes import Write
 from .._langgraph.task import Task
 from .quota_check import require_holders
@@ -80,6 +80,7 @@ class Decision:
 
         _, messages = messages_of(task, None if update else state, update)
         require_holders(budget, account)
+        account.run.router_budgets[task.name] = budget
         this = Round(task, account, budget, messages)
         if stop := account.stop:
             return self._exhausted(this.stop(stop), [])
@@ -111,16 +112,14 @@ class Decision:
             this.leave("failed", str(failures[0]))
             return exits
         ends_on_reply = all(self._destination(choice) == END for choice in exits) and self._has_new_reply(update)
-        if not (ends_on_reply and this.batch):
+        if not (ends_on_reply and this.batch and (cause := missing_answer(this.batch.reply))):
             this.leave("completed")
-        elif why := why_unfinished(this.batch.reply):
-            this.stop(failure_stop("no_answer", why.cause))
-            label = self._routing.exhausted_label("no_answer")
-            if this.has_open_calls and label is not None and self._destination(label) != END:
-                return [label]
-        else:
-            this.leave("completed", detail="length" if is_cut_off_text(this.batch.reply) else None)
-        return exits
+            return exits
+        this.stop(failure_stop("no_answer", cause))
+        # The default way out is for limits. It is taken here only so that open calls are answered.
+        label = self._routing.exhausted_label("no_answer")
+        is_wanted = this.has_open_calls or "no_answer" in self._routing.on_exhausted
+        return [label] if is_wanted and label is not None and self._destination(label) != END else exits
 
     def _has_new_reply(self, update: Sequence[Write]) -> bool:
         """Whether a reply that needs judging may have come in this round, and not with the input or an earlier one."""

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 from .._budget.budget import Budget, BudgetSource
 from .._engine import roles
+from .._engine.enforcer import enforcers_of
 from .._engine.quotas import quotas_held_by
 from .._engine.run import Account
-from .._engine.scope import open_meters
+from .._engine.scope import scopes_around
 from .._engine.wiring import is_in_loop
 from .._errors import UsageError
 from .._langgraph.nodes import inner_nodes
@@ -20,7 +21,7 @@ def require_holders(budget: Budget, account: Account) -> None:
     if not (budget.quotas and invocation.is_running):
         return
     unheld = {quota.name for quota in budget.quotas} - quotas_held_by(account, account.node)
-    unheld -= {quota.name for meter in open_meters() if meter.enforcer for quota in meter.enforcer.budget.quotas}
+    unheld -= {quota.name for enforcer in enforcers_of(scopes_around()) for quota in enforcer.budget.quotas}
     for node in invocation.node_names if unheld else ():
         if not is_in_loop(invocation, node, account.node):
             continue

@@ -69,12 +69,7 @@ class BoundedMiddleware(AgentMiddleware[_State, Any, Any]):
             _checked_share(warn_at),
             checked_progress(progress),
         )
-        channel = AgentChannel(
-            type(None),
-            budget=budget,
-            is_subclass=type(self) is not BoundedMiddleware,
-            with_others=partial(hold_to_quotas, self._settings),
-        )
+        channel = AgentChannel(type(None), budget=budget, on_open=partial(hold_to_quotas, self._settings))
 
         class State(self.state_schema):  # type: ignore[name-defined,misc]
             bounded_agent: NotRequired[Annotated[None, channel, PrivateStateAttr]]  # type: ignore[valid-type]
@@ -92,7 +87,7 @@ class BoundedMiddleware(AgentMiddleware[_State, Any, Any]):
                 step.judge(step.model_call().call(handler, step.request))
         if step.closing and step.wraps_up:
             with step.closing:
-                step.take_wrap_up(step.wrap_up_meter().call(step.wrap_up(handler).invoke, None, UNSTREAMED))
+                step.take_wrap_up(step.wrap_up_scope().call(step.wrap_up(handler).invoke, None, UNSTREAMED))
         return step.result()
 
     async def awrap_model_call(
@@ -107,7 +102,7 @@ class BoundedMiddleware(AgentMiddleware[_State, Any, Any]):
                 step.judge(await step.model_call().acall(handler, step.request))
         if step.closing and step.wraps_up:
             with step.closing:
-                step.take_wrap_up(await step.wrap_up_meter().acall(step.wrap_up(handler).ainvoke, None, UNSTREAMED))
+                step.take_wrap_up(await step.wrap_up_scope().acall(step.wrap_up(handler).ainvoke, None, UNSTREAMED))
         return step.result()
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:

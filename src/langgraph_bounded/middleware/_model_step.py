@@ -20,11 +20,11 @@ from .._engine.channel import current
 from .._engine.closing import Closing, Notice, settings_without_tools, without_tools
 from .._engine.continuing import ask_for_grant, require_checkpointer
 from .._engine.enforcer import Enforcer, WrapUpEnforcer
-from .._engine.loops import Round
 from .._engine.remaining import agent_rounds
+from .._engine.replies import NO_STRUCTURED_RESPONSE, missing_answer
 from .._engine.roles import AGENT_KEY
+from .._engine.rounds import Round
 from .._engine.run import ParkedStep
-from .._engine.scope import Meter
 from .._engine.state import state_for
 from .._engine.stopping import failure_stop
 from .._errors import UncaughtBudgetExceeded
@@ -34,7 +34,6 @@ from .._history.repair import repaired
 from .._history.unfinished import (
     Unfinished,
     answer_to_unfinished,
-    is_cut_off_text,
     reply_that_broke_parsing,
     why_unfinished,
 )
@@ -42,8 +41,6 @@ from .._langgraph.agents import TOOLS_NODE, keep_from_message_stream
 from .._shared.wrapping import Around
 from ._channel import AgentChannel
 from ._warnings import warning_due
-
-_NO_STRUCTURED_RESPONSE = "no structured response"
 
 
 class Settings(NamedTuple):
@@ -58,8 +55,8 @@ class Settings(NamedTuple):
 class _RefusableCall(Around):
     """One call of the model. It gives `None` if the budget refused it."""
 
-    def __init__(self, meter: Meter, enforcer: Enforcer) -> None:
-        super().__init__(meter)
+    def __init__(self, enforcer: Enforcer) -> None:
+        super().__init__(enforcer)
         self._enforcer = enforcer
 
     def returned(self, result: Any) -> Any:
@@ -150,8 +147,9 @@ class ModelStep:
 
     def model_call(self) -> _RefusableCall:
         account = self._account
-        enforcer = Enforcer(self._task, account, self._budget, is_caught=True)
-        return _RefusableCall(Meter(self._task, account, enforcer, rounds_used=lambda: agent_rounds(account)), enforcer)
+        return _RefusableCall(
+            Enforcer(self._task, account, self._budget, lambda: agent_rounds(account), is_caught=True)
+        )
 
     def judge(self, reply: ModelResponse[Any] | None) -> None:
         """Record the round that ends with `reply`, and decide what follows. This may interrupt to ask "continue?"."""
@@ -162,7 +160,7 @@ class ModelStep:
             if not reply and stop["reason"] != "deadline" and self._earlier and is_warning(self._earlier[-1]):
                 self._earlier.pop()  # The call was refused, so it was never sent, and a grant would make it untrue.
             stop = self._round().stop(stop)
-        elif message and why and (why.blocks_calls or not message.tool_calls):
+        elif message and why and missing_answer(message):
             stop = self._after_unfinished(message, why)
         else:
             stop = self._after_finished(message, why)
@@ -196,15 +194,14 @@ class ModelStep:
         owes_structure = self._given.response_format is not None and not is_structured
         if message and (why or owes_structure):
             self._reply = _with_errors_marked(self._reply, message, why)
-        self._owe(_NO_STRUCTURED_RESPONSE if owes_structure else None)
+        self._owe(NO_STRUCTURED_RESPONSE if owes_structure else None)
         this = self._round()
         calls = message.tool_calls if message else []
-        cut_off = "length" if message and is_cut_off_text(message) else None
-        if not calls and owes_structure:
-            this.stop(failure_stop("no_answer", cut_off or _NO_STRUCTURED_RESPONSE))
+        if cause := missing_answer(message or AIMessage(""), owes_structure=True) if owes_structure else None:
+            this.stop(failure_stop("no_answer", cause))
             return None
         if not calls or (is_structured and not this.has_open_calls):
-            this.leave("completed", detail=cut_off)
+            this.leave("completed")
             return None
         direct = [tool.name for tool in self._given.tools if not isinstance(tool, dict) and tool.return_direct]
         if is_structured or (direct and all(call["name"] in direct for call in calls)):
@@ -281,16 +278,16 @@ class ModelStep:
         if parked["reply"]:
             self._reply = ModelResponse(*parked["reply"])
             if self._given.response_format is not None and self._reply.structured_response is None:
-                self._owe(_NO_STRUCTURED_RESPONSE)
+                self._owe(NO_STRUCTURED_RESPONSE)
         return self._round().stop(parked["stop"], logs=False)
 
     @property
     def wraps_up(self) -> bool:
         return self._settings.wrap_up and limits.may_wrap_up(self._account.report().reason)
 
-    def wrap_up_meter(self) -> Meter:
+    def wrap_up_scope(self) -> Enforcer:
         self._wrap_up_enforcer = WrapUpEnforcer(self._task, self._account, self._budget)
-        return Meter(self._task, self._account, self._wrap_up_enforcer)
+        return self._wrap_up_enforcer
 
     def wrap_up(self, handler: Callable[[ModelRequest[Any]], Any]) -> Runnable[None, ModelResponse[Any]]:
         """The last call, without tools. It passes through the other middleware, which may redact what is sent."""

@@ -1,4 +1,4 @@
-"""Holds other middleware to the quotas. Its hooks, and its wrappers around ours, run outside our meters.
+"""Holds other middleware to the quotas. Its hooks, and its wrappers around ours, run outside our scopes.
 
 Without this, a tenant with nothing left could still spend on a summary or a choice of tools with each message.
 """
@@ -15,8 +15,9 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from .._budget.budget import Budget, resolved
 from .._engine import resume
 from .._engine.channel import current
+from .._engine.enforcer import Enforcer
 from .._engine.quotas import HeldQuotas, allowances_of, runtime_of
-from .._engine.scope import Meter, open_meters
+from .._engine.scope import Scope, scopes_around
 from .._engine.state import state_for
 from .._engine.stopping import limit_stop, mark_stopped
 from .._langgraph.agents import MODEL_NODE, TOOLS_NODE, wrap_nodes
@@ -29,20 +30,19 @@ class _Refused(BaseException):
     """Ends the node that made a refused call. It is no `Exception`, which the middleware might retry or swallow."""
 
 
-class _NodeMeter(Meter):
+class _NodeScope(Scope):
     """Around one whole node of the agent."""
 
-    # A thread that has only the config must still find the meter of its tool call, which holds the whole budget.
-    listens_for_inner_meters = False
+    shares_run = True
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__(*current("BoundedMiddleware"), shares_run=True)
+        super().__init__(*current("BoundedMiddleware"))
         self._source = settings.budget
         self._refusal = _Refused()
 
     def held_quotas(self) -> HeldQuotas | None:
-        inside = takewhile(lambda meter: meter is not self, open_meters())
-        is_held_inside = any(meter.enforcer and meter.account is self.account for meter in inside)
+        inside = takewhile(lambda scope: scope is not self, scopes_around())
+        is_held_inside = any(isinstance(scope, Enforcer) and scope.account is self.account for scope in inside)
         return None if is_held_inside else self._held_quotas
 
     @cached_property
@@ -73,18 +73,18 @@ class _NodeCall(Around):
     """A refusal skips a hook, and the model's node then closes the run."""
 
     def __init__(self, settings: Settings, state: Any) -> None:
-        super().__init__(meter := _NodeMeter(settings))
-        self._meter, self._settings, self._state = meter, settings, state
+        super().__init__(scope := _NodeScope(settings))
+        self._scope, self._settings, self._state = scope, settings, state
 
     def raised(self, error: BaseException) -> Any:
-        if not self._meter.has_raised(error):
+        if not self._scope.has_raised(error):
             raise error
-        update = self._closing_update() if self._meter.account.node == MODEL_NODE else None
-        resume.save(self._meter.account, self._meter.task)
+        update = self._closing_update() if self._scope.account.node == MODEL_NODE else None
+        resume.save(self._scope.account, self._scope.task)
         return update
 
     def _closing_update(self) -> dict[str, Any]:
-        self._meter.account.parked_step = None
+        self._scope.account.parked_step = None
         no_model: Any = None  # A quota's stop has no wrap-up.
         request: ModelRequest[Any] = ModelRequest(model=no_model, messages=self._state["messages"], state=self._state)
         step = ModelStep(self._settings._replace(ask=False, warn_at=None), request)
@@ -109,6 +109,6 @@ class _HeldNode(Runnable[Any, Any]):
 
 
 def hold_to_quotas(settings: Settings, agent: Invocation) -> None:
-    """If the agent's budget may have quotas, run each node of this invocation inside a meter that has them."""
+    """If the agent's budget may have quotas, run each node of this invocation inside a scope that has them."""
     if not isinstance(settings.budget, Budget) or settings.budget.quotas:
         wrap_nodes(agent, partial(_HeldNode, settings))

@@ -1,0 +1,223 @@
+"""A round as a router or the middleware sees it, at its end: it is measured, judged and recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._budget import limits
+from .._budget.budget import Budget
+from .._budget.labels import Progress
+from .._budget.tally import SEVERITY, LoopRecord, Outcome, Stop, Totals
+from .._history.calls import Batch, batches_backwards
+from .._history.in_state import reply_among
+from .._langgraph.task import Task
+from . import repeats
+from .batches import admit_batch, count_batch_that_ran
+from .enforcer import require_prices
+from .loops import judge_round, other_subgraphs, rest_of_step
+from .run import Account
+from .stopping import keep_from_caches, limit_stop, log_stop
+from .wiring import longest_round, loop_body
+
+_SHORTEST_ROUND = 2
+
+
+class Round:
+    """One visit to a loop's router. End it with `leave`, `stop`, `go_round`, `run_last_batch` or `let_through`.
+
+    Args:
+        is_new: False when the last round is only being judged again, as after `update_state`.
+        is_agent: An agent's attempts never restart, and a reply that it answered itself is no batch.
+        is_attempt: False for a round that the report does not count, as it is counted elsewhere.
+        earlier: The record of a round that this same task has made already.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        account: Account,
+        budget: Budget,
+        messages: Sequence[Any],
+        *,
+        is_new: bool = True,
+        is_agent: bool = False,
+        is_attempt: bool = True,
+        earlier: LoopRecord | None = None,
+    ) -> None:
+        self._task, self._account, self._budget, self._messages = task, account, budget, messages
+        run = self._run = account.run
+        self._is_new, self._is_agent = is_new and run.is_open, is_agent
+        before = self._before = earlier or account.loop
+        is_granted_anew = "grant" in account.entry and not earlier
+        self._follows_a_round = self._is_new and before.get("open", False) and not is_granted_anew
+        """Whether the loop went round after its last visit, so that this one measures exactly one round."""
+        step = run.step_count + (self._is_new or bool(earlier))
+        self._steps = step - before.get("step", 0)
+        """The steps since the last visit."""
+
+        self.record: LoopRecord = before | {"step": step}
+        self.record.pop("detail", None)
+        self.record["rounds"] = (earlier["rounds"] if earlier else 0) + (self._is_new and is_attempt)
+        if self._follows_a_round:
+            self.record["count"] = before["count"] + 1
+            self.record["length"] = max(self._steps, before.get("length", 0))
+        elif self._is_new:
+            self.record["count"] = 1
+            self.record.pop("recent", None)
+            self.record.pop("streaks", None)
+        else:
+            self.record["count"] = before.get("count", 0)
+
+        self.batch: Batch | None = next(batches_backwards(messages, across_turns=False), None)
+        """The latest reply, with its calls and their results."""
+        self.has_open_calls = bool(self.batch and self.batch.open)
+        require_prices(budget, run)
+        with run.lock:
+            self._rest_of_step = rest_of_step(account) if limits.limits_spend(budget) else Totals()
+            self._measure()
+
+    def _measure(self) -> None:
+        """Find what this graph will have spent once the step ends, and how much of that in the round just ended."""
+        self._calls_unseen = 0
+        """A router after the tools sees a batch only once it has run, so it needs room for one more like it."""
+        if self.batch and not (self.has_open_calls or self._is_agent):
+            is_written = reply_among(self._task.writes) is self.batch.reply and not self._account.subgraphs
+            self._calls_unseen = count_batch_that_ran(self._account, self.batch, is_new_reply=is_written)
+            if self._run.last_late_batch == self.batch.key:
+                self._calls_unseen = len(self.batch.reply.tool_calls)
+        if self._is_new or not self._before:
+            spent, (tokens, cost, *_) = self._run.spent, self._before.get("mark", (0, 0.0))
+            rest = self._rest_of_step
+            mark = self.record["mark"] = [spent.get("tokens", 0) + rest.tokens, spent.get("cost", 0.0) + rest.cost]
+            self.record["last"] = [max(mark[0] - tokens, 0), max(mark[1] - cost, 0.0)]
+
+    def leave(self, outcome: Outcome, reason: str | None = None, detail: str | None = None) -> None:
+        """Take an exit, whatever is left of the budget."""
+        if outcome != "completed":
+            keep_from_caches(self._account, reason or outcome)
+        self._write(outcome, reason, detail)
+
+    def stop(self, stop: Stop, *, logs: bool = True) -> Stop:
+        """Leave because the run cannot go on."""
+        self.leave(stop["outcome"], stop["reason"], stop["detail"])
+        if logs and self._run.is_open and stop != self._account.stop:
+            log_stop(self._run, self._account.node, stop, self._task)
+        return stop
+
+    def go_round(
+        self,
+        destinations: Sequence[str],
+        watched: Progress | None = None,
+        state: Callable[[], Any] = dict,
+        *,
+        shortest: int = _SHORTEST_ROUND,
+        exit_steps: int = 0,
+    ) -> Stop | None:
+        """Go round if the budget allows, and otherwise stop.
+
+        Args:
+            watched: The user's `progress`, and `state` gives what it is called with.
+            shortest: The fewest steps that a round can take, until one is measured.
+            exit_steps: The steps that leaving takes, where `reserve_steps` may not cover them.
+        """
+        if self._budget.repeats and self._is_new:
+            self._watch(watched, state)
+        invocation, destinations = self._run.invocation, tuple(dict.fromkeys(destinations))
+        spare_steps = invocation.remaining_steps()
+        if spare_steps is not None:
+            length = self.record.get("length") or max(self._steps, shortest)
+            if not self._is_agent:
+                length = max(length, invocation.remembered(longest_round, self._account.node, destinations))
+            # Rounds inside one task take no step. They count as if they did, so that they end with no other limit.
+            spare_steps -= length * max(self.record["rounds"], 1) + max(0, exit_steps - self._budget.reserve_steps)
+
+        def objection(calls: int) -> str | None:
+            reason = self._reason(calls, spare_steps)
+            if reason in ("tokens", "cost") and self._is_new and not self._follows_a_round:
+                self._leave_out_earlier_work(destinations)
+                return self._reason(calls, spare_steps)
+            return reason
+
+        return self._go_on(objection, destinations)
+
+    def run_last_batch(self) -> Stop | None:
+        """Run tool calls after which the loop ends. They need no further round, only room for themselves."""
+        return self._go_on(lambda calls: limits.batch_reason(self._budget, self._account.used(), calls), ())
+
+    def let_through(self, destinations: Sequence[str]) -> None:
+        """Go round whatever the budget says, because a person has just granted it again."""
+        self.record["count"] = 0
+        self._go_on(lambda calls: None, destinations)
+
+    def _watch(self, watched: Progress | None, state: Callable[[], Any]) -> None:
+        """Add this round's digest to the record, for `repeats`."""
+        watched = watched or repeats.EVERY_CALL
+        if isinstance(watched, repeats.CallWatcher):
+            # In a loop's first round, results from before the last human message are not its own.
+            across_turns = bool(self._before)
+            self.record |= repeats.after_latest_results(self.record, self._messages, watched, across_turns=across_turns)
+        else:
+            self.record |= repeats.watch(self.record, [watched(state())], self._run.large_values[self._account.node])
+
+    def _reason(self, calls: int, spare_steps: int | None) -> str | None:
+        """The limit that forbids these calls and one more round like the last, beside the work that is under way."""
+        (tokens, cost), rest = self.record["last"], self._rest_of_step
+        needed = Totals(tokens + rest.tokens, cost + rest.cost, calls + self._calls_unseen)
+        if self._run.parent:
+            needed = needed.plus(other_subgraphs(self._run, Totals(tokens, cost)))
+        return judge_round(self._budget, self._account.used(), self.record["count"], self.record, needed, spare_steps)
+
+    def _leave_out_earlier_work(self, destinations: Sequence[str]) -> None:
+        """Count only what the loop's own nodes spent. A first round is measured from before the loop began."""
+        if not (body := loop_body(self._run.invocation, self._account.node, destinations)):
+            return
+        nodes = self._run.spent.get("nodes", {}).items()
+        own = [node for name, node in nodes if name in body or name.partition("/")[0] in body]
+        rounds, latest, rest = self._before.get("rounds", 0) + 1, Totals.of(self._account.spent), self._rest_of_step
+        tokens = max(sum(node["tokens"] for node in own) / rounds, latest.tokens) + rest.tokens
+        cost = max(sum(node["cost"] for node in own) / rounds, latest.cost) + rest.cost
+        self.record["last"] = list(map(min, self.record["last"], (tokens, cost)))
+
+    def _go_on(self, objection: Callable[[int], str | None], destinations: Sequence[str]) -> Stop | None:
+        """Admit the open calls and record that the loop goes round, or stop for the objection."""
+        with self._run.lock:  # Parallel loops go round one by one, so that each sees the calls admitted before it.
+            if self.batch and self.has_open_calls:
+                reason = admit_batch(self._account, [self.batch], objection)
+            else:
+                reason = objection(0)
+            if self._run.parent:
+                self._run.promise(Totals() if reason else Totals(*self.record["last"]))
+        if reason:
+            return self.stop(limit_stop(reason))
+        self.record["next"] = list(destinations)
+        self._write("running")
+        return None
+
+    def _write(self, outcome: Outcome, reason: str | None = None, detail: str | None = None) -> None:
+        """Add the loop's record to the account."""
+        record, before = self.record, self._before
+        record["open"] = self._is_agent or outcome == "running" or self._has_branch_under_way()
+        # One of several parallel tasks was stopped, or failed, while the others went on.
+        was_worse = self._follows_a_round and SEVERITY[before["outcome"]] > max(SEVERITY[outcome], SEVERITY["running"])
+        if was_worse and not self._is_agent:
+            outcome, reason, detail = before["outcome"], before["reason"], before.get("detail")
+        record["outcome"], record["reason"] = outcome, reason
+        if detail:
+            record["detail"] = detail
+        if self._is_agent:
+            # This task may have judged a reply before, and middleware around ours may call the model again.
+            self._account.discard("loops")
+        self._account.add({"loops": {self._account.node: record}})
+
+    def _has_branch_under_way(self) -> bool:
+        """Whether a longer branch of this loop has yet to come to the router, so that the loop has not been left."""
+        invocation, node = self._run.invocation, self._account.node
+        if not ("next" in self._before and len(tasks := invocation.tasks()) > 1):
+            return False
+        if "nodes" not in self._run.of_step:
+            self._run.of_step["nodes"] = {task.name for task in list(tasks.values())}
+        if not (others := self._run.of_step["nodes"] - {node}):
+            return False
+        body = loop_body(invocation, node, self._before["next"])
+        return body is None or not body.isdisjoint(others)

@@ -1,0 +1,58 @@
+"""`@bounded` around a compiled graph, whose loops only `with_budget` can see."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any
+
+from langgraph.pregel import Pregel
+
+from .._any_graph.api import with_budget
+from .._budget.budget import Budget
+from .._budget.tally import KEY
+from .._engine.enforcer import Enforcer
+from .._engine.scope import scopes_around
+from .._errors import BudgetExceeded
+from .._shared.fields import field_of
+
+
+def held(node: Any) -> Any:
+    """A compiled graph under the loop limits of the `@bounded` that calls it. Any other node is left as it is."""
+    return with_budget(node, _budget_of_caller) if isinstance(node, Pregel) else node
+
+
+def _budget_of_caller(state: Any) -> Budget:
+    budget = next(scope.budget for scope in scopes_around() if isinstance(scope, Enforcer) and scope.holds_graph)
+    return replace(budget, deadline=None, tokens=None, cost=None, quotas=())
+
+
+class HeldGraphCall:
+    """Calls what `held` gave inside `enforcer`, and turns its stop into that enforcer's refusal."""
+
+    def __init__(self, enforcer: Enforcer, graph: Pregel[Any, Any, Any, Any]) -> None:
+        self._enforcer, self._shows_tally = enforcer, KEY in graph.channels
+        enforcer.holds_graph = True
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return self._checked(self._enforcer.call(function, *args, **kwargs))
+
+    async def acall(self, function: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return self._checked(await self._enforcer.acall(function, *args, **kwargs))
+
+    def _checked(self, result: Any) -> Any:
+        if (stop := field_of(field_of(result, KEY), "stop")) and "net" in stop and stop["outcome"] == "limit_reached":
+            raise self._enforcer.refuse(stop["reason"], stop["detail"])
+        if isinstance(result, dict) and not self._shows_tally:
+            result.pop(KEY, None)
+        return result
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """An `@entrypoint` raises at its stop."""
+        if isinstance(error, BudgetExceeded) and error._enforcer is None and error.report.outcome == "limit_reached":
+            raise self._enforcer.refuse(error.report.reason or "attempts", error.report.detail) from None
