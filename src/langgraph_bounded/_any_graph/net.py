@@ -12,7 +12,7 @@ from .._budget.budget import Budget, BudgetSource, resolved
 from .._budget.labels import Progress
 from .._budget.tally import Stop, Totals, Walk
 from .._engine.closing import Notice
-from .._engine.enforcer import Enforcer, Prompt
+from .._engine.enforcer import Enforcer
 from .._engine.run import Account
 from .._engine.scope import Scope
 from .._engine.stopping import failure_stop, keep_from_caches, limit_stop, mark_stopped
@@ -82,9 +82,11 @@ class Net:
     def halt(self, reason: str, detail: str | None = None) -> None:
         """Stop the run, unless it has been stopped already."""
         self.stop = self.stop or limit_stop(reason, detail) | {"net": self.depth}
+        self.account.run.wake_waiters()
 
     def fail(self, reason: str, detail: str) -> None:
         self.stop = self.stop or failure_stop(reason, detail) | {"net": self.depth}
+        self.account.run.wake_waiters()
 
     def mark(self, task: Task | None, account: Account) -> None:
         """Put the stop into a task's account, from where it reaches the tally."""
@@ -142,10 +144,8 @@ class NetEnforcer(Enforcer):
             self.net.fail("no_answer", cause)
             raise self.net.refusal(self.task, self.account)
 
-    def admit_model_call(self, call: Prompt, around: Sequence[Enforcer]) -> None:
-        if self.net.stop:
-            raise self.net.refusal(self.task, self.account)
-        super().admit_model_call(call, around)
+    def standing_stop(self) -> Stop | None:
+        return self.net.stop
 
     def refuse(self, reason: str, detail: str | None = None) -> BudgetExceeded:
         if reason == "quota" and self.net.stop and self.net.stop["reason"] == "deadline":

@@ -65,8 +65,8 @@ class Rounds:
             for net in graph.nets:
                 # A step that is resumed was admitted before, and has since spent some of what it was forecast to.
                 budget = limits.for_loops_only(net.budget) if self._is_resumed else net.budget
-                if reason := judge_round(budget, net.used(), rounds, self._visits[node], needed):
-                    net.halt(reason, graph.path_of(node))
+                if stop := judge_round(budget, net.used(), rounds, self._visits[node], needed):
+                    net.halt(stop["reason"], stop["detail"] or graph.path_of(node))
             if graph.run.parent:
                 graph.run.promise(last)
 

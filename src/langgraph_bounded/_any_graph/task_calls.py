@@ -100,8 +100,8 @@ class TaskCalls:
         if read := [call for call in loop.all_calls if call.was_read]:
             loop.watched |= repeats.watch(loop.watched, [call.outcome() for call in read], graph.run.large_values[name])
         for net in graph.nets if loop.rounds else ():
-            if reason := judge_round(net.budget, net.used(), loop.rounds, loop.watched, spent.since(loop.spent_before)):
-                net.halt(reason, name)
+            if stop := judge_round(net.budget, net.used(), loop.rounds, loop.watched, spent.since(loop.spent_before)):
+                net.halt(stop["reason"], stop["detail"] or name)
         if loop.rounds:
             is_admitted = graph.stopped_net() is None
             account.add({"loops": {name: record_of(loop.rounds, is_admitted, graph.run.step_count)}})

@@ -6,7 +6,7 @@ The tally remembers which calls it has counted, so any number of routers, gates 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage, ToolMessage
 
@@ -15,6 +15,8 @@ from .._history.unfinished import why_unfinished
 from .._langgraph.invocation import Step
 from .._langgraph.tool_nodes import tool_nodes_of
 from .run import Account, Run
+
+T = TypeVar("T")
 
 # How many earlier replies the tally remembers. A graph may work on several histories at once.
 _REMEMBERED = 4
@@ -29,8 +31,8 @@ def admitted_ids(account: Account, key: str) -> list[str] | None:
 
 
 def admit_batch(
-    account: Account, batches: Sequence[Batch], objection: Callable[[int], str | None], *, is_starting: bool = False
-) -> str | None:
+    account: Account, batches: Sequence[Batch], objection: Callable[[int], T | None], *, is_starting: bool = False
+) -> T | None:
     """Count the calls of these replies that are about to run, unless `objection(new_calls)` gives a reason.
 
     That reason is returned, and none of the calls counts then. Hold the run's lock.

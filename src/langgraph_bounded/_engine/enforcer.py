@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from .._budget import limits
 from .._budget.budget import Budget
-from .._budget.tally import LastCall, Totals
+from .._budget.tally import LastCall, Stop, Totals
 from .._errors import BudgetExceeded
 from .._langgraph.callbacks import error_hidden_by_handler
 from .._langgraph.task import Task
@@ -90,6 +90,10 @@ class Enforcer(Scope):
         """What counts against the budget so far."""
         return self.account.used()
 
+    def standing_stop(self) -> Stop | None:
+        """The stop that forbids every further model call inside, if there is one."""
+        return None
+
     def seconds_left(self) -> float | None:
         if self.budget.deadline is None:
             return None
@@ -129,7 +133,8 @@ class Enforcer(Scope):
             super().__exit__(kind, error, traceback)
         finally:
             if self._reserve or self.account.run.root.waiting_workers:
-                self._let_others_in()
+                self.release(self.reserved)
+                self.account.run.wake_waiters()
         if error is None:
             self.require_prices()
         elif self.has_refused and self.has_raised(refusal := error_hidden_by_handler(error)) and refusal:
@@ -193,16 +198,10 @@ class Enforcer(Scope):
             self.reserved -= tokens
             self.account.run.root.reserved_tokens -= tokens
 
-    def _let_others_in(self) -> None:
-        """Give back the rest of the reservation, and let in the workers that waited for it, in their order."""
-        root = self.account.run.root
-        with root.lock:
-            self.release(self.reserved)
-            while root.waiting_workers and root.waiting_workers[0]():
-                root.waiting_workers.popleft()
-
     def admit_model_call(self, call: Prompt, around: Sequence[Enforcer]) -> None:
         """Raise unless the budget has room for the call, beside what other workers have reserved."""
+        if stop := self.standing_stop():
+            raise self.refuse(stop["reason"], stop["detail"])
         self.require_prices()
         run = self.account.run
         run.root.enforced_budget = self.budget

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from .._budget import limits
 from .._budget.budget import Budget
-from .._budget.tally import LoopRecord, Totals
+from .._budget.tally import LoopRecord, Stop, Totals
 from .._shared import clock
 from . import repeats
 from .run import Account, Run
+from .stopping import limit_stop
 
 
 def judge_round(
     budget: Budget, used: Totals, rounds: int, loop: LoopRecord, needed: Totals, spare_steps: int | None = None
-) -> str | None:
-    """The limit that forbids another round. Of several, it is the first that is asked here.
+) -> Stop | None:
+    """The stop that forbids another round. Of several limits, it is the first that is asked here.
 
     Args:
         rounds: Those that the loop has had.
@@ -22,15 +23,14 @@ def judge_round(
         spare_steps: What would be left under `recursion_limit` after it, where that is the round's business.
     """
     if budget.attempts is not None and rounds >= budget.attempts:
-        return "attempts"
-    if reason := limits.spent_reason(budget, used, clock.now(), needed.tokens, needed.cost):
-        return reason
-    if reason := limits.batch_reason(budget, used, needed.tool_calls):
-        return reason
-    if repeats.is_stuck(loop, budget.repeats):
-        return "no_progress"
+        return limit_stop("attempts")
+    reason = limits.spent_reason(budget, used, clock.now(), needed.tokens, needed.cost)
+    if reason := reason or limits.batch_reason(budget, used, needed.tool_calls):
+        return limit_stop(reason)
+    if stuck := repeats.stop_if_stuck(loop, budget.repeats):
+        return stuck
     # Reaching END takes one more than the nodes do.
-    return "steps" if spare_steps is not None and spare_steps < budget.reserve_steps + 1 else None
+    return limit_stop("steps") if spare_steps is not None and spare_steps < budget.reserve_steps + 1 else None
 
 
 def rest_of_step(account: Account) -> Totals:

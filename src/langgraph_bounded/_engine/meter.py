@@ -15,7 +15,7 @@ from .._langgraph.callbacks import SyncOrAsync, handler_of_running_code, hide_er
 from .._langgraph.namespaces import namespace_in
 from .model_calls import ModelCall
 from .scope import Listener, place, scopes_around
-from .tools import ToolRun
+from .tools import ToolRun, admit_sub_agent_round
 
 # By LangChain's run id. It keeps that object for as long as the call can still end, so none is left behind here.
 _model_calls: WeakKeyDictionary[UUID, ModelCall] = WeakKeyDictionary()
@@ -42,9 +42,8 @@ class Meter(Listener):
     def _start(self, serialized: Any, prompts: Any, *, run_id: UUID, **details: Any) -> None:
         if call := self._new_call(serialized, prompts, run_id, details):
             try:
+                admit_sub_agent_round(call.enforcers, call.namespace, details)
                 call.admit()
-                if call.quotas:
-                    call.quotas.admit()
             except BaseException as error:
                 self._withdraw(call, run_id, error)
                 raise
@@ -53,9 +52,8 @@ class Meter(Listener):
         if call := self._new_call(serialized, prompts, run_id, details):
             call.owner = asyncio.current_task()
             try:
-                call.admit()
-                if call.quotas:
-                    await call.quotas.aadmit()
+                admit_sub_agent_round(call.enforcers, call.namespace, details)
+                await call.aadmit()
             except BaseException as error:
                 self._withdraw(call, run_id, error)
                 raise

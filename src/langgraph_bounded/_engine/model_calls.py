@@ -22,7 +22,6 @@ from .enforcer import Enforcer, enforcers_of
 from .quotas import QuotaCall, charge_spend_to_quotas
 from .scope import Place, Scope, one_for_each_run, place
 from .stopping import keep_from_caches
-from .tools import admit_sub_agent_round
 
 _NOTHING: ModelRecord = {"calls": 0, "input_tokens": 0, "output_tokens": 0, "cached_tokens": 0, "cost": 0.0}
 
@@ -49,7 +48,7 @@ class ModelCall:
         self, scopes: list[Scope], namespace: str, prompt: Sequence[Any], serialized: Any, details: Mapping[str, Any]
     ) -> None:
         self.scopes, self.enforcers = scopes, enforcers_of(scopes)
-        self.namespace, self._prompt, self._details = namespace, prompt, details
+        self.namespace, self._prompt = namespace, prompt
         self.usage_reader = UsageReader(prompt, serialized, details)
         self.node_path = node_path(namespace)
         self._inner_replies: list[tuple[str | None, Usage]] = []
@@ -74,13 +73,20 @@ class ModelCall:
         return Totals(tokens, prices.cost_of(Usage(tokens, 0), self.usage_reader) or 0.0)
 
     def admit(self) -> None:
-        """Raise unless every budget around the call lets it start. Its `quotas` are still to be asked."""
+        """Raise unless every budget and quota around the call lets it start."""
+        if quotas := self._ask_budgets():
+            quotas.admit()
+
+    async def aadmit(self) -> None:
+        if quotas := self._ask_budgets():
+            await quotas.aadmit()
+
+    def _ask_budgets(self) -> QuotaCall | None:
         self.scopes[0].calls_under_way.add(self)
         for enforcer in self.enforcers:
             enforcer.admit_model_call(self, self.enforcers)
-            if enforcer.holds_tools:
-                admit_sub_agent_round(enforcer, self.namespace, self._details)
         self.quotas = QuotaCall.around(self)
+        return self.quotas
 
     def admit_chunk(self) -> None:
         """Cut a stream short at the deadline. Nothing else can stop a sync call."""

@@ -8,12 +8,13 @@ from typing import Any
 
 from langchain_core.messages import ToolMessage
 
-from .._budget.tally import LoopRecord
+from .._budget.tally import LoopRecord, Stop
 from .._history.calls import Batch, batches_backwards, is_warning, kind_of
 from .._history.fresh_ids import UNMISTAKABLE_ID
 from .._shared.callables import is_named
 from .._shared.fields import field_of
 from .digests import Digest, Known
+from .stopping import limit_stop
 
 LONGEST_CYCLE = 5
 
@@ -156,6 +157,10 @@ def after_latest_results(
     if batch and seen and loop.get("seen") not in (seen, batch.key) and (parts := watcher.parts_of_batch(batch)):
         return watch(loop, parts, {}, watcher.mask) | {"seen": seen}
     return {}
+
+
+def stop_if_stuck(loop: LoopRecord, repeats: int | None) -> Stop | None:
+    return limit_stop("no_progress") if is_stuck(loop, repeats) else None
 
 
 def is_stuck(loop: LoopRecord, repeats: int | None) -> bool:

@@ -132,18 +132,21 @@ class Round:
             # Rounds inside one task take no step. They count as if they did, so that they end with no other limit.
             spare_steps -= length * max(self.record["rounds"], 1) + max(0, exit_steps - self._budget.reserve_steps)
 
-        def objection(calls: int) -> str | None:
-            reason = self._reason(calls, spare_steps)
-            if reason in ("tokens", "cost") and self._is_new and not self._follows_a_round:
+        def objection(calls: int) -> Stop | None:
+            stop = self._judge(calls, spare_steps)
+            if stop and stop["reason"] in ("tokens", "cost") and self._is_new and not self._follows_a_round:
                 self._leave_out_earlier_work(destinations)
-                return self._reason(calls, spare_steps)
-            return reason
+                return self._judge(calls, spare_steps)
+            return stop
 
         return self._go_on(objection, destinations)
 
     def run_last_batch(self) -> Stop | None:
         """Run tool calls after which the loop ends. They need no further round, only room for themselves."""
-        return self._go_on(lambda calls: limits.batch_reason(self._budget, self._account.used(), calls), ())
+        budget, account = self._budget, self._account
+        return self._go_on(
+            lambda calls: limit_stop("tool_calls") if limits.batch_reason(budget, account.used(), calls) else None, ()
+        )
 
     def let_through(self, destinations: Sequence[str]) -> None:
         """Go round whatever the budget says, because a person has just granted it again."""
@@ -160,7 +163,7 @@ class Round:
         else:
             self.record |= repeats.watch(self.record, [watched(state())], self._run.large_values[self._account.node])
 
-    def _reason(self, calls: int, spare_steps: int | None) -> str | None:
+    def _judge(self, calls: int, spare_steps: int | None) -> Stop | None:
         """The limit that forbids these calls and one more round like the last, beside the work that is under way."""
         (tokens, cost), rest = self.record["last"], self._rest_of_step
         needed = Totals(tokens + rest.tokens, cost + rest.cost, calls + self._calls_unseen)
@@ -179,17 +182,17 @@ class Round:
         cost = max(sum(node["cost"] for node in own) / rounds, latest.cost) + rest.cost
         self.record["last"] = list(map(min, self.record["last"], (tokens, cost)))
 
-    def _go_on(self, objection: Callable[[int], str | None], destinations: Sequence[str]) -> Stop | None:
+    def _go_on(self, objection: Callable[[int], Stop | None], destinations: Sequence[str]) -> Stop | None:
         """Admit the open calls and record that the loop goes round, or stop for the objection."""
         with self._run.lock:  # Parallel loops go round one by one, so that each sees the calls admitted before it.
             if self.batch and self.has_open_calls:
-                reason = admit_batch(self._account, [self.batch], objection)
+                stop = admit_batch(self._account, [self.batch], objection)
             else:
-                reason = objection(0)
+                stop = objection(0)
             if self._run.parent:
-                self._run.promise(Totals() if reason else Totals(*self.record["last"]))
-        if reason:
-            return self.stop(limit_stop(reason))
+                self._run.promise(Totals() if stop else Totals(*self.record["last"]))
+        if stop:
+            return self.stop(stop)
         self.record["next"] = list(destinations)
         self._write("running")
         return None

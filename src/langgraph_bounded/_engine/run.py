@@ -219,6 +219,13 @@ class Run:
             self.root.all_promised = self.root.all_promised.plus(amount).since(self.promised)
             self.promised = amount
 
+    def wake_waiters(self) -> None:
+        """Let in or turn away those that wait for room, in their order. Call it when room is freed, and at a stop."""
+        waiting = self.root.waiting_workers
+        with self.lock:
+            while waiting and waiting[0]():
+                waiting.popleft()
+
     def totals(self) -> Totals:
         """What the whole run has used."""
         spent = self.root_spent

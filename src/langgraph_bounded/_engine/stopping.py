@@ -36,6 +36,7 @@ def mark_stopped(task: Task | None, account: Account, stop: Stop) -> None:
     keep_from_caches(account, stop["reason"])
     before = account.stop
     account.add({"stop": stop})
+    account.run.wake_waiters()
     if account.stop != before:
         log_stop(account.run, account.node, stop, task)
 

@@ -207,12 +207,15 @@ def _reason_of_routers(account: Account, budgets: list[Budget], calls: int) -> s
     return None
 
 
-def admit_sub_agent_round(enforcer: Enforcer, namespace: str, details: Mapping[str, Any]) -> None:
+def admit_sub_agent_round(enforcers: list[Enforcer], namespace: str, details: Mapping[str, Any]) -> None:
     """Count a round for each step in which a node of a sub-agent calls a model, and hold those to `attempts`."""
-    account, attempts = enforcer.account, enforcer.budget.attempts
-    if not (attempts and namespace) or namespace.endswith(account.task_id):
-        return
-    metadata, tool = details["metadata"], running_tool()
+    for enforcer in enforcers if namespace else ():
+        if enforcer.holds_tools and enforcer.budget.attempts and not namespace.endswith(enforcer.account.task_id):
+            _count_round(enforcer, enforcer.budget.attempts, namespace, details["metadata"])
+
+
+def _count_round(enforcer: Enforcer, attempts: int, namespace: str, metadata: Mapping[str, Any]) -> None:
+    account, tool = enforcer.account, running_tool()
     loop, this_round = without_task_id(namespace), metadata["langgraph_step"]
     if tool:
         # A tool that is called from inside itself starts a new sub-agent, whose steps are numbered anew.
