@@ -32,7 +32,9 @@ def delegating(world):
 
 def refunding(error=None):
     def tools(world):
-        @idempotent("refund", ledger=open_ledger("memory://"), key=lambda city: "A-17", compare=["city"], scope="global")
+        @idempotent(
+            "refund", ledger=open_ledger("memory://"), key=lambda city: "A-17", compare=["city"], scope="global"
+        )
         def pay(city):
             if error:
                 raise error

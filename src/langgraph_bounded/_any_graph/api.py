@@ -14,13 +14,13 @@ from .._budget.labels import Progress, by_reason, checked_progress, listed
 from .._budget.tally import KEY, Tally
 from .._engine.channel import TallyChannel
 from .._engine.closing import Notice, checked_notice
+from .._engine.preparing import prepare
 from .._engine.scope import Scope
 from .._errors import UsageError
 from .._langgraph.graphs import copy_with_channel, state_reader
 from .._langgraph.invocation import Invocation, Step
 from .._langgraph.steps import hook_own_steps
 from .._langgraph.task import Task
-from .._metering import prices
 from .._shared.callables import is_named
 from .gate import Gate, before_step
 from .graph_run import GraphRun, caller_among
@@ -68,7 +68,7 @@ def with_budget(
         checked_progress(progress),
         state_reader(graph),
     )
-    prices.load_catalogue()
+    prepare()
     existing = graph.channels.get(KEY)
     if isinstance(existing, GatedTally):
         channel = GatedTally(existing.typ, KEY, [terms, *existing.terms], is_in_schema=existing.is_in_schema)

@@ -16,6 +16,7 @@ from langchain_core.callbacks import manager as manager_module
 from langchain_core.runnables.config import var_child_runnable_config
 
 from .namespaces import namespace_in
+from .private import fails_closed
 
 H = TypeVar("H", bound=BaseCallbackHandler)
 
@@ -90,3 +91,21 @@ def error_hidden_by_handler(error: BaseException) -> BaseException | None:
     """If a callback handler raised `error` as it was told of another error: that other one."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     return error.__context__ if any(frame.f_globals is vars(manager_module) for frame in frames) else None
+
+
+@fails_closed
+def keep_from_with_retry(kind: type[BaseException]) -> None:
+    """Make `Runnable.with_retry` let this error through at once. By default it retries any, and waits in between.
+
+    It tells no callback of a retry, and no `Exception` is exempt, so its settings have to be extended.
+    """
+    from langchain_core.runnables.retry import RunnableRetry  # These two are slow to import.
+    from tenacity import retry_if_exception_type, retry_if_not_exception_type
+
+    settings_of = vars(RunnableRetry)["_kwargs_retrying"].fget
+
+    def settings(runnable: Any) -> dict[str, Any]:
+        found: dict[str, Any] = settings_of(runnable)
+        return found | {"retry": found.get("retry", retry_if_exception_type()) & retry_if_not_exception_type(kind)}
+
+    RunnableRetry._kwargs_retrying = property(settings)  # type: ignore[assignment,method-assign]

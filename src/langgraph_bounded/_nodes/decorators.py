@@ -12,12 +12,12 @@ from .._budget.tally import Totals
 from .._engine.channel import current_or_unstored, has_tally, missing_mixin
 from .._engine.enforcer import Enforcer
 from .._engine.model_calls import charge_spend
+from .._engine.preparing import prepare
 from .._engine.roles import enforced_budgets, runs_tools, with_roles
 from .._engine.scope import Scope, place, scopes_around
 from .._engine.state import state_for
 from .._errors import UsageError
 from .._langgraph.task import current_task
-from .._metering import prices
 from .._shared.checks import amount, whole_number
 from .._shared.wrapping import CallMaker, wrapped
 from .graphs import HeldGraphCall, held
@@ -52,7 +52,7 @@ def metered(node: Any, /) -> Any:
             return {"messages": [model.invoke(state["messages"])]}
         ```
     """
-    prices.load_catalogue()
+    prepare()
 
     def maker_for(wrapper: Any, state: Any) -> MeteredCall:
         return MeteredCall(Scope(*current_or_unstored("@metered")), wrapper)
@@ -88,7 +88,7 @@ def bounded(
     if when_spent not in ("raise", "skip"):
         raise ValueError(f"when_spent must be 'raise' or 'skip', not {when_spent!r}")
     reserve = whole_number("reserve_tokens", reserve_tokens, 0)
-    prices.load_catalogue()
+    prepare()
 
     def decorate(node: Any, /) -> Any:
         target = held(node)

@@ -19,6 +19,7 @@ from .._engine.channel import current
 from .._engine.closing import UNSTREAMED, Closing, Notice, checked_notice, without_tools
 from .._engine.continuing import ask_for_grant, require_checkpointer
 from .._engine.enforcer import WrapUpEnforcer
+from .._engine.preparing import prepare
 from .._engine.roles import runs_tools, with_roles
 from .._engine.run import Account
 from .._engine.scope import Scope
@@ -30,7 +31,6 @@ from .._history.in_state import messages_of, update_for
 from .._history.repair import repaired
 from .._langgraph.nodes import as_instant_node, as_runnable
 from .._langgraph.task import current_task
-from .._metering import prices
 from .._shared.wrapping import declare_return
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ def stop_node(*, message: Notice | None = None, model: Runnable[Any, Any] | None
         raise TypeError(f"model must be a chat model, not {type(model).__name__}")
     if model is not None:
         model = without_tools(model)
-        prices.load_catalogue()
+        prepare()
 
     def stop(state: Any) -> dict[str, Any]:
         stopping = _Stopping(notice)
@@ -252,5 +252,5 @@ def tool_node(tools: Sequence[Any], **kwargs: Any) -> "ToolNode":
     """
     from .tool_node import MeteredToolNode
 
-    prices.load_catalogue()
+    prepare()
     return with_roles(MeteredToolNode(tools, **kwargs))

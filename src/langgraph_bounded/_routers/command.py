@@ -16,12 +16,12 @@ from .._budget.labels import Labels, OnExhausted, Progress, Routing, label_of
 from .._budget.report import MIXINS
 from .._budget.tally import attempts_used
 from .._engine.channel import current
+from .._engine.preparing import prepare
 from .._engine.roles import with_roles
 from .._engine.scope import Scope
 from .._engine.state import state_for
 from .._errors import UsageError
 from .._langgraph.nodes import updates_of
-from .._metering import prices
 from .._nodes.decorators import NodeDecorator
 from .._nodes.node_calls import MeteredCall
 from .._shared.callables import hints_of
@@ -113,7 +113,7 @@ def bounded_command(
         ```
     """
     checked = Routing(budget, done, failed, on_exhausted, progress)
-    prices.load_catalogue()
+    prepare()
 
     def decorate(node: Any, /) -> Any:
         routing = copy.copy(checked)

@@ -13,8 +13,8 @@ from .._budget.budget import BudgetSource, checked_source
 from .._budget.labels import Progress, checked_progress
 from .._engine.channel import TallyChannel
 from .._engine.closing import UNSTREAMED, Notice, checked_notice
+from .._engine.preparing import prepare
 from .._errors import UncaughtUsageError, UsageError
-from .._metering import prices
 from .._shared import checks
 from ._channel import AgentChannel
 from ._model_step import ModelStep, Settings
@@ -75,7 +75,7 @@ class BoundedMiddleware(AgentMiddleware[_State, Any, Any]):
             bounded_agent: NotRequired[Annotated[None, channel, PrivateStateAttr]]  # type: ignore[valid-type]
 
         self.state_schema = State
-        prices.load_catalogue()
+        prepare()
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
