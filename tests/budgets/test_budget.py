@@ -15,14 +15,16 @@ from langgraph_bounded import (
     spend,
     stop_node,
 )
+from langgraph_bounded._budget.budget import for_work, share, whole_of
 
 from ..support.loops import weather
 
-LIMITS = ["attempts", "deadline", "tokens", "cost", "tool_calls", "repeats", "reserve_steps"]
+LIMITS = ["attempts", "deadline", "tokens", "cost", "tool_calls", "repeats", "reserve", "reserve_steps"]
 
 
 def test_defaults_and_frozen():
-    assert dataclasses.asdict(Budget()) == dict.fromkeys(LIMITS) | {"attempts": 50, "reserve_steps": 1, "quotas": ()}
+    defaults = {"attempts": 50, "reserve": 0, "reserve_steps": 1, "quotas": ()}
+    assert dataclasses.asdict(Budget()) == dict.fromkeys(LIMITS) | defaults
     with pytest.raises(dataclasses.FrozenInstanceError):
         Budget().attempts = 1
 
@@ -44,6 +46,10 @@ def test_a_bad_limit_is_named(limit, value, error):
         ({"attempts": 2.5}, "whole number"),
         ({"deadline": datetime(2030, 1, 1)}, "timezone"),
         ({"deadline": timedelta(seconds=-1)}, "0 or more"),
+        ({"tokens": 100, "reserve": 1}, "below 1"),
+        ({"tokens": 100, "reserve": 15}, "0.15 for 15%"),
+        ({"reserve": 0.1, "tool_calls": 5}, "leave reserve out"),
+        ({"reserve": 0.1, "deadline": datetime(2030, 1, 1, tzinfo=UTC)}, "deadline in seconds"),
     ],
 )
 def test_the_fix_is_named(limits, words):
@@ -54,6 +60,16 @@ def test_the_fix_is_named(limits, words):
 def test_limits_as_people_write_them():
     assert Budget(tokens=2e4, cost=Decimal("0.5")) == Budget(tokens=20_000, cost=0.5)
     assert Budget(attempts=None, deadline=datetime(2030, 1, 1, tzinfo=UTC)).attempts is None
+
+
+@pytest.mark.parametrize(("reserve", "tokens", "cost", "seconds"), [(0.15, 850, 1.7, 85), (0.07, 930, 1.86, 93)])
+def test_ordinary_work_gets_exactly_what_is_not_reserved(reserve, tokens, cost, seconds):
+    whole = Budget(tokens=1000, cost=2, deadline=timedelta(seconds=100), tool_calls=7, reserve=reserve)
+    work = for_work(whole)
+    assert work == Budget(tokens=tokens, cost=cost, deadline=seconds, tool_calls=7)
+    assert for_work(whole) is work is for_work(work)
+    assert whole_of(work) is whole is whole_of(whole)
+    assert share(work, 0.5).tokens == 500
 
 
 def generator(state):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from fractions import Fraction
 from typing import Any
 
 from .._errors import UsageError
@@ -61,6 +62,14 @@ class Budget:
     Cycles of up to 5 rounds are seen.
     """
 
+    reserve: float = 0.0
+    """The share of `tokens`, `cost` and a relative `deadline` that is kept for the end, from 0 to below 1.
+
+    Ordinary work stops at the rest. The nodes named in `on_exhausted`, and a wrap-up, may use the reserve, and are held
+    to the full limit. Landings in nested graphs may together use half of it, if the outermost graph has a last word to
+    come.
+    """
+
     reserve_steps: int = 1
     """How many nodes run after the loop's exit. A bounded router keeps them free under `recursion_limit`."""
 
@@ -87,6 +96,45 @@ class Budget:
             amount("deadline", self.deadline.total_seconds(), "seconds")
         elif self.deadline is not None:
             object.__setattr__(self, "deadline", amount("deadline", self.deadline, "seconds"))
+        object.__setattr__(self, "reserve", amount("reserve", self.reserve))
+        if self.reserve >= 1:
+            raise ValueError(f"reserve is a share from 0 to below 1, such as 0.15 for 15%, not {self.reserve:g}")
+        if self.reserve and self.tokens is None and self.cost is None and isinstance(self.deadline, datetime | None):
+            raise ValueError(
+                "reserve keeps a share of tokens, cost or a deadline in seconds, and this budget has none of them. "
+                "Set one, as in Budget(cost=2, reserve=0.15), or leave reserve out."
+            )
+
+
+def share(budget: Budget, fraction: float) -> Budget:
+    """A copy with that fraction of the whole budget's `tokens`, `cost` and relative `deadline`, and no reserve."""
+    whole = whole_of(budget)
+    # In binary, 1 - 0.07 is a little under 0.93, which would round a limit of 1,000 tokens down to 929.
+    exact = Fraction(f"{fraction:.12f}")
+    deadline = whole.deadline.total_seconds() if isinstance(whole.deadline, timedelta) else whole.deadline
+    part = replace(
+        whole,
+        tokens=None if whole.tokens is None else int(whole.tokens * exact),
+        cost=None if whole.cost is None else float(Fraction(str(whole.cost)) * exact),
+        deadline=deadline if isinstance(deadline, datetime | None) else float(Fraction(str(deadline)) * exact),
+        reserve=0.0,
+    )
+    vars(part)["_whole"] = whole
+    return part
+
+
+def whole_of(budget: Budget) -> Budget:
+    """The budget that this one is a `share` of, or else itself."""
+    whole: Budget = vars(budget).get("_whole", budget)
+    return whole
+
+
+def for_work(budget: Budget) -> Budget:
+    """What ordinary work may use: all but the reserve. It is worked out once for each budget."""
+    if not budget.reserve:
+        return budget
+    work: Budget = vars(budget).get("_work") or vars(budget).setdefault("_work", share(budget, 1 - budget.reserve))
+    return work
 
 
 BudgetSource = Budget | Callable[[Any], Budget] | Callable[[Any, Any], Budget]
@@ -104,9 +152,9 @@ def checked_source(source: BudgetSource) -> BudgetSource:
 
 
 def resolved(source: BudgetSource, state: Callable[[], Any]) -> Budget:
-    """The budget itself, or what the budget function gives for `state()`."""
+    """What ordinary work may use of the budget, or of the one that the budget function gives for `state()`."""
     if isinstance(source, Budget):
-        return source
+        return for_work(source)
     token = resolving.set(True)
     try:
         budget = call_with_runtime(source, state())
@@ -116,4 +164,4 @@ def resolved(source: BudgetSource, state: Callable[[], Any]) -> Budget:
         raise UsageError(
             f"The budget function returned {type(budget).__name__}. It must return a Budget, and not be async."
         )
-    return budget
+    return for_work(budget)
