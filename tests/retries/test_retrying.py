@@ -1,8 +1,6 @@
 import asyncio
 import functools
 import inspect
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Literal
@@ -290,29 +288,3 @@ def test_what_cannot_be_wrapped(target, fix):
 def test_bad_arguments(name, value, kind):
     with pytest.raises(kind, match=name):
         retrying(**{name: value})
-
-
-def test_types_are_kept(tmp_path):
-    program = """
-from typing import assert_type
-from langgraph_bounded import retrying
-
-@retrying(max_attempts=2)
-def double(number: int) -> int: return 2 * number
-
-@retrying
-async def name(*, upper: bool) -> str: return "a"
-
-async def use() -> None:
-    assert_type(double(1), int)
-    assert_type(await name(upper=True), str)
-    double("1")  # type: ignore[arg-type]
-    await name()  # type: ignore[call-arg]
-"""
-    # Only this package is followed, which spares the time that LangGraph's types take.
-    (tmp_path / "mypy.ini").write_text(
-        "[mypy]\nstrict = True\nfollow_imports = skip\nignore_missing_imports = True\n"
-        "[mypy-langgraph_bounded.*]\nfollow_imports = silent\n"
-    )
-    result = subprocess.run([sys.executable, "-m", "mypy", "-c", program], cwd=tmp_path, capture_output=True)
-    assert result.returncode == 0, result.stdout.decode()

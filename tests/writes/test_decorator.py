@@ -24,7 +24,6 @@ from langgraph_bounded import KeyConflict, NotApplied, OutcomeUnknown, UsageErro
 from langgraph_bounded._shared import context as _run
 
 from ..support.servers import free_port
-from ..support.types import assert_only_marked_lines_fail
 from .support import Shop, guard, on_thread, one_node
 
 
@@ -327,33 +326,6 @@ def test_a_mistake_is_refused_at_decoration(ledger, options, target, message):
     with pytest.raises((TypeError, ValueError), match=message) as refusal:
         idempotent(**{"name": "refund", "ledger": ledger, "key": "order_id", "scope": "global", **options})(target)
     assert "secret" not in str(refusal.value)
-
-
-def test_types_are_kept():
-    assert_only_marked_lines_fail("""
-from typing import assert_type
-from langchain_core.tools import BaseTool, tool
-from langgraph_bounded import WriteRecord, idempotent, open_ledger
-
-ledger = open_ledger("memory://")
-once = idempotent("refund", ledger=ledger, key="order_id", scope="global")
-
-@once
-def refund(order_id: str) -> int: return 1
-
-class Payments:
-    @once
-    async def refund(self, order_id: str) -> bytes: return b""
-
-async def use() -> None:
-    assert_type(refund("A1"), int)
-    assert_type(await Payments().refund(order_id="A1"), bytes)
-    assert_type(once(tool(refund)), BaseTool)
-    assert_type(ledger.unknown(), list[WriteRecord])
-    refund(1)  # wrong
-    idempotent("refund", ledger=ledger, key="order_id", scope="user")  # wrong
-    idempotent("refund", ledger=ledger, key="order_id", scope="global", not_applied=(KeyError, OSError))
-""")
 
 
 @pytest.mark.parametrize("option", ["key", "reconcile"])

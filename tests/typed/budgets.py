@@ -1,31 +1,60 @@
-from ..support.types import assert_only_marked_lines_fail
+"""Decorated nodes and routers keep their types. mypy checks this file, and reports an ignore that is not needed."""
 
-USER_CODE = """
 from typing import Literal, assert_type
+
 from langchain.agents import create_agent
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 from langgraph.graph import END, MessagesState, StateGraph
 from langgraph.prebuilt import tools_condition
 from langgraph.types import Command, Send
-from langgraph_bounded import *
+
+from langgraph_bounded import (
+    BoundedState,
+    Budget,
+    bounded,
+    bounded_command,
+    bounded_router,
+    continue_node,
+    failure_handler,
+    metered,
+    remaining,
+    report,
+    start_node,
+    stop_node,
+    tool_node,
+)
 from langgraph_bounded.middleware import BoundedMiddleware, TransientRetryMiddleware
+
 
 class State(MessagesState, BoundedState):
     tries: int
 
+
 budget = Budget(attempts=3)
 
+
 @metered
-def llm(state: State, config: RunnableConfig) -> dict[str, int]: return {}
+def llm(state: State, config: RunnableConfig) -> dict[str, int]:
+    return {}
+
 
 @bounded(lambda state: budget, when_spent="skip")
-async def worker(state: State) -> dict[str, str]: return {}
+async def worker(state: State) -> dict[str, str]:
+    return {}
+
 
 @bounded_command(budget, on_exhausted="stop")
-def plan(state: State) -> Command[Literal["llm"]]: return Command(goto="llm")
+def plan(state: State) -> Command[Literal["llm"]]:
+    return Command(goto="llm")
 
-def route(state: State) -> Literal["llm", "done"]: return "llm"
-async def fan(state: State) -> list[Send]: return []
+
+def route(state: State) -> Literal["llm", "done"]:
+    return "llm"
+
+
+async def fan(state: State) -> list[Send]:
+    return []
+
 
 async def use(state: State) -> None:
     assert_type(llm(state, {}), dict[str, int])
@@ -42,11 +71,6 @@ async def use(state: State) -> None:
     builder.add_conditional_edges("worker", bounded_router(fan, budget, on_exhausted={"default": "stop"}))
     builder.add_conditional_edges("llm", bounded_router(tools_condition, budget))
     create_agent("model", middleware=[BoundedMiddleware(budget), TransientRetryMiddleware()])
-    llm(state)  # wrong
-    bounded_router(route, budget)(5)  # wrong
-    bounded(budget, when_spent="stop")  # wrong
-"""
-
-
-def test_decorated_nodes_and_routers_keep_their_types():
-    assert_only_marked_lines_fail(USER_CODE)
+    llm(state)  # type: ignore[call-arg]
+    bounded_router(route, budget)(5)  # type: ignore[arg-type]
+    bounded(budget, when_spent="stop")  # type: ignore[arg-type]
