@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 
 import pytest
 
@@ -8,6 +10,17 @@ from .support.offline import sitecustomize
 # Importing it has kept this process on loopback. This does the same for the Python processes that it starts.
 _paths = [os.path.dirname(sitecustomize.__file__), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
+
+# Container images often turn bytecode off. Each of the many processes that tests start would compile the library anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+# The SDKs' classes are so many objects that the collector's walks over them would take a good part of the time.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(params=["sync", "async"])

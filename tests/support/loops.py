@@ -5,7 +5,6 @@ from uuid import uuid4
 from langchain.agents import create_agent
 from langchain_core.messages import AIMessage
 from langchain_core.tools import StructuredTool, tool
-from langchain_openai.chat_models.base import _convert_message_to_dict
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import tools_condition
 
@@ -23,8 +22,6 @@ from langgraph_bounded import (
 )
 from langgraph_bounded.middleware import BoundedMiddleware
 from langgraph_bounded.testing import ScriptedModel, tool_call
-
-from .provider import openai_fault
 
 QUESTION = {"messages": [("user", "What is the weather in Oslo?")]}
 ASK = tool_call("weather", city="Oslo")
@@ -66,6 +63,11 @@ def figures(state):
 
 
 def is_valid(messages):
+    # Here, so that a worker process need not import an SDK.
+    from langchain_openai.chat_models.base import _convert_message_to_dict
+
+    from .provider import openai_fault
+
     return openai_fault([_convert_message_to_dict(message) for message in messages]) is None
 
 

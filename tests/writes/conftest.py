@@ -1,4 +1,3 @@
-import gc
 from itertools import cycle
 
 import pytest
@@ -17,14 +16,6 @@ def in_turns(name, *values):
 
 
 on_each_store = in_turns("url", *DURABLE_STORES)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def short_garbage_collections():
-    """Collecting what thousands of earlier tests left behind stops every thread for long enough to lapse a lease."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture
