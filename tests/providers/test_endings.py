@@ -13,6 +13,7 @@ from langgraph_bounded import Budget, bounded_router, cached, metered, report, s
 from langgraph_bounded.middleware import BoundedMiddleware
 
 from ..support.loops import QUESTION, State, as_agent, as_graph, model_node, thread, verdict
+from ..support.pairs import in_pairs
 from .support import DELIVERIES, all_forms, known_warnings, run
 from .test_histories import found, run_code, search, takes_more_turns
 
@@ -58,6 +59,7 @@ def one_turn(mode, form, provider, model, tools, delivery="whole", budget=BUDGET
     return result, requests
 
 
+@in_pairs
 @all_forms
 @deliveries
 @pytest.mark.parametrize("client", LENGTH)
@@ -68,6 +70,7 @@ def test_no_call_of_a_reply_that_reached_the_length_limit_runs(mode, form, provi
     assert str(provider.requests[1]).count("cut off at the length limit") == 2
 
 
+@in_pairs
 @all_forms
 @pytest.mark.parametrize("delivery", ["chunks", "events"])
 @pytest.mark.parametrize(
@@ -89,6 +92,7 @@ def test_no_call_runs_when_a_streams_json_breaks_off(
     assert (paid, verdict(result)) == ([1250], ("completed", None))
 
 
+@in_pairs
 @all_forms
 @deliveries
 @pytest.mark.parametrize("client", ["openai", "anthropic", "bedrock"])
@@ -117,6 +121,7 @@ def test_a_stream_that_the_node_adds_up_itself(mode, provider, ending, refund, p
     assert (verdict(mode.invoke(builder.compile(), QUESTION)), paid) == (("completed", None), [1250])
 
 
+@in_pairs
 @all_forms
 @pytest.mark.parametrize("delivery", ["whole", "chunks"])
 def test_a_custom_tools_call_that_was_cut_off(mode, form, provider, delivery):
@@ -126,6 +131,7 @@ def test_a_custom_tools_call_that_was_cut_off(mode, form, provider, delivery):
     assert provider.requests[1]["input"][-1]["output"].startswith("Not run")
 
 
+@in_pairs
 @all_forms
 @deliveries
 def test_a_call_that_does_not_parse_leaves_the_others_to_run(mode, form, provider, delivery, refund, paid):
@@ -147,6 +153,7 @@ RETRIED = [
 retried = pytest.mark.parametrize(("client", "reply", "cause"), RETRIED, ids=[f"{r[0]}-{r[2]}" for r in RETRIED])
 
 
+@in_pairs
 @deliveries
 @retried
 def test_an_agent_gets_another_round_that_its_provider_accepts(
@@ -157,6 +164,7 @@ def test_an_agent_gets_another_round_that_its_provider_accepts(
     assert (paid, verdict(result), requests) == ([1250], ("completed", None), 3)
 
 
+@in_pairs
 @retried
 def test_an_agents_further_rounds_end_on_its_budget(mode, provider, client, reply, cause, refund):
     provider.script(reply)
@@ -166,6 +174,7 @@ def test_an_agents_further_rounds_end_on_its_budget(mode, provider, client, repl
     assert (verdict(result), requests) == (("limit_reached", "attempts"), 2)
 
 
+@in_pairs
 @deliveries
 @retried
 def test_a_graph_that_ends_on_such_a_reply_has_no_answer(mode, provider, client, reply, cause, delivery, refund):
@@ -174,6 +183,7 @@ def test_a_graph_that_ends_on_such_a_reply_has_no_answer(mode, provider, client,
     assert (verdict(result), report(result).detail, requests) == (NO_ANSWER, cause, 1)
 
 
+@in_pairs
 @all_forms
 @pytest.mark.parametrize("word", ["network_error", "aborted", "abort", "repetition"])
 def test_text_that_zhipu_deepseek_or_vllm_cut_off_is_no_answer(mode, form, provider, word, refund):
@@ -199,6 +209,7 @@ FINAL = [
 ]
 
 
+@in_pairs
 @all_forms
 @deliveries
 @pytest.mark.parametrize(("client", "reply", "cause"), FINAL, ids=[f"{row[0]}-{row[2]}" for row in FINAL])
@@ -215,6 +226,7 @@ def test_a_refusal_after_thinking_is_sent_back_as_text(mode, provider, delivery,
     assert "I can't." in str(provider.requests[-1]["input"])
 
 
+@in_pairs
 @all_forms
 @pytest.mark.parametrize(("client", "word"), [("openai", "content_filter"), ("anthropic", "refusal")])
 def test_the_calls_of_a_filtered_or_refused_reply_do_not_run(mode, form, provider, client, word, refund, paid):
@@ -224,6 +236,7 @@ def test_the_calls_of_a_filtered_or_refused_reply_do_not_run(mode, form, provide
     assert (paid, verdict(result)) == ([], NO_ANSWER if form is as_agent else ("limit_reached", "attempts"))
 
 
+@in_pairs
 @all_forms
 @pytest.mark.parametrize("status", ["queued", "in_progress"])
 def test_a_background_response_is_no_answer_and_is_not_started_again(mode, form, provider, status, refund):
@@ -236,6 +249,7 @@ class City(BaseModel):
     name: str
 
 
+@in_pairs
 @pytest.mark.parametrize("delivery", ["whole", "chunks"])
 @pytest.mark.parametrize(
     ("client", "reply", "detail"),
@@ -283,6 +297,7 @@ def test_an_agent_sends_a_paused_reply_back_as_it_is(mode, provider, delivery, r
     assert [block["type"] for block in sent_back] == ["thinking", "server_tool_use", "text"]
 
 
+@in_pairs
 @all_forms
 @deliveries
 def test_a_run_that_ends_while_paused_is_not_completed(mode, form, provider, delivery, refund):
@@ -291,6 +306,7 @@ def test_a_run_that_ends_while_paused_is_not_completed(mode, form, provider, del
     assert verdict(result) == (("limit_reached", "attempts") if form is as_agent else NO_ANSWER)
 
 
+@in_pairs
 @all_forms
 @deliveries
 @pytest.mark.parametrize("client", LENGTH)
@@ -300,6 +316,7 @@ def test_text_that_reached_the_length_limit_labels_the_ending(mode, form, provid
     assert (verdict(result), report(result).detail, requests) == (("limit_reached", "length"), None, 1)
 
 
+@in_pairs
 @all_forms
 @pytest.mark.parametrize("client", LENGTH)
 def test_an_empty_reply_that_its_provider_calls_finished_is_an_answer(mode, form, provider, client, refund):

@@ -11,6 +11,7 @@ from langgraph_bounded import metered, report
 from langgraph_bounded.testing import ScriptedModel
 
 from ..support.loops import QUESTION, State
+from ..support.pairs import in_pairs
 from .support import DELIVERIES, known_warnings
 from .test_usage import spent
 from .texts import TEXTS
@@ -36,6 +37,7 @@ def estimate(mode, content):
     return spent(mode, model, question={"messages": [HumanMessage(content)]}).tokens
 
 
+@in_pairs
 @pytest.mark.parametrize("kind", TEXTS)
 @pytest.mark.parametrize("times", [1, 300])
 def test_a_prompt_is_within_one_and_a_half_times_of_real_tokenizers(mode, kind, times):
@@ -43,6 +45,7 @@ def test_a_prompt_is_within_one_and_a_half_times_of_real_tokenizers(mode, kind, 
     assert most / 1.5 <= estimate(mode, TEXTS[kind] * times) / times <= least * 1.5
 
 
+@in_pairs
 @pytest.mark.parametrize("delivery", DELIVERIES)
 @pytest.mark.parametrize("part", ["text", "arguments"])
 def test_a_reply_is_estimated_as_a_prompt_is(mode, provider, delivery, part):
@@ -53,6 +56,7 @@ def test_a_reply_is_estimated_as_a_prompt_is(mode, provider, delivery, part):
     assert (found.tokens, found.estimated) == (pytest.approx(estimate(mode, text), abs=25), True)
 
 
+@in_pairs
 @streams
 @pytest.mark.parametrize("delta", [{"reasoning_content": "Hmm"}, {"content": "a"}], ids=["dropped", "short"])
 def test_every_chunk_is_at_least_a_token(mode, provider, delivery, delta):

@@ -21,6 +21,7 @@ from langgraph_bounded import BoundedState, Budget, bounded_router, metered, rep
 from langgraph_bounded.middleware import BoundedMiddleware
 
 from ..support.loops import QUESTION, as_agent, figures, model_node, thread, verdict, weather
+from ..support.pairs import in_pairs
 from ..support.provider import CLIENTS
 from .support import DELIVERIES, FORMS, all_forms, both_forms, known_warnings, run
 
@@ -48,6 +49,7 @@ def takes_more_turns(mode, delivery, provider, graph, config):
     return result["messages"]
 
 
+@in_pairs
 @both_forms
 @shapes
 @pytest.mark.parametrize("client", CLIENTS)
@@ -109,6 +111,7 @@ def stopped(mode, form, provider, model, stop, delivery="whole", tools=(weather,
     return graph, config
 
 
+@in_pairs
 @all_forms
 @pytest.mark.parametrize("stop", STOPS)
 @pytest.mark.parametrize("delivery", DELIVERIES)
@@ -129,6 +132,7 @@ def run_code(code: str) -> str:
 
 
 # Under `with_budget` the last round is whole, so that stop leaves no call to answer.
+@in_pairs
 @forms_with_stops("attempts", "crash", not_wrapped="attempts")
 # LangChain's event protocol loses the call of a custom tool.
 @pytest.mark.parametrize(("delivery", "fields"), [("whole", {}), ("chunks", {}), ("whole", {"output_version": "v1"})])
@@ -151,6 +155,7 @@ def found(id):
     return {"type": "web_search_tool_result", "tool_use_id": id, "content": []}
 
 
+@in_pairs
 @forms_with_stops("attempts", "abandoned", "crash")
 @shapes
 @pytest.mark.parametrize("from_code", [False, True])
@@ -174,6 +179,7 @@ def test_a_server_call_stays_when_the_run_is_continued(mode, form, provider):
     takes_more_turns(mode, "whole", provider, graph, config)
 
 
+@in_pairs
 @all_forms
 @pytest.mark.parametrize("call_id", ["same", ""])
 def test_calls_that_share_an_id_count_as_calls(mode, form, provider, call_id):
@@ -266,6 +272,7 @@ def agent_with(mode, model, reducer, tools):
     return create_agent(model, tools, middleware=middleware, state_schema=Own, checkpointer=InMemorySaver())
 
 
+@in_pairs
 @pytest.mark.parametrize("form", [graph_with, agent_with])
 @pytest.mark.parametrize("reducer", REDUCERS)
 def test_any_reducer_after_an_abandoned_turn_and_after_a_stop(mode, form, provider, reducer):
@@ -283,6 +290,7 @@ def test_any_reducer_after_an_abandoned_turn_and_after_a_stop(mode, form, provid
     assert stored[2].text.startswith("Result unknown")
 
 
+@in_pairs
 @pytest.mark.parametrize("reducer", [lambda old, new: new, extend_in_place, lambda old, new: [*old, *new][-3:]])
 @pytest.mark.parametrize("is_abandoned", [False, True])
 def test_a_reducer_that_replaces_mutates_or_trims(mode, reducer, is_abandoned):

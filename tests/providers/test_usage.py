@@ -14,6 +14,7 @@ from langgraph_bounded._metering.usage_reader import UsageReader
 from langgraph_bounded.testing import ScriptedModel
 
 from ..support.loops import QUESTION, State, model_node, thread
+from ..support.pairs import in_pairs
 from ..support.provider import CLIENTS
 from .support import DELIVERIES, known_warnings, run
 
@@ -35,6 +36,7 @@ PRICES = {"openai": (2.5, 10), "responses": (2.5, 10), "anthropic": (3, 15), "ge
 PRICES |= {"bedrock": (3.3, 16.5), "ollama": (0, 0)}
 
 
+@in_pairs
 @deliveries
 @pytest.mark.parametrize("client", CLIENTS)
 def test_every_client_is_counted_and_priced(mode, provider, client, delivery):
@@ -55,6 +57,7 @@ def gemini_usage(prompt, thoughts, output):
     return counts | {"totalTokenCount": prompt + thoughts + output}
 
 
+@in_pairs
 @pytest.mark.parametrize("delivery", ["chunks", "events"])
 @pytest.mark.parametrize(
     ("first", "last"),
@@ -102,6 +105,7 @@ def test_a_streamed_compaction_is_estimated(mode, provider, delivery):
     assert (found.tokens, found.estimated) == (pytest.approx(10_100, abs=20), True)
 
 
+@in_pairs
 @pytest.mark.parametrize("delivery", ["chunks", "events"])
 @pytest.mark.parametrize(
     ("advice", "cost"),
@@ -121,6 +125,7 @@ def test_a_streamed_pass_of_an_advisor_is_estimated_at_its_price(mode, provider,
     assert (found.cost, found.estimated) == (pytest.approx((80 * 3 + 20 * 15 + cost) / 1e6, rel=0.01), bool(cost))
 
 
+@in_pairs
 @deliveries
 @pytest.mark.parametrize(("lifetime", "cost"), [("1h", 0.60), ("5m", 0.375)])
 @pytest.mark.parametrize("marked", ["block", "request"])
@@ -147,6 +152,7 @@ def test_a_web_search_is_priced(mode, provider, delivery):
     assert spent(mode, model, delivery).cost == usd(80 * 3 + 20 * 15 + 10_000)
 
 
+@in_pairs
 @deliveries
 @pytest.mark.parametrize(
     ("name", "searches", "cost"),
@@ -169,6 +175,7 @@ def test_cache_reads_under_a_hosts_own_name(mode, provider, field):
     assert (found.tokens, found.cost) == (100, usd(20 * 0.6 + 60 * 0.1 + 20 * 3))
 
 
+@in_pairs
 @deliveries
 @pytest.mark.parametrize("priced", ["ark-code-latest", "served-this-week"])
 def test_an_alias_is_priced_under_either_name(mode, provider, delivery, priced, monkeypatch):
@@ -221,6 +228,7 @@ class LikeLiteLLM(ChatOpenAI):
         return super()._get_ls_params(*args, **kwargs) | {"ls_provider": "litellm"}
 
 
+@in_pairs
 @pytest.mark.parametrize(
     ("client", "name", "cost"),
     [

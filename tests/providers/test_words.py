@@ -15,6 +15,7 @@ from langgraph_bounded.testing import ScriptedModel
 
 from ..support.loops import QUESTION, as_graph
 from ..support.modes import Mode
+from ..support.pairs import in_pairs
 
 FINISHED = {"stop", "tool_calls", "function_call", "end_turn", "stop_sequence", "tool_use", "finish_reason_unspecified"}
 BEDROCK = Session().get_service_model("bedrock-runtime").shape_for("StopReason").enum
@@ -43,6 +44,7 @@ def test_the_words_of_the_sdks():
         assert (word, found.outcome) == (word, "completed" if word.lower() in FINISHED else "failed")
 
 
+@in_pairs
 @pytest.mark.parametrize(
     ("metadata", "detail"),
     [
