@@ -11,6 +11,7 @@ from langgraph.types import Command
 
 from .._budget import limits
 from .._budget.budget import Budget, BudgetSource, resolved
+from .._budget.labels import Progress
 from .._budget.report import MIXINS
 from .._engine import resume
 from .._engine.channel import account_of, caller_of, current
@@ -29,10 +30,11 @@ _uncounted_handoffs: weakref.WeakKeyDictionary[object, Counter[str]] = weakref.W
 class AgentToolCall(ToolCall):
     """Holds the tool to the deadline, and its sub-agents and its handoff to the whole budget."""
 
-    def __init__(self, source: BudgetSource, request: ToolCallRequest) -> None:
+    def __init__(self, source: BudgetSource, request: ToolCallRequest, progress: Progress | None = None) -> None:
         task, account = current("BoundedMiddleware")
         self._running, budget = task, resolved(source, lambda: state_for(task, request.state))
         self._holder = ToolEnforcer(task, account, budget, lambda: agent_rounds(account), is_caught=True)
+        self.progress = progress
         super().__init__(task, account, request, self._holder)
 
     def returned(self, result: Any) -> Any:
