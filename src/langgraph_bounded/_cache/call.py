@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NotRequired, TypedDict
 
 from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.runnables import RunnableConfig
 
 from .._errors import UsageError
 from .._history.fresh_ids import message_ids, messages_in, open_calls, paired_calls, refreshed
@@ -21,6 +23,8 @@ from .state import (
     without_library_keys,
     without_library_updates,
 )
+from .storage import logging_errors
+from .whole import is_whole, watching
 
 # It is part of each key, so that releases that store entries differently, or share them differently, can use one cache.
 _ENTRY_FORMAT = 3
@@ -53,6 +57,7 @@ class CachedCall:
     """What one call was given. It is read before the function runs, because the function may change its arguments.
 
     Args:
+        name: What log records call the function.
         values: Those that make the key, by name.
         state: The first argument, unless it is itself in `values`.
         context: What else belongs in the key, such as the scope.
@@ -64,6 +69,7 @@ class CachedCall:
 
     def __init__(
         self,
+        name: str,
         values: dict[str, Any],
         *,
         state: object,
@@ -74,28 +80,43 @@ class CachedCall:
         is_graph: bool = False,
     ) -> None:
         self._tool_call_id = (arguments.tool_call_id() or arguments.sent_tool_call_id()) if arguments else None
-        self._values = values
+        self._name, self._values = name, values
+        self._stops: list[str] = []
         self._state = state
         self._context = [_ENTRY_FORMAT, *context, None if instance is None else id(instance)]
         self._instance = instance
         self._is_node = is_node
         self._is_graph = is_graph
         fields = dict(fields_of(state))
-        for name, given in (arguments.injected_states() if arguments else {}).items():
-            if name not in values:
-                fields.update(fields_of(given) or {name: given})
-        self._unkeyed = {name: value for name, value in fields.items() if isinstance(name, str) and name not in values}
+        for parameter, given in (arguments.injected_states() if arguments else {}).items():
+            if parameter not in values:
+                fields.update(fields_of(given) or {parameter: given})
+        self._unkeyed = {key: value for key, value in fields.items() if isinstance(key, str) and key not in values}
         self._keyed_fields = values.keys() & fields.keys()
         self.key = self._key(())
 
     def _key(self, echoed: Iterable[str]) -> Key:
-        return make_key(self._context, self._keyed(echoed).items(), list_messages=True)
+        return make_key(self._context, self._keyed(echoed).items())
 
     def _keyed(self, echoed: Iterable[str]) -> dict[str, Any]:
         return self._values | {name: self._unkeyed[name] for name in echoed}
 
-    def entry(self, result: object, freeze: Callable[[object], Any]) -> CacheEntry:
-        """What to store for `result`, which the function returned for this call."""
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """A block for each attempt of the function, which notes what keeps its result from being stored."""
+        with watching() as self._stops:
+            yield
+
+    def entry(
+        self, result: object, config: RunnableConfig, freeze: Callable[[object], Any] = lambda result: result
+    ) -> CacheEntry | None:
+        """What to store for `result`, which was computed under `config`. `None` if it must not or cannot be stored."""
+        with logging_errors(self._name, "store"):
+            if is_whole(result, self._stops, config):
+                return self._entry(result, freeze)
+        return None
+
+    def _entry(self, result: object, freeze: Callable[[object], Any]) -> CacheEntry:
         is_update = self._is_node or has_commands(result)
         if is_update:
             result = with_library_keys_in_sends(without_library_updates(result), None)
@@ -143,6 +164,11 @@ class CachedCall:
 
     def replay(self, entry: CacheEntry, result: Any) -> Any:
         """Fit `result`, a copy of the one in `entry`, to this call. It gives `MISSING` if the entry does not apply."""
+        with logging_errors(self._name, "read"):
+            return self._fitted(entry, result)
+        return MISSING
+
+    def _fitted(self, entry: CacheEntry, result: Any) -> Any:
         try:
             key = self._key(entry["echoed"]) if entry["echoed"] else self.key
         except (KeyError, UsageError):

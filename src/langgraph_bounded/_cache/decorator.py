@@ -25,7 +25,6 @@ from .lookups import joining
 from .policy import field_names, ttl_seconds
 from .state import without_library_keys
 from .storage import Storage, check_cache, logging_errors
-from .whole import is_whole, watching
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -149,9 +148,9 @@ class _CachedFunction:
                     continue  # The leader raised. One of those who waited leads next.
                 if (result := self._hit(call, lookup.entry)) is not MISSING:
                     return result
-                with watching() as stops:
+                with call.watching():
                     result = self._function(*args, **kwargs)
-                entry = self._entry(call, result, stops)
+                entry = call.entry(result, var_child_runnable_config.get() or {}, self._storage.freeze)
                 if is_leader:
                     lookup.entry = entry
                 if entry:
@@ -169,9 +168,9 @@ class _CachedFunction:
                     continue
                 if (result := self._hit(call, lookup.entry)) is not MISSING:
                     return result
-                with watching() as stops:
+                with call.watching():
                     result = await self._function(*args, **kwargs)
-                entry = self._entry(call, result, stops)
+                entry = call.entry(result, var_child_runnable_config.get() or {}, self._storage.freeze)
                 if is_leader:
                     lookup.entry = entry
                 if entry:
@@ -196,6 +195,7 @@ class _CachedFunction:
         else:
             return None
         return CachedCall(
+            self._storage.name,
             values,
             state=None if parameters.first in self._fields else first,
             context=[audience],
@@ -232,10 +232,3 @@ class _CachedFunction:
                 log_event(logging.INFO, "cache_hit", "Served from the cache", name=storage.name, age=round(age, 3))
             return result
         return MISSING
-
-    def _entry(self, call: CachedCall, result: object, stops: list[str]) -> CacheEntry | None:
-        """What to store for `result`, or `None` if it must not or cannot be stored."""
-        with logging_errors(self._storage.name, "store"):
-            if is_whole(result, stops, var_child_runnable_config.get() or {}):
-                return call.entry(result, self._storage.freeze)
-        return None

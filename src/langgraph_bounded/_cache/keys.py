@@ -10,7 +10,7 @@ Only exact built-in scalars reach msgpack: it would write a tuple as a list, and
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from enum import Enum
 from functools import lru_cache
 from hashlib import sha256
@@ -54,21 +54,21 @@ class Key(NamedTuple):
     messages: list[BaseMessage]
 
 
-def make_key(context: object, values: Iterable[tuple[str, Any]], *, list_messages: bool = False) -> Key:
+def make_key(context: object, values: Iterable[tuple[str, Any]]) -> Key:
     """The key of `values` within `context`. Each value comes with its name, or `""` for a whole input."""
-    encoder = Encoder(list_messages=list_messages)
+    encoder = _Encoder()
     items = [_FORMAT, encoder.item(context)]
     for name, value in values:
         try:
             items += name, encoder.item(value)
-        except Unencodable as problem:
+        except _Unencodable as problem:
             error = Unkeyable(
                 f"Cannot make a cache key from {(field := _culprit(name, value))!r}: {problem}. Name only fields "
                 "that hold data, or keep an id for this value in a field of its own."
             )
             error.field, error.problem = field, str(problem)
             raise error from None
-    return Key(sha256(_pack(items)).hexdigest(), list(encoder.call_numbers), encoder.messages or [])
+    return Key(sha256(_pack(items)).hexdigest(), list(encoder.call_numbers), encoder.messages)
 
 
 def _culprit(name: str, value: object) -> str:
@@ -77,8 +77,8 @@ def _culprit(name: str, value: object) -> str:
         return name
     for field, part in fields_of(value).items():
         try:
-            Encoder().item(part, depth=1)
-        except Unencodable:
+            _Encoder().item(part, depth=1)
+        except _Unencodable:
             return str(field)
     return "input"
 
@@ -90,16 +90,16 @@ class Unkeyable(UsageError):
     problem: str
 
 
-class Unencodable(Exception):
+class _Unencodable(Exception):
     """The value cannot be part of a key. The text says why, and holds none of its content."""
 
 
-class Encoder:
+class _Encoder:
     """Encodes the values of one key, numbering their tool calls as it meets them."""
 
-    def __init__(self, *, list_messages: bool = False) -> None:
+    def __init__(self) -> None:
         self.call_numbers: dict[str, int] = {}
-        self.messages: list[BaseMessage] | None = [] if list_messages else None
+        self.messages: list[BaseMessage] = []
         self._items: dict[int, Any] = {}
         self._alive: list[object] = []  # Keeps the objects in `_items` alive, so that no `id` is reused.
 
@@ -117,10 +117,10 @@ class Encoder:
             return self.item(str(value))
 
         if depth > _MAX_DEPTH:
-            raise Unencodable(f"it is nested more than {_MAX_DEPTH} levels deep")
+            raise _Unencodable(f"it is nested more than {_MAX_DEPTH} levels deep")
         if (item := self._items.get(id(value))) is not None:
             if item is _IN_PROGRESS:
-                raise Unencodable("it contains itself, in a cycle")
+                raise _Unencodable("it contains itself, in a cycle")
             return item
         if cls is dict and TALLY_KEY in value:
             return self.item(_without_tally(value), depth)
@@ -133,11 +133,11 @@ class Encoder:
 
         self._items[id(value)] = _IN_PROGRESS
         self._alive.append(value)
-        listed = len(self.messages or ())
+        listed = len(self.messages)
         packed = _pack(self._contents(value, cls, depth + 1))
         item = Ext(_PACKED, packed) if len(packed) < _LONG else Ext(_HASHED, sha256(packed).digest())
         # A part that holds messages is encoded each time it is met, so that `self.messages` lists them each time.
-        self._items[id(value)] = item if len(self.messages or ()) == listed else None
+        self._items[id(value)] = item if len(self.messages) == listed else None
         return item
 
     def _contents(self, value: Any, cls: type, depth: int) -> list[Any]:
@@ -147,14 +147,14 @@ class Encoder:
             return ["dict", *self._pairs(value, depth)]
         if cls is list or cls is tuple:
             if value and BaseMessage in type(value[0]).__mro__:
-                return [cls.__name__, *self._message_items(value, depth)]
+                return [cls.__name__, *[self._message(member, depth) for member in value]]
             return [cls.__name__, *[item(member, depth) for member in value]]
         if cls is set or cls is frozenset:
             return [cls.__name__, *sorted([_pack([item(member, depth)]) for member in value])]
         if cls is str or cls is bytes:
             return [cls.__name__, value]
         if BaseMessage in cls.__mro__:
-            return ["message", *self._message_items([value], depth)]
+            return ["message", self._message(value, depth)]
         if isinstance(value, type):
             return ["type", kind_of(value).name]
 
@@ -163,12 +163,9 @@ class Encoder:
             # Flags, and members made by `_missing_`, are told apart only by their values.
             return [kind.name, value.name, value.value if _all_simple([type(value.value)]) else None]
         if kind.parts is None:
-            raise Unencodable(f"it holds a value of type {cls.__qualname__}, which cannot be encoded")
+            raise _Unencodable(f"it holds a value of type {cls.__qualname__}, which cannot be encoded")
         parts = [item(part, depth) for part in kind.parts(value)]
         return [kind.name, parts, *self._pairs(_without_tally(kind.attributes(value)), depth)]
-
-    def _message_items(self, messages: Sequence[Any], depth: int) -> list[Any]:
-        return _MessageEncoder(self.item, self.call_numbers, self.messages).items(messages, depth)
 
     def _pairs(self, mapping: dict[Any, Any], depth: int) -> list[Any]:
         """The sorted keys, then their values. Tool calls are numbered as they are met, so the order is fixed."""
@@ -179,6 +176,75 @@ class Encoder:
         labelled = [(_pack([item(key, depth)]), value) for key, value in mapping.items()]
         labelled.sort(key=itemgetter(0))
         return [label for label, _ in labelled] + [item(value, depth) for _, value in labelled]
+
+    def _message(self, message: Any, depth: int) -> Any:
+        """The item of a message, in which its id and metadata do not count, or of what stands among messages."""
+        cls: type = type(message)
+        if (layout := _layout(cls)) is None:
+            return self.item(message, depth)
+        self.messages.append(message)
+        values = message.__dict__
+        if type(content := values["content"]) is list:
+            content = [self._block(block, depth) for block in content]
+        elif type(content) is not str:
+            content = self.item(content, depth)
+        parts = [layout.header, content]
+        for name in layout.plain:
+            value = values[name]
+            parts.append(value if value is None or type(value) is str else self.item(value, depth))
+        for name in layout.call_lists:
+            parts.append([self._call(call, depth) for call in values[name]] if values[name] else None)
+        if "tool_call_id" in values:
+            parts.append(self._number(values["tool_call_id"], depth))
+        kwargs = values["additional_kwargs"]
+        parts.append(self._provider_fields(kwargs, depth) if kwargs else None)
+        if message.__pydantic_extra__ or message.__pydantic_private__ or len(values) > len(layout.fields):
+            parts += self._undeclared(message, layout.fields, depth)
+        return parts
+
+    def _number(self, call_id: object, depth: int) -> Any:
+        """A number in place of a tool call's id, so that all that counts is which result answers which call."""
+        if type(call_id) is str and call_id:
+            return self.call_numbers.setdefault(call_id, len(self.call_numbers))
+        return [self.item(call_id, depth)]
+
+    def _call(self, call: Any, depth: int) -> Any:
+        if type(call) is not dict:
+            return self.item(call, depth)
+        if call.keys() == _USUAL_CALL and call["type"] == "tool_call" and type(name := call["name"]) is str:
+            return [self._number(call["id"], depth), self.item(call["args"], depth), name]
+        rest = call.copy()
+        number = self._number(rest.pop("id", None), depth)
+        return [number, self.item(rest.pop("args", None), depth), self.item(rest, depth)]
+
+    def _block(self, block: Any, depth: int) -> Any:
+        if type(block) is not dict:
+            return self.item(block, depth)
+        rest = block.copy()
+        parts: list[Any] = ["block"]
+        if type(own_id := rest.get("id")) is str:
+            kind = str(rest.get("type"))
+            if kind.endswith(_CALL_BLOCK_ENDINGS):
+                parts += "id", self._number(rest.pop("id"), depth)
+            elif kind == "text" or own_id.startswith("lc_"):  # Other ids, such as a file's, are content.
+                del rest["id"]
+        for name in _CALL_ID_FIELDS:
+            if name in rest:
+                parts += name, self._number(rest.pop(name), depth)
+        parts.append(self.item(rest, depth))
+        return parts
+
+    def _provider_fields(self, kwargs: dict[str, Any], depth: int) -> Any:
+        if type(kwargs.get("tool_calls")) is not list:
+            return self.item(kwargs, depth)
+        rest = kwargs.copy()
+        return [[self._call(call, depth) for call in rest.pop("tool_calls")], self.item(rest, depth)]
+
+    def _undeclared(self, message: BaseMessage, fields: frozenset[str], depth: int) -> list[Any]:
+        attributes = kind_of(type(message)).attributes(message)
+        added = {name: value for name, value in attributes.items() if name not in fields}
+        held = [message.__pydantic_extra__ or {}, message.__pydantic_private__ or {}, added]
+        return [self.item(held, depth)] if any(held) else []
 
 
 def _without_tally(fields: dict[Any, Any]) -> dict[Any, Any]:
@@ -225,94 +291,3 @@ def _layout(cls: type) -> _Layout | None:
     # Another process may know a user's class by the same name, with other fields.
     header = cls.__name__ if header.startswith("langchain_core.messages.") else header + repr(plain)
     return _Layout(header, fields, tuple(plain), tuple(name for name in _CALL_LISTS if name in fields))
-
-
-class _MessageEncoder:
-    """Encodes messages, and hands the values inside them to `item`.
-
-    A message's id and metadata do not count. A tool call's id is replaced by a number, so that all that counts is
-    which result answers which call.
-    """
-
-    def __init__(
-        self, item: Callable[[Any, int], Any], call_numbers: dict[str, int], listed: list[BaseMessage] | None
-    ) -> None:
-        self._listed = listed
-        self._item = item
-        self._numbers = call_numbers
-
-    def items(self, messages: Iterable[Any], depth: int) -> list[Any]:
-        """One item for each message. Histories are long, so this is one loop that skips what is empty."""
-        item, listed = self._item, self._listed
-        items: list[Any] = []
-        for message in messages:
-            cls: type = type(message)
-            if (layout := _layout(cls)) is None:
-                items.append(item(message, depth))
-                continue
-            if listed is not None:
-                listed.append(message)
-            header, fields, plain, call_lists = layout
-            values = message.__dict__
-            if type(content := values["content"]) is list:
-                content = [self._block(block, depth) for block in content]
-            elif type(content) is not str:
-                content = item(content, depth)
-            parts = [header, content]
-            for name in plain:
-                value = values[name]
-                parts.append(value if value is None or type(value) is str else item(value, depth))
-            for name in call_lists:
-                calls = values[name]
-                parts.append([self._call(call, depth) for call in calls] if calls else None)
-            if "tool_call_id" in values:
-                parts.append(self._number(values["tool_call_id"], depth))
-            kwargs = values["additional_kwargs"]
-            parts.append(self._provider_fields(kwargs, depth) if kwargs else None)
-            if message.__pydantic_extra__ or message.__pydantic_private__ or len(values) > len(fields):
-                parts += self._undeclared(message, fields, depth)
-            items.append(parts)
-        return items
-
-    def _number(self, call_id: object, depth: int) -> Any:
-        if type(call_id) is str and call_id:
-            return self._numbers.setdefault(call_id, len(self._numbers))
-        return [self._item(call_id, depth)]
-
-    def _call(self, call: Any, depth: int) -> Any:
-        if type(call) is not dict:
-            return self._item(call, depth)
-        if call.keys() == _USUAL_CALL and call["type"] == "tool_call" and type(name := call["name"]) is str:
-            return [self._number(call["id"], depth), self._item(call["args"], depth), name]
-        rest = call.copy()
-        number = self._number(rest.pop("id", None), depth)
-        return [number, self._item(rest.pop("args", None), depth), self._item(rest, depth)]
-
-    def _block(self, block: Any, depth: int) -> Any:
-        if type(block) is not dict:
-            return self._item(block, depth)
-        rest = block.copy()
-        parts: list[Any] = ["block"]
-        if type(own_id := rest.get("id")) is str:
-            kind = str(rest.get("type"))
-            if kind.endswith(_CALL_BLOCK_ENDINGS):
-                parts += "id", self._number(rest.pop("id"), depth)
-            elif kind == "text" or own_id.startswith("lc_"):  # Other ids, such as a file's, are content.
-                del rest["id"]
-        for name in _CALL_ID_FIELDS:
-            if name in rest:
-                parts += name, self._number(rest.pop(name), depth)
-        parts.append(self._item(rest, depth))
-        return parts
-
-    def _provider_fields(self, kwargs: dict[str, Any], depth: int) -> Any:
-        if type(kwargs.get("tool_calls")) is not list:
-            return self._item(kwargs, depth)
-        rest = kwargs.copy()
-        return [[self._call(call, depth) for call in rest.pop("tool_calls")], self._item(rest, depth)]
-
-    def _undeclared(self, message: BaseMessage, fields: frozenset[str], depth: int) -> list[Any]:
-        attributes = kind_of(type(message)).attributes(message)
-        added = {name: value for name, value in attributes.items() if name not in fields}
-        held = [message.__pydantic_extra__ or {}, message.__pydantic_private__ or {}, added]
-        return [self._item(held, depth)] if any(held) else []

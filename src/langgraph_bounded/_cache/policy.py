@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, cast
 from uuid import uuid4
 
-from langchain_core.runnables import RunnableConfig
 from langgraph.types import CachePolicy
 
 from .._errors import UsageError
@@ -16,13 +14,12 @@ from .._langgraph.caching import task_being_keyed
 from .._shared import checks
 from .._shared.arguments import MISSING
 from .._shared.fields import field_of, fields_of
-from .call import CachedCall, CacheEntry
+from .call import CachedCall
 from .callers import Callers, seen_in_config
-from .keys import Encoder, Unencodable, make_key
+from .keys import Unkeyable, make_key
 from .state import LIBRARY_PREFIX, is_library_key, without_library_keys
-from .storage import logging_errors
-from .whole import is_whole, watching
 
+_NAME = "cache_policy"  # In log records.
 # Far below the point where LangGraph's caches overflow a `datetime`.
 _LONGEST_TTL = timedelta(days=36_500).total_seconds()
 
@@ -53,11 +50,10 @@ def cache_key(*fields: str, version: object = None) -> Callable[..., str]:
     """
     names = field_names(fields, "cache_key")
     try:
-        Encoder().item(version)
-    except Unencodable as problem:
-        raise TypeError(f"version must be data, such as a str or an int, but {problem}") from None
-    context = make_key(None, [("version", version)]).digest
-    callers = Callers("cache_policy", "Use @cached instead, and say who shares results with scope=.")
+        context = make_key(None, [("version", version)]).digest
+    except Unkeyable as error:
+        raise TypeError(f"version must be data, such as a str or an int, but {error.problem}") from None
+    callers = Callers(_NAME, "Use @cached instead, and say who shares results with scope=.")
 
     def key_func(*args: Any, **kwargs: Any) -> str:
         task = task_being_keyed()
@@ -75,35 +71,11 @@ def cache_key(*fields: str, version: object = None) -> Callable[..., str]:
         seen = [*seen_in_config(task.config), *((f"state[{key!r}]", routed[key]) for key in sorted(routed))]
         caller = callers.digest(seen)
         state = args[0] if names and args else None
-        call = CachedCall(values, state=state, context=[context, caller], is_node=True, is_graph=task.runs_graph)
-        task.hand_to(_Judge(call) if caller else None)
+        call = CachedCall(_NAME, values, state=state, context=[context, caller], is_node=True, is_graph=task.runs_graph)
+        task.hand_to(call if caller else None)
         return call.key.digest
 
     return key_func
-
-
-class _Judge:
-    """Holds one task's use of LangGraph's node cache to the rules of `@cached`."""
-
-    def __init__(self, call: CachedCall) -> None:
-        self._call = call
-        self._stops: list[str] = []
-
-    def replay(self, entry: CacheEntry, result: Any) -> Any:
-        with logging_errors("cache_policy", "read"):
-            return None if (fitted := self._call.replay(entry, result)) is MISSING else fitted
-        return None
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with watching() as self._stops:
-            yield
-
-    def entry(self, result: Any, config: RunnableConfig) -> CacheEntry | None:
-        with logging_errors("cache_policy", "store"):
-            if is_whole(result, self._stops, config):
-                return self._call.entry(result, freeze=lambda result: result)  # The cache makes the copy.
-        return None
 
 
 def cache_policy(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from langgraph.types import Command, Send
@@ -56,22 +56,23 @@ def _default(state: Any, name: str) -> Any:
 
 def updates_in(result: Any) -> list[Mapping[Any, Any]]:
     """The state updates and `Send` payloads in what a node returned."""
-    if _is_command_list(result):
-        return [update for part in result for update in updates_in(part)]
-    if not isinstance(result, Command):
+    if not has_commands(result):
         return [fields_of(result)]
+    if not isinstance(result, Command):
+        return [update for part in result for update in updates_in(part)]
     update: Any = result.update
-    payloads = [fields_of(target.arg) for target in _targets(result) if isinstance(target, Send)]
+    targets = result.goto if isinstance(result.goto, list | tuple) else [result.goto]
+    payloads = [fields_of(target.arg) for target in targets if isinstance(target, Send)]
     fields = dict(update) if _is_pairs(update) else fields_of(update)
     return [fields, *payloads, fields_of(returned_by_task(fields))]
 
 
 def without_library_updates(result: Any) -> Any:
     """What a node returned, less any update to the library's keys."""
-    if _is_command_list(result):
-        return type(result)(map(without_library_updates, result))
-    if not isinstance(result, Command):
+    if not has_commands(result):
         return without_library_keys(result)
+    if not isinstance(result, Command):
+        return type(result)(map(without_library_updates, result))
     update: Any = result.update
     if _is_pairs(update):
         return dataclasses.replace(result, update=[pair for pair in update if not is_library_key(pair[0])])
@@ -83,33 +84,22 @@ def with_library_keys_in_sends(result: Any, state: object) -> Any:
 
     They cannot just be dropped, because a subgraph that is sent them knows from them that it shares the run.
     """
-    if _is_command_list(result):
-        return type(result)(with_library_keys_in_sends(part, state) for part in result)
-    if not isinstance(result, Command):
-        return result
 
-    def renewed(target: Any) -> Any:
-        payload = target.arg if isinstance(target, Send) else None
+    def renewed(part: Any) -> Any:
+        if type(part) in (list, tuple):
+            return type(part)(map(renewed, part))
+        if isinstance(part, Command):
+            return dataclasses.replace(part, goto=renewed(part.goto))
+        payload = part.arg if isinstance(part, Send) else None
         own = {name: fields_of(state).get(name) for name in fields_of(payload) if is_library_key(name)}
-        return with_parts(target, {"arg": with_parts(payload, own)}) if own else target
+        return with_parts(part, {"arg": with_parts(payload, own)}) if own else part
 
-    goto: Any = result.goto
-    return dataclasses.replace(
-        result, goto=type(goto)(map(renewed, goto)) if type(goto) in (list, tuple) else renewed(goto)
-    )
-
-
-def _targets(command: Command[Any]) -> Sequence[Any]:
-    return command.goto if isinstance(command.goto, list | tuple) else [command.goto]
+    return renewed(result) if has_commands(result) else result
 
 
 def has_commands(result: Any) -> bool:
     """Whether `result` is a `Command`, or a list with one."""
-    return isinstance(result, Command) or _is_command_list(result)
-
-
-def _is_command_list(result: Any) -> bool:
-    return type(result) in (list, tuple) and any(isinstance(part, Command) for part in result)
+    return any(isinstance(part, Command) for part in (result if type(result) in (list, tuple) else [result]))
 
 
 def _is_pairs(update: Any) -> bool:

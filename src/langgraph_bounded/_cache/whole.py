@@ -15,7 +15,7 @@ from langchain_core.tracers.context import register_configure_hook
 
 from .._history.fresh_ids import messages_in
 from .._history.unfinished import ended_early
-from .._langgraph.caching import may_have_used_resume
+from .._langgraph.questions import may_have_used_resume
 from .._shared.context import tell_stop_watchers, watching_stops
 from .._shared.fields import field_of
 

@@ -1,4 +1,4 @@
-"""What caching needs of LangGraph: who is calling, whether a task has resumed, and a hand in its node cache."""
+"""What caching needs of LangGraph: who is calling, and a hand in its node cache."""
 
 from __future__ import annotations
 
@@ -36,25 +36,11 @@ def runtime_in(config: Mapping[str, Any]) -> Any:
     return (config.get("configurable") or {}).get(private.CONFIG_KEY_RUNTIME)
 
 
-@fails_closed
-def may_have_used_resume(config: RunnableConfig) -> bool:
-    """Whether the task of `config` has gone on from an interrupt: its own, or one in a subgraph or `@task`."""
-    configurable = config.get("configurable", {})
-    if private.CONFIG_KEY_READ not in configurable:
-        return False
-    scratchpad = configurable[private.CONFIG_KEY_SCRATCHPAD]
-    # The flag is set in the first step of a resume. A value that no task took then is on offer to a subgraph's later
-    # steps too. A counter is made at its first use.
-    is_resuming = configurable.get(private.CONFIG_KEY_RESUMING) or scratchpad.get_null_resume(False) is not None
-    has_nested_work = any(counter._counter for counter in (scratchpad.subgraph_counter, scratchpad.call_counter))
-    return bool(scratchpad.resume or (is_resuming and has_nested_work))
-
-
 class Judge(Protocol):
     """Decides what the node cache serves to one task, and what it stores of it."""
 
     def replay(self, entry: Any, result: Any) -> Any:
-        """`result`, which is from `entry`, as it suits this task. `None` if it does not."""
+        """`result`, which is from `entry`, as it suits this task. What is no `Command` says that it does not."""
 
     def watching(self) -> AbstractContextManager[Any]:
         """A block in which each attempt of the task runs."""
@@ -152,8 +138,8 @@ class _JudgedCache:
             entry = found.get(key) if served[key] is task else None
             if judge is None:
                 object.__setattr__(task, "cache_key", None)
-            elif entry and (writes := _replayed(judge, entry)):
-                hits[key] = writes
+            elif entry and isinstance(result := judge.replay(entry, _result_of(entry["result"])), Command):
+                hits[key] = _writes_of(result)
             else:
                 miss = self._missed[id(task.writes)] = _Miss(task, judge)
                 object.__setattr__(task, "proc", miss)
@@ -167,11 +153,6 @@ class _JudgedCache:
             elif entry := miss.judge.entry(_result_of(miss.written), miss.config):
                 entries[key] = entry | {"result": _writes_of(entry["result"])}, ttl
         return entries
-
-
-def _replayed(judge: Judge, entry: Mapping[str, Any]) -> list[Any] | None:
-    result = judge.replay(entry, _result_of(entry["result"]))
-    return None if result is None else _writes_of(result)
 
 
 def _result_of(writes: Sequence[Any]) -> Command[Any]:

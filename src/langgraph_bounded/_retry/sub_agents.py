@@ -12,7 +12,7 @@ from langchain_core.runnables.config import ensure_config
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.pregel import Pregel
 
-from .._langgraph.task import has_resumed_interrupt
+from .._langgraph.questions import may_have_used_resume
 from .classifier import causes_of, classify
 
 # LangChain adds this handler to every run that starts in the context, even to one that is given its own callbacks.
@@ -48,7 +48,7 @@ class SubAgentWatch(BaseCallbackHandler):
     def tools_run(self) -> list[str]:
         """The names of the tools that sub-agents have started in this call."""
         # A sub-agent that was resumed may have run tools before the interrupt. Only its history shows those.
-        earlier = self._in_history if self._in_history and has_resumed_interrupt() else []
+        earlier = self._in_history if self._in_history and may_have_used_resume(ensure_config()) else []
         return sorted({*self._started, *earlier})
 
     def may_have_missed_tools(self, error: BaseException) -> bool:
