@@ -25,6 +25,9 @@ open_guard: ContextVar[OpenGuard | None] = ContextVar("bounded_open_guard", defa
 # Set around a tool call: the name of each write that it left unknown, by the record's id.
 unknown_writes: ContextVar[dict[str, str] | None] = ContextVar("bounded_unknown_writes", default=None)
 
+# Set around a tool that has a timeout, and those that it is inside: the name of each running write, by the record's id.
+running_writes: ContextVar[tuple[dict[str, str], ...]] = ContextVar("bounded_running_writes", default=())
+
 # Set around a tool call: LangGraph's `ToolCallRequest`, by which a guard tells the model's arguments from others.
 tool_request: ContextVar[Any] = ContextVar("bounded_tool_request", default=None)
 
@@ -46,6 +49,11 @@ def seconds_left() -> float | None:
 def note_write(identity: str, name: str, state: WriteState) -> None:
     """Tell the tool call and the run in progress what has become of a guarded write. It never blocks."""
     Budgets.note_write(identity, name, state)
+    for running in running_writes.get():
+        if state == "running":
+            running[identity] = name
+        else:
+            running.pop(identity, None)
     if (writes := unknown_writes.get()) is None:
         return
     if state == "unknown":

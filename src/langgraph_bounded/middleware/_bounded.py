@@ -106,12 +106,12 @@ class BoundedMiddleware(AgentMiddleware[_State, Any, Any]):
         return step.result()
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
-        return AgentToolCall(self._settings.budget, request).call(handler, request)
+        return AgentToolCall(self._settings.budget, request, self._settings.progress).call(handler, request)
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
     ) -> Any:
-        return await AgentToolCall(self._settings.budget, request).acall(handler, request)
+        return await AgentToolCall(self._settings.budget, request, self._settings.progress).acall(handler, request)
 
 
 def _checked_share(warn_at: object) -> float | None:
