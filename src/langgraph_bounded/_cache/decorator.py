@@ -181,7 +181,7 @@ class _CachedFunction:
         """The call, or `None` if it cannot be told from another caller's."""
         parameters = self._parameters
         arguments = parameters.bind(args, kwargs)
-        first = arguments.values.get(parameters.first or "")
+        first = arguments.first
         # LangGraph gives a node its state by position. A tool gets its arguments by keyword, or one text.
         may_be_state = parameters.first not in kwargs and (isinstance(first, dict) or bool(fields_of(first)))
         values = {name: arguments.require(name) for name in self._fields}
@@ -190,7 +190,7 @@ class _CachedFunction:
                 values[name] = without_library_keys(values[name])
         if self._scope is not None:
             audience = scope_of(self._scope, arguments)
-        elif digest := self._callers.digest(self._seen(arguments, args)):
+        elif digest := self._callers.digest(self._seen(arguments)):
             audience = f"alike:{digest}"
         else:
             return None
@@ -201,16 +201,16 @@ class _CachedFunction:
             context=[audience],
             is_node=may_be_state and "langgraph_node" in arguments.config().get("metadata", ()),
             arguments=arguments,
-            instance=args[0] if parameters.receiver and args and not self._is_shared else None,
+            instance=None if self._is_shared else arguments.instance,
         )
 
-    def _seen(self, arguments: Arguments, args: tuple[Any, ...]) -> Iterator[Seen]:
+    def _seen(self, arguments: Arguments) -> Iterator[Seen]:
         """All that the function can see, but for its state and the fields."""
         parameters, given = self._parameters, arguments.values
         config = var_child_runnable_config.get() or {}
         yield from seen_in_config(config)
-        if parameters.receiver and args and self._is_shared:
-            yield parameters.receiver, args[0]
+        if parameters.receiver and self._is_shared:
+            yield parameters.receiver, arguments.instance
         left_out = {*self._fields, *parameters.call_id_names}
         if not given.keys() >= set(self._fields):  # A field is read from the first argument, so that is the state.
             left_out.add(parameters.first or "")

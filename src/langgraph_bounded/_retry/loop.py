@@ -10,6 +10,8 @@ import random
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar, overload
 
+from langgraph.types import RetryPolicy
+
 from .._shared import checks, clock
 from .._shared.callables import is_async, is_generator, looking_like, name_of
 from .._shared.context import open_guard, seconds_left
@@ -108,17 +110,15 @@ def _wrap(loop: RetryLoop, function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def checked_backoff(
-    max_attempts: object, initial_interval: object, backoff_factor: object, max_interval: object, jitter: object
-) -> dict[str, Any]:
-    """The settings that the loop shares with LangGraph's `RetryPolicy`, by name and as plain values."""
-    return {
-        "max_attempts": checks.whole_number("max_attempts", max_attempts, 1),
-        "initial_interval": checks.seconds("initial_interval", initial_interval, may_be_infinite=True),
-        "backoff_factor": checks.amount("backoff_factor", backoff_factor, may_be_infinite=True),
-        "max_interval": checks.seconds("max_interval", max_interval, may_be_infinite=True),
-        "jitter": checks.flag("jitter", jitter),
-    }
+def checked_backoff(given: RetryPolicy) -> RetryPolicy:
+    """`given`, with each setting as a plain value. The loop shares these settings with LangGraph's policy."""
+    return given._replace(
+        max_attempts=checks.whole_number("max_attempts", given.max_attempts, 1),
+        initial_interval=checks.seconds("initial_interval", given.initial_interval, may_be_infinite=True),
+        backoff_factor=checks.amount("backoff_factor", given.backoff_factor, may_be_infinite=True),
+        max_interval=checks.seconds("max_interval", given.max_interval, may_be_infinite=True),
+        jitter=checks.flag("jitter", given.jitter),
+    )
 
 
 class RetryLoop:
@@ -134,7 +134,9 @@ class RetryLoop:
         jitter: bool,
         max_retry_after: float,
     ) -> None:
-        self.backoff = checked_backoff(max_attempts, initial_interval, backoff_factor, max_interval, jitter)
+        self.backoff = checked_backoff(
+            RetryPolicy(initial_interval, backoff_factor, max_interval, max_attempts, jitter)
+        )
         self.rules = checked_rules(rules)
         # It must be finite, or one bad header could stall a run for good.
         self.max_retry_after = checks.seconds("max_retry_after", max_retry_after)
@@ -168,7 +170,7 @@ class _Attempts:
     def __init__(self, loop: RetryLoop, name: str, objection: Objection | None) -> None:
         self._loop, self._name, self._objection = loop, name, objection
         self._made = 0
-        self._interval: float = loop.backoff["initial_interval"]
+        self._interval = loop.backoff.initial_interval
         self._may_have_applied = False
 
     def wait_after(self, error: Exception) -> float | None:
@@ -189,9 +191,9 @@ class _Attempts:
 
     def _wait(self, asked: float | None) -> float:
         backoff = self._loop.backoff
-        interval: float = min(self._interval, backoff["max_interval"])
-        self._interval = self._interval and self._interval * backoff["backoff_factor"]
-        if not backoff["jitter"]:
+        interval = min(self._interval, backoff.max_interval)
+        self._interval = self._interval and self._interval * backoff.backoff_factor
+        if not backoff.jitter:
             return interval if asked is None else asked
         if asked is None:
             return interval * random.uniform(0.5, 1)
@@ -203,7 +205,7 @@ class _Attempts:
         """Why a transient error is not retried, as a word for the log."""
         if self._objection and (objection := self._objection(error)):
             return objection
-        if self._made >= self._loop.backoff["max_attempts"]:
+        if self._made >= self._loop.backoff.max_attempts:
             return "max_attempts"
         if may_repeat_a_write(error):
             return "may_have_applied"

@@ -46,10 +46,5 @@ def retry_policy(*, rules: Iterable[Rule] = (), **kwargs: Any) -> RetryPolicy:
         log_failure(node, error, failure, attempt, obstacle)
         return obstacle != "may_have_applied"
 
-    given = RetryPolicy(**kwargs, retry_on=retry_on)
-    policy = given._replace(
-        **checked_backoff(
-            given.max_attempts, given.initial_interval, given.backoff_factor, given.max_interval, given.jitter
-        )
-    )
+    policy = checked_backoff(RetryPolicy(**kwargs, retry_on=retry_on))
     return policy

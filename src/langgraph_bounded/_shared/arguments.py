@@ -10,7 +10,7 @@ import typing
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from inspect import Parameter
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
 from langchain_core.runnables import RunnableConfig
@@ -22,6 +22,7 @@ from langgraph.types import StreamWriter
 from .._errors import UsageError
 from .callables import code_of, is_async, is_named, name_of
 from .context import call_with_runtime
+from .fields import field_of
 
 Scope = Literal["global", "thread"] | Callable[[RunnableConfig], Any] | Callable[[RunnableConfig, Any], Any]
 
@@ -165,7 +166,15 @@ class Parameters:
     def _may_have_fields(self) -> bool:
         return self.first is not None and self._hints[self.first] not in _FIELDLESS
 
-    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
+    def is_injected(self, name: str, value: object) -> bool:
+        """Whether LangGraph or LangChain supplied this argument, and not the caller."""
+        if name in self.always_injected:
+            return True
+        if hinted := self._doubtful.get(name):
+            return not _is_users_own(value, hinted)
+        return name in _INJECTED_VALUES and (value is None or _INJECTED_VALUES[name](value))
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """Name the values of one call, with defaults filled in and `**kwargs` spread out."""
         try:
             bound = self._signature.bind(*args, **kwargs)
@@ -173,71 +182,67 @@ class Parameters:
             raise TypeError(f"{self.function_name}() {error}") from None
         bound.apply_defaults()
         values = bound.arguments
-        if self.receiver:
-            del values[self.receiver]
+        instance = values.pop(self.receiver) if self.receiver else None
         if self._extra:
             values.update(values.pop(self._extra))
-        return Arguments(self, values)
+        return Arguments(self, values, args, kwargs, instance)
 
 
-class Arguments:
-    """The values of one call by name, less `self`."""
+class Arguments(NamedTuple):
+    """One call: its `values` by name, less `self`, and its `args` and `kwargs` as they were passed."""
 
-    def __init__(self, parameters: Parameters, values: dict[str, Any]) -> None:
-        self._parameters = parameters
-        self.values = values
+    parameters: Parameters
+    values: dict[str, Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    instance: Any
+    """The `self` or `cls` of a method."""
+
+    @property
+    def first(self) -> Any:
+        """The first argument, which is a node's state."""
+        return self.values.get(self.parameters.first or "")
 
     def get(self, name: str) -> Any:
         """The parameter `name`, else that field of the first argument, else `MISSING`."""
         if name in self.values:
             return self.values[name]
-        first = self.values.get(self._parameters.first or "")
-        if isinstance(first, Mapping):
-            return first.get(name, MISSING)
-        return MISSING if first is None or isinstance(first, _FIELDLESS) else getattr(first, name, MISSING)
+        return MISSING if isinstance(self.first, _FIELDLESS) else field_of(self.first, name, MISSING)
 
     def require(self, name: str) -> Any:
         """As `get`, but a missing value is an error that names it."""
         if (value := self.get(name)) is MISSING:
             raise UsageError(
-                f"{name!r} is neither a parameter of {self._parameters.function_name}() nor a field of its "
+                f"{name!r} is neither a parameter of {self.parameters.function_name}() nor a field of its "
                 "first argument. Check the spelling, and that the field is set before this runs."
             )
         return value
 
     def own(self) -> dict[str, Any]:
         """Every value but the injected ones."""
-        return {name: value for name, value in self.values.items() if not self._is_injected(name, value)}
-
-    def _is_injected(self, name: str, value: object) -> bool:
-        if name in self._parameters.always_injected:
-            return True
-        if hinted := self._parameters._doubtful.get(name):
-            return not _is_users_own(value, hinted)
-        return name in _INJECTED_VALUES and (value is None or _INJECTED_VALUES[name](value))
+        return {name: value for name, value in self.values.items() if not self.parameters.is_injected(name, value)}
 
     def tool_call_id(self) -> str | None:
         """The id of the tool call being answered, if the function was told it."""
         for name, value in self.values.items():
-            if name in self._parameters.call_id_names and isinstance(value, str):
+            if name in self.parameters.call_id_names and isinstance(value, str):
                 return value
-            if self._is_injected(name, value) and is_named(value, "ToolRuntime"):
+            if self.parameters.is_injected(name, value) and is_named(value, "ToolRuntime"):
                 return typing.cast("str | None", value.tool_call_id)
         return None
 
     def injected_states(self) -> dict[str, Any]:
         """By parameter, what a tool was given of the graph's state: the whole, or one field."""
-        states = {name: self.values[name] for name in self._parameters._state_names if name in self.values}
+        states = {name: self.values[name] for name in self.parameters._state_names if name in self.values}
         return states | {name: value.state for name, value in self.values.items() if is_named(value, "ToolRuntime")}
 
     def sent_tool_call_id(self) -> str | None:
         """The id of the tool call that is itself the first argument, as in `Send("pay", tool_call)`."""
-        first = self.values.get(self._parameters.first or "")
-        return first.get("id") if isinstance(first, dict) and first.get("type") == "tool_call" else None
+        return self.first.get("id") if isinstance(self.first, dict) and self.first.get("type") == "tool_call" else None
 
     def config(self) -> RunnableConfig:
         """The config that was passed, else that of the running node or tool, else an empty one."""
-        for name in self._parameters._config_names:
+        for name in self.parameters._config_names:
             if _is_config(passed := self.values.get(name)) and passed and passed.get("configurable"):
                 return typing.cast("RunnableConfig", passed)
         return var_child_runnable_config.get() or {"configurable": {}, "metadata": {}}

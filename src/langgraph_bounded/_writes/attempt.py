@@ -6,16 +6,17 @@ import inspect
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple, cast
+from typing import Any, cast
 
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from .._errors import BoundedError, NotApplied, UsageError
 from .._retry.classifier import causes_of, classify, lost_its_answer
 from .._retry.failure import Failure
-from .._shared.callables import name_of
+from .._shared import checks
+from .._shared.callables import is_async, is_generator, name_of, takes_one_argument
 from .._shared.context import open_guard
 from .._shared.log import log_event
 
@@ -106,18 +107,26 @@ def mark_leaving_guard(error: BaseException) -> None:
         vars(error)[_LEFT_GUARD_AT] = time.perf_counter_ns()
 
 
-class Proof(NamedTuple):
-    """Which errors the user has vouched for, as proving that nothing was written."""
+class Proof:
+    """Which errors the user has vouched for, as proving that nothing was written. `idempotent` has the arguments."""
 
-    single_request: bool
-    not_applied: Callable[[Exception], object] | None
-    is_by_class: bool = False
-    """Whether `not_applied` only looks at the error's class, and so cannot tell a refusal from a wrapped timeout."""
+    def __init__(self, single_request: bool, not_applied: Any) -> None:
+        self._single_request = checks.flag("single_request", single_request)
+        # An exception class can be called too, and as a predicate it would accept every error.
+        classes = not_applied if isinstance(not_applied, tuple) else (not_applied,)
+        self._is_by_class = bool(classes) and all(isinstance(c, type) and issubclass(c, Exception) for c in classes)
+        if not (not_applied is None or self._is_by_class or _is_predicate(not_applied)):
+            raise TypeError(
+                "not_applied must be a plain function of the error that says whether nothing was written, "
+                f"as in lambda error: isinstance(error, CardDeclined), not {not_applied!r}."
+            )
+        self.not_applied = not_applied
 
     def holds_for(self, error: BaseException, handled_before: BaseException | None) -> bool:
-        if self.single_request and classify(error).not_applied:
+        if self._single_request and classify(error).not_applied:
             return True
-        return self._is_accepted(error) and not (self.is_by_class and lost_its_answer(error, handled_before))
+        # A class cannot tell a refusal from a wrapped timeout.
+        return self._is_accepted(error) and not (self._is_by_class and lost_its_answer(error, handled_before))
 
     def _is_accepted(self, error: BaseException) -> bool:
         # A cancellation, a stop or one of our own errors can come at any point, so none is offered.
@@ -125,7 +134,7 @@ class Proof(NamedTuple):
         if not (self.not_applied and is_offered and isinstance(error, Exception)):
             return False
         try:
-            verdict = self.not_applied(error)
+            verdict = isinstance(error, self.not_applied) if self._is_by_class else self.not_applied(error)
             if isinstance(verdict, Failure):  # The predicate is `classify`, or a rule for it.
                 return verdict.not_applied
             # These are true whatever the error is, and are what a forgotten call, `await` or `any()` gives.
@@ -139,3 +148,9 @@ class Proof(NamedTuple):
         message = "A not_applied predicate failed, so the write counts as unknown"
         log_event(logging.WARNING, "rule_failed", message, rule=name_of(self.not_applied), fault=fault)
         return False
+
+
+def _is_predicate(given: object) -> bool:
+    if isinstance(given, type) or not callable(given) or is_async(given) or is_generator(given):
+        return False
+    return takes_one_argument(given, follow_wrapped=True)

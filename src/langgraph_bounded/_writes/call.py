@@ -58,26 +58,19 @@ class Call:
 
     def __init__(self, guard: Guard, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         options = self._options = guard.options
-        self._guard, self._args, self._kwargs = guard, args, kwargs
+        self._guard = guard
         self._ledger = options.ledger
         self.threads = options.ledger._threads.get()
         self._renewer = options.ledger._renewer.get()
         inputs = self.inputs = Inputs(guard, args, kwargs)
-        self._unchecked: Inputs | None = inputs
-        self._arguments, self._key, self._schema = inputs.arguments, inputs.key, inputs.schema
+        self._arguments, self._is_checked = inputs.arguments, False
         self._given = as_given(self._arguments)
         scope = scope_of(options.scope, self._arguments)
-        self._id = record_id(options.name, scope, self._key)
-        self._comparison = compared = Comparison(guard.comparer, self._arguments, self._schema, self._id)
+        self._id = record_id(options.name, scope, inputs.key)
+        self._comparison = Comparison(guard, self._arguments, inputs.schema, self._id)
+        digests, with_defaults = self._comparison.digests, self._comparison.with_defaults
         self._row = running_row(
-            self._id,
-            options.name,
-            scope,
-            self._key,
-            compared.digests,
-            options.lease,
-            options.ttl,
-            compared.with_defaults,
+            self._id, options.name, scope, inputs.key, digests, options.lease, options.ttl, with_defaults
         )
         self.pause = 0.0
         self._lease: Lease | None = None
@@ -91,9 +84,9 @@ class Call:
 
     def advance(self) -> Action:
         """Look at the ledger, claim the record if that is right, and say what the shell does next."""
-        if inputs := self._unchecked:
-            self._unchecked = None
-            inputs.check_against_schema()
+        if not self._is_checked:
+            self._is_checked = True
+            self.inputs.check_against_schema()
         return self.threads.in_turn(self._next_action)
 
     def _next_action(self) -> Action:
@@ -218,7 +211,7 @@ class Call:
 
     def reconcile(self) -> Any:
         assert self._guard.reconcile
-        return self._guard.reconcile(self._arguments, self._args, self._kwargs, self._schema)
+        return self._guard.reconcile(self._arguments, self.inputs.schema)
 
     @contextmanager
     def reconciling(self) -> Iterator[None]:
@@ -358,7 +351,7 @@ class Call:
         )
 
     def _subject(self) -> str:
-        return f"The write {self._options.name!r} for {', '.join(map(_short.repr, self._key))}"
+        return f"The write {self._options.name!r} for {', '.join(map(_short.repr, self.inputs.key))}"
 
     def _note(self, *, unknown: bool) -> None:
         note_write(self._id, self._options.name, "unknown" if unknown else "settled")

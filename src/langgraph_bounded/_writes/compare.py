@@ -18,50 +18,35 @@ from langchain_core.messages import BaseMessage
 from pydantic import BaseModel
 
 from .._errors import UsageError
-from .._shared.arguments import MISSING, Arguments, Parameters
+from .._shared.arguments import MISSING, Arguments
 from .._shared.fields import named_parts
 from ..ledgers._record import Record
-from .keys import KeyReader, check_name
+from .guard import Guard
 from .schema import JsonSchema
 
 OTHER_KEYWORDS = "**kwargs"
 
 
-class Comparer:
-    """Picks from a call the values that are compared."""
-
-    def __init__(self, names: tuple[str, ...] | None, key: KeyReader, parameters: Parameters) -> None:
-        if names is None and not key.is_parameters:
-            fields = ", ".join(repr(name) for name in key.names if not parameters.takes(name))
-            source = f"the state ({fields} is not a parameter)" if fields else "a function"
-            raise TypeError(
-                f"The key of {parameters.function_name}() comes from {source}, so compare must be given: "
-                'name what must be equal on a repeat, as in compare=("amount",), or pass compare=().'
-            )
-        for name in names or ():
-            check_name(name, "compare", parameters)
-        self._names = names
-        self._key_names = key.names
-        self._parameters = parameters
-
-    def values(self, arguments: Arguments) -> dict[str, Any]:
-        if self._names is not None:
-            values = {name: self._named(arguments, name) for name in self._names}
-        else:
-            values = arguments.own()
-            # An unset `store` or `config` may be the user's own, and then differs from one that is set.
-            unhinted = (name for name in self._parameters.names if name not in self._parameters.always_injected)
-            values |= {name: None for name in unhinted if arguments.get(name) is None}
-            if self._parameters.takes_any_keyword:
-                declared = (*self._parameters.names, *self._key_names)
-                others = {name: values.pop(name) for name in list(values) if name not in declared}
-                omitted = dict.fromkeys(set(declared) - set(arguments.values) - self._parameters.injected)
-                values = omitted | values | {OTHER_KEYWORDS: others}
-        # The key's own parts are equal already, in the looser way that keys are.
-        return {name: values[name] for name in values if name not in self._key_names}
-
-    def _named(self, arguments: Arguments, name: str) -> Any:
-        return arguments.values.get(name) if self._parameters.takes(name) else arguments.require(name)
+def _compared(guard: Guard, arguments: Arguments) -> dict[str, Any]:
+    """The values of a call that are compared, by name."""
+    parameters, given = guard.parameters, arguments.values
+    if guard.options.compare is not None:
+        values = {
+            name: given.get(name) if parameters.takes(name) else arguments.require(name)
+            for name in guard.options.compare
+        }
+    else:
+        values = arguments.own()
+        # An unset `store` or `config` may be the user's own, and then differs from one that is set.
+        unhinted = (name for name in parameters.names if name not in parameters.always_injected)
+        values |= {name: None for name in unhinted if arguments.get(name) is None}
+        if parameters.takes_any_keyword:
+            declared = (*parameters.names, *guard.key.names)
+            others = {name: values.pop(name) for name in list(values) if name not in declared}
+            omitted = dict.fromkeys(set(declared) - set(given) - parameters.injected)
+            values = omitted | values | {OTHER_KEYWORDS: others}
+    # The key's own parts are equal already, in the looser way that keys are.
+    return {name: values[name] for name in values if name not in guard.key.names}
 
 
 class Comparison:
@@ -71,10 +56,10 @@ class Comparison:
     arguments as the receiver takes them. Early records of format 1 lack those.
     """
 
-    def __init__(self, comparer: Comparer, arguments: Arguments, schema: JsonSchema | None, salt: str) -> None:
+    def __init__(self, guard: Guard, arguments: Arguments, schema: JsonSchema | None, salt: str) -> None:
         self._schema, self._salt = schema, salt
-        values = comparer.values(arguments)
-        self.digests = {name: _digest(name, value, salt) for name, value in values.items()}
+        values = _compared(guard, arguments)
+        self.digests = {name: self._digest(name, value) for name, value in values.items()}
         self._given: dict[str, Any] = {}
         self.with_defaults: dict[str, str] = {}
         if schema:
@@ -95,19 +80,15 @@ class Comparison:
         return any(self._digest(name, spelling) == first.compared[name] for spelling in spellings)
 
     def _digest(self, name: str, value: Any) -> str:
-        return _digest(name, None if value is MISSING else value, self._salt)
-
-
-def _digest(name: str, value: object, salt: str) -> str:
-    try:
-        text = _canonical(value)
-    except (TypeError, RecursionError) as error:
-        reason = error if isinstance(error, TypeError) else "it contains itself"
-        raise UsageError(
-            f"The argument {name!r} cannot be compared between calls: {reason}. "
-            "Pass compare= with the names of the arguments that define the write."
-        ) from None
-    return hashlib.sha256(f"{salt}{text}".encode(errors="surrogatepass")).hexdigest()[:32]
+        try:
+            text = _canonical(None if value is MISSING else value)
+        except (TypeError, RecursionError) as error:
+            reason = error if isinstance(error, TypeError) else "it contains itself"
+            raise UsageError(
+                f"The argument {name!r} cannot be compared between calls: {reason}. "
+                "Pass compare= with the names of the arguments that define the write."
+            ) from None
+        return hashlib.sha256(f"{self._salt}{text}".encode(errors="surrogatepass")).hexdigest()[:32]
 
 
 def _canonical(value: Any) -> str:

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from langchain_core.runnables import Runnable
 
-from .._langgraph.interceptors import has_interceptors
 from .._langgraph.tool_bodies import with_bodies_wrapped
-from .._shared.arguments import Parameters, Scope
+from .._shared import checks
+from .._shared.arguments import Scope, check_scope
 from .._shared.callables import code_of, is_async, is_generator, looking_like, name_of
 from ..ledgers import Ledger
-from .guard import Guard, Names, Options
+from .attempt import Proof
+from .guard import Guard, Options
 from .schema import JsonSchema
 from .shells import async_shell, sync_shell
 
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from langchain_core.tools import BaseTool
 
 Guarded = TypeVar("Guarded", bound="Callable[..., Any] | BaseTool")
+Names = str | tuple[str, ...] | list[str]
+
+_CENTURY = 100 * 365 * 86_400.0  # More seconds than this would overflow a store's timer.
 
 
 def idempotent(
@@ -82,17 +86,40 @@ def idempotent(
     Returns:
         The decorator. Given a tool, it returns a guarded copy.
     """
-    accepts: Any = not_applied
-    options = Options(
-        name, ledger, key, scope, compare, single_request, accepts, ttl, lease, wait, reconcile, on_unknown
-    )
-    options.proof = options.proof._replace(is_by_class=isinstance(not_applied, type | tuple))
+    if not isinstance(name, str):
+        raise TypeError('The first argument is the name of the write: @idempotent("refund", ...).')
+    if not name.strip():
+        raise ValueError('The name of the write is empty. Give it one: @idempotent("refund", ...).')
+    if not isinstance(ledger, Ledger):
+        raise TypeError(f"ledger must be a Ledger, not a {type(ledger).__name__}. Use open_ledger(url).")
+    check_scope(scope)
+    if callable(key) and is_async(key):
+        raise TypeError("key must be a plain function, not an async one.")
+    if not callable(key) and not (key := _names("key", key, "or a function of the arguments")):
+        raise ValueError('key is empty. Name what identifies the write, such as key="order_id".')
+    if reconcile is not None and not callable(reconcile):
+        raise TypeError("reconcile must be a function of the write's arguments.")
+    if on_unknown not in ("raise", "retry"):
+        raise ValueError(f'on_unknown must be "raise" or "retry", not {on_unknown!r}.')
+    compared = None if compare is ... else _names("compare", compare, "or () to compare nothing")
+    proof = Proof(single_request, not_applied)
+    ttl = None if ttl is None else min(checks.seconds("ttl", ttl, may_be_zero=False), _CENTURY)
+    lease = min(checks.seconds("lease", lease, may_be_zero=False), _CENTURY)
+    wait = checks.seconds("wait", wait, may_be_infinite=True)
+    options = Options(name, ledger, key, scope, compared, proof, ttl, lease, wait, reconcile, on_unknown == "retry")
 
     def decorate(target: Guarded) -> Guarded:
         guarded = _guarded_tool(options, target) if isinstance(target, Runnable) else _guarded(options, target)
         return cast("Guarded", guarded)
 
     return decorate
+
+
+def _names(what: str, given: object, alternative: str) -> tuple[str, ...]:
+    names = (given,) if isinstance(given, str) else given
+    if not isinstance(names, tuple | list) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{what} must be a name, a tuple of names, {alternative}, not {given!r}.")
+    return tuple(name.strip() for name in names)
 
 
 def _guarded_tool(options: Options, tool: object) -> BaseTool:
@@ -125,7 +152,7 @@ def _guarded(
         )
     if options.reconcile and is_async(options.reconcile) and not is_async(function):
         raise TypeError("reconcile is async, but the write is not. Make both async, or reconcile sync.")
-    guard = Guard(options, Parameters(function, hints), schema, has_interceptors=has_interceptors(function))
+    guard = Guard(options, function, hints, schema)
     shell = looking_like(
         code := code_of(function), (async_shell if is_async(function) else sync_shell)(guard, function)
     )

@@ -60,15 +60,13 @@ class Forwarder:
                     f"Give it the same parameters, or some of them: {', '.join(offered) or '(none)'}."
                 )
 
-    def __call__(
-        self, arguments: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any], schema: JsonSchema | None
-    ) -> Any:
+    def __call__(self, arguments: Arguments, schema: JsonSchema | None) -> Any:
         if self._as_called:
-            return self.function(*args, **kwargs)
+            return self.function(*arguments.args, **arguments.kwargs)
         values = dict(arguments.values)
         rest = {name: values[name] for name in values if name not in self._sources.values()}
         if self._receiver:
-            values[self._receiver] = args[0] if args else kwargs[self._receiver]
+            values[self._receiver] = arguments.instance
         # A default of the function's own comes before the schema's, since stored keys were made with it.
         for parameter, name in self._sources.items():
             if schema and parameter.default is Parameter.empty and (default := schema.default(name)) is not MISSING:

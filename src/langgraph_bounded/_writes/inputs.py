@@ -26,7 +26,7 @@ class Inputs:
     """
 
     def __init__(self, guard: Guard, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._guard, self._args, self._kwargs = guard, args, kwargs
+        self._guard = guard
         request = self._tool_request = _tool_request()
         is_the_tool = request is not None and guard.is_body_of(request.tool)
         self.schema = guard.schema_in(request.tool) if is_the_tool else guard.schema
@@ -45,7 +45,7 @@ class Inputs:
     def check_against_schema(self) -> None:
         """Refuse the model's values that the schema does not allow. This may block."""
         if self._are_final:
-            self._refuse_models_values(self._kwargs)
+            self._refuse_models_values(self.arguments.kwargs)
 
     def check_request(self, arguments: Mapping[str, Any]) -> None:
         """Make every check of the schema on the arguments that interceptors have passed on. This may block."""
@@ -75,7 +75,7 @@ class Inputs:
 
     def _read_key(self) -> tuple[str, ...]:
         try:
-            return self._guard.key.read(self.arguments, self._args, self._kwargs, self.schema)
+            return self._guard.key.read(self.arguments, self.schema)
         except Exception:
             if self._tool_request:
                 _refuse([f"{name!r} must be a string or an integer that is not empty." for name in self._at_fault()])
@@ -95,9 +95,11 @@ class Inputs:
         return [place for name in needed or mended for place in _changed(name, values.get(name), mended[name])]
 
     def _has_key_with(self, changes: dict[str, Any]) -> bool:
-        arguments = Arguments(self._guard.parameters, self.arguments.values | changes)
+        arguments = self.arguments._replace(
+            values=self.arguments.values | changes, kwargs=self.arguments.kwargs | changes
+        )
         try:
-            self._guard.key.read(arguments, self._args, self._kwargs | changes, self.schema)
+            self._guard.key.read(arguments, self.schema)
         except Exception:
             return False
         return True
@@ -123,7 +125,7 @@ def _tool_request() -> Any:
 
 def _is_passed_on(guard: Guard, kwargs: dict[str, Any], request: Any) -> bool:
     """Whether another tool has called this one with just what the model gave it."""
-    own = Arguments(guard.parameters, kwargs).own()
+    own = {name: value for name, value in kwargs.items() if not guard.parameters.is_injected(name, value)}
     return request is not None and any(
         part == own for part in _parts(request.tool_call["args"]) if isinstance(part, dict)
     )

@@ -43,11 +43,9 @@ class KeyReader:
             check_name(name, "key", parameters)
         self.is_parameters = bool(self.names) and all(map(parameters.takes, self.names))
 
-    def read(
-        self, arguments: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any], schema: JsonSchema | None
-    ) -> tuple[str, ...]:
+    def read(self, arguments: Arguments, schema: JsonSchema | None) -> tuple[str, ...]:
         if self._function:
-            made = self._function(arguments, args, kwargs, schema)
+            made = self._function(arguments, schema)
             parts = made if isinstance(made, tuple | list) and made else (made,)
             key = tuple(_text(part, "A part of what the key function returned") for part in parts)
         else:
