@@ -12,7 +12,7 @@ ORDER = [
     *("_errors", "_langgraph", "_shared", "_history", "_budget"),
     *("_retry", "ledgers", "_writes", "_cache", "_quotas"),
     *("_metering", "_engine", "_any_graph", "_nodes", "_routers"),
-    *("middleware", "_diagnose", "_cli", "testing", "__init__", "__main__"),
+    *("middleware", "_diagnose", "_cli", "testing", "_self_test", "__init__", "__main__"),
 ]
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -52,9 +53,12 @@ def unsupported(cause: object) -> UsageError:
     """The error that names the versions."""
     from importlib.metadata import version
 
+    imported = filter(None, map(sys.modules.get, ("langchain_core", "langchain")))
+    others = " and ".join(f"{package.__name__.replace('_', '-')} {package.__version__}" for package in imported)
     return UsageError(
         f"langgraph-bounded {version('langgraph-bounded')} cannot work with langgraph {version('langgraph')}, "
-        f"whose internals are not as expected ({cause}). Upgrade langgraph-bounded, or use an earlier langgraph."
+        f"{others}, whose internals are not as expected ({cause}). "
+        "Upgrade langgraph-bounded, or use earlier versions of those."
     )
 
 
