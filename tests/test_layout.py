@@ -16,13 +16,17 @@ ORDER = [
 ]
 
 
+def is_for_type_checking(node):
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+
+
 def imports():
     """Pairs of a top-level part of the package, and the parts of a name that it imports when it runs."""
     for path in SOURCE.rglob("*.py"):
         package = ".".join(path.relative_to(SOURCE).parts[:-1])
         part = path.relative_to(SOURCE).with_suffix("").parts[1]
         tree = ast.parse(path.read_text())
-        tree.body = [node for node in tree.body if ast.unparse(getattr(node, "test", tree)) != "TYPE_CHECKING"]
+        tree.body = [node for node in tree.body if not is_for_type_checking(node)]
         for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom):
                 module = resolve_name("." * node.level + (node.module or ""), package)

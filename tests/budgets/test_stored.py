@@ -3,8 +3,6 @@
 import base64
 import json
 import signal
-import subprocess
-import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -15,6 +13,8 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph_bounded import Budget, Failure, report
 
 from ..support.loops import QUESTION, figures, looping, runaway, thread
+from ..writes.worker import processes
+from . import worker
 
 STORED = json.loads((Path(__file__).parent / "tally_v1.json").read_text())
 
@@ -32,21 +32,14 @@ STORED = json.loads((Path(__file__).parent / "tally_v1.json").read_text())
     ],
 )
 def test_a_killed_run_resumes_with_what_was_left(tmp_path, form, kind):
-    def work(dies_at):
-        command = [
-            sys.executable,
-            "-m",
-            "tests.budgets.worker",
-            str(tmp_path / "runs.db"),
-            form,
-            kind,
-            str(dies_at),
-        ]
-        return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-
-    assert work(dies_at=5).returncode == -signal.SIGKILL
+    results = processes.SimpleQueue()
+    for dies_at, exit_code in [(5, -signal.SIGKILL), (0, 0)]:
+        process = processes.Process(target=worker.main, args=[str(tmp_path / "runs.db"), form, kind, dies_at, results])
+        process.start()
+        process.join()
+        assert process.exitcode == exit_code
     tool_calls = 5 if form in ("graph", "agent") else 6  # Under `with_budget` the last round is whole.
-    assert json.loads(work(dies_at=0).stdout) == [2, "limit_reached", "tokens", 6, 600, tool_calls]
+    assert results.get() == [2, "limit_reached", "tokens", 6, 600, tool_calls]
 
 
 def test_a_stored_tally_of_version_1_is_reported_whole():

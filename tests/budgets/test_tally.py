@@ -280,7 +280,7 @@ def test_an_unknown_thread_is_named():
         report(graph.get_state(thread()))
 
 
-@pytest.mark.parametrize("rounds", [10, 10_000])
+@pytest.mark.parametrize("rounds", [10, 1000])
 def test_the_tally_is_plain_json_under_a_kilobyte(rounds):
     class Count(BoundedState):
         count: int

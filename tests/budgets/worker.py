@@ -1,10 +1,8 @@
 """A loop in a process of its own, which kills itself in a given model call."""
 
 import asyncio
-import json
 import os
 import signal
-import sys
 
 from langchain.agents import create_agent
 from langgraph.checkpoint.sqlite import SqliteSaver
@@ -43,14 +41,14 @@ def with_own_budget(mode, model, budget, checkpointer):
 FORMS = {"own budget": with_own_budget, "graph": as_graph, "agent": as_agent, "wrapped": wrapped, "nested": nested}
 
 
-def main(path, form, kind, dies_at):
+def main(path, form, kind, dies_at, results):
     def reply(messages):
-        if model.calls == int(dies_at):
+        if model.calls == dies_at:
             os.kill(os.getpid(), signal.SIGKILL)
         return tool_call("weather", city="Oslo")
 
     model, mode = ScriptedModel(reply), Mode(kind == "async")
-    build, given = FORMS[form], QUESTION if int(dies_at) else None
+    build, given = FORMS[form], QUESTION if dies_at else None
 
     async def arun():
         async with AsyncSqliteSaver.from_conn_string(path) as saver:
@@ -61,8 +59,4 @@ def main(path, form, kind, dies_at):
     else:
         with SqliteSaver.from_conn_string(path) as saver:
             result = build(mode, model, BUDGET, checkpointer=saver).invoke(given, CONFIG, durability="sync")
-    print(json.dumps([model.calls, *figures(result)]))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    results.put([model.calls, *figures(result)])

@@ -11,7 +11,7 @@ from langgraph_bounded import open_ledger
 from .support import eventually, guard
 
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload([__name__, "psycopg_pool", "redis"])
+processes.set_forkserver_preload([__name__, "tests.budgets.worker", "genai_prices", "psycopg_pool", "redis"])
 
 
 class Bank:
