@@ -24,13 +24,14 @@ def run(*command, cwd, exits=0, **more):
 
 def new_environment(directory):
     """Its `bin` directory."""
-    run(sys.executable, "-m", "venv", "env", cwd=directory)
+    run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=directory)
     return directory / "env" / "bin"
 
 
-def pip(programs, *arguments):
+def uv(programs, *arguments):
     """The one command that may leave loopback, for the package index."""
-    return run(programs / "pip", *arguments, cwd=programs.parents[1], PYTHONPATH="")
+    python = programs / "python"
+    return run(sys.executable, "-m", "uv", *arguments, "--python", python, cwd=programs.parents[1], PYTHONPATH="")
 
 
 def samples(page, fence="python"):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from .environments import ROOT, new_environment, pip, run, samples
+from .environments import ROOT, new_environment, run, samples, uv
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -20,12 +20,12 @@ graph.add_edge(START, "again").add_edge("again", "again")
 
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
-    """One environment serves both, since installing the dependencies takes most of the time."""
+    """One environment serves both, so that its modules are compiled once."""
     return new_environment(tmp_path_factory.mktemp("installs"))
 
 
 def wheel(programs):
-    pip(programs, "wheel", "--no-deps", "--wheel-dir", programs.parent, ROOT)
+    uv(programs, "build", "--wheel", "--out-dir", programs.parent, ROOT)
     [built] = programs.parent.glob("*.whl")
     return built
 
@@ -37,9 +37,9 @@ def git_url(programs):
 
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_the_start_page_and_the_command_run_with_no_extras(source, programs, tmp_path):
-    pip(programs, "uninstall", "--yes", "langgraph-bounded")
-    pip(programs, "install", "--no-compile", source(programs))
-    installed = json.loads(pip(programs, "list", "--format=json"))
+    uv(programs, "pip", "uninstall", "langgraph-bounded")
+    uv(programs, "pip", "install", source(programs))
+    installed = json.loads(uv(programs, "pip", "list", "--format=json"))
     assert not {package["name"] for package in installed} & {"langchain", "psycopg", "redis", "genai-prices"}
     assert list(programs.parent.glob("lib/*/site-packages/langgraph_bounded/py.typed"))
 

@@ -1,22 +1,19 @@
 """The tools of `langchain.mcp`, from a real server. It needs `mcp` 2, which langchain-mcp-adapters rules out."""
 
 import json
-import site
 from pathlib import Path
 
 import pytest
 
-from .environments import new_environment, pip, run
+from .environments import ROOT, new_environment, run, uv
 
 
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
-    """What came of each call, and the server's effects. The environment adds to this one what `langchain.mcp` needs."""
+    """What came of each call, and the server's effects."""
     directory = tmp_path_factory.mktemp("mcp")
     programs = new_environment(directory)
-    [packages] = directory.glob("env/lib/*/site-packages")
-    (packages / "outer.pth").write_text(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")
-    pip(programs, "install", "-q", "--no-compile", "langchain[mcp]")
+    uv(programs, "pip", "install", ROOT, "langchain[mcp]")
     printed = run(programs / "python", Path(__file__).parent / "langchain_mcp/agent.py", cwd=directory)
     return json.loads(printed), (directory / "effects").read_text().split()
 
