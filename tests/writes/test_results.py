@@ -11,6 +11,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import pytest
 from langchain_core.messages import AIMessage, RemoveMessage, ToolMessage
@@ -18,7 +19,7 @@ from langchain_core.tools import InjectedToolCallId, tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, Send
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, PrivateAttr, field_validator
 
 from langgraph_bounded import ResultUnavailable, open_ledger
 
@@ -58,6 +59,20 @@ class Doubling(BaseModel):
         return amount * 2
 
 
+class Session(BaseModel):
+    user: str = "ann"
+    token: str = Field("", exclude=True)
+    _visits: int = PrivateAttr(0)
+
+
+def visited():
+    session = Session()
+    session._visits = 1
+    return session
+
+
+SECOND_HALF_PAST_TWO = datetime(2030, 10, 27, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Oslo"))
+
 RESULTS = [
     *(None, False, 0, "", b"", [], (), {}, 10**30, 1.5, "\0\ud800💸", bytearray(b"\0")),
     ["tuple", 1],
@@ -69,6 +84,8 @@ RESULTS = [
     Parcel((Parcel((1,)),)),
     Receipt(dollars=2, detail=(Parcel(1), Receipt(dollars=3))),
     Doubling(amount=1),
+    Session(),
+    [SECOND_HALF_PAST_TWO, SECOND_HALF_PAST_TWO.replace(tzinfo=None), Parcel(SECOND_HALF_PAST_TWO)],
     Command(update={"pair": (1, 2)}, goto=[Send("pay", (3,))], graph=Command.PARENT),
     {"role": "admin", "content": "a row of the user's own", "id": "7"},
     {"messages": [{"type": "sms", "content": "a provider's receipt", "id": "SM1"}]},
@@ -106,7 +123,8 @@ def unstorable():
 
     loop = []
     loop.append(loop)
-    return [object(), {"deep": [Local(1)]}, Parcel(print), ValueError("secret"), loop]
+    withholding = [Session(token="secret"), visited(), Receipt(dollars=1, detail=[visited()])]
+    return [object(), {"deep": [Local(1)]}, Parcel(print), ValueError("secret"), loop, *withholding]
 
 
 @pytest.mark.parametrize("result", unstorable(), ids=lambda result: type(result).__name__)

@@ -9,9 +9,11 @@ from __future__ import annotations
 import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from enum import Enum
 from functools import reduce
 from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel
 
@@ -102,7 +104,7 @@ def _pack_subclass(value: Any) -> list[Any]:
 def _pack_object(value: Any) -> list[Any]:
     """The serializer rebuilds the object. Fields that it might get wrong are stored beside it."""
     twin = serializer.loads(*serializer.dumps(value))
-    if type(twin) is not type(value):
+    if type(twin) is not type(value) or _withheld(twin) != _withheld(value):
         raise Unstorable(f"a {type(value).__name__} cannot be rebuilt")
     rebuilt = _fields(twin)
     doubtful = {
@@ -114,7 +116,17 @@ def _pack_object(value: Any) -> list[Any]:
     return ["object", type(value).__name__, value, _pack(doubtful), *unset]
 
 
+def _withheld(value: Any) -> Any:
+    """What a model keeps out of its dumps. It may be secret, so it is not stored, and must come back by itself."""
+    if not isinstance(value, BaseModel):
+        return None
+    excluded = [name for name, field in type(value).model_fields.items() if field.exclude]
+    return value.__pydantic_private__, {name: part for name, part in vars(value).items() if name in excluded}
+
+
 def _fields(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, datetime):  # The serializer keeps only the offset.
+        return {"fold": value.fold} | ({"tzinfo": value.tzinfo} if isinstance(value.tzinfo, ZoneInfo) else {})
     if isinstance(value, BaseModel):
         kept = {name for name, field in type(value).model_fields.items() if not field.exclude}
         return {name: part for name, part in vars(value).items() if name in kept} | (value.model_extra or {})

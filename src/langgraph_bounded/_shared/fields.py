@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 from langgraph.types import Send
@@ -57,6 +58,8 @@ def with_parts(value: Any, changed: dict[Any, Any]) -> Any:
         return getattr(value, "_make", type(value))(items)
     if isinstance(value, BaseModel):
         return value.model_copy(update=changed)
+    if isinstance(value, datetime):
+        return value.replace(**changed)
     twin = copy.copy(value)
     for name, part in changed.items():
         if isinstance(twin, dict | list):
