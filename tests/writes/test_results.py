@@ -65,6 +65,10 @@ class Session(BaseModel):
     _visits: int = PrivateAttr(0)
 
 
+class Content(BaseModel, extra="allow"):
+    meta: Any = Field(None, alias="_meta")
+
+
 def visited():
     session = Session()
     session._visits = 1
@@ -85,6 +89,7 @@ RESULTS = [
     Receipt(dollars=2, detail=(Parcel(1), Receipt(dollars=3))),
     Doubling(amount=1),
     Session(),
+    [Content(), Content(_meta={"a": 1}), Content(_meta=(1,), more=2), Content(meta=1)],
     [SECOND_HALF_PAST_TWO, SECOND_HALF_PAST_TWO.replace(tzinfo=None), Parcel(SECOND_HALF_PAST_TWO)],
     Command(update={"pair": (1, 2)}, goto=[Send("pay", (3,))], graph=Command.PARENT),
     {"role": "admin", "content": "a row of the user's own", "id": "7"},

@@ -129,7 +129,7 @@ def _fields(value: Any) -> Mapping[Any, Any]:
         return {"fold": value.fold} | ({"tzinfo": value.tzinfo} if isinstance(value.tzinfo, ZoneInfo) else {})
     if isinstance(value, BaseModel):
         kept = {name for name, field in type(value).model_fields.items() if not field.exclude}
-        return {name: part for name, part in vars(value).items() if name in kept} | (value.model_extra or {})
+        return (value.model_extra or {}) | {name: part for name, part in vars(value).items() if name in kept}
     return dict(enumerate(value)) if isinstance(value, tuple) else named_parts(value)
 
 
@@ -152,10 +152,20 @@ def _unpack(tree: Any) -> Any:
                 return kind(plain)
         case ["object", name, value, fields, *unset]:
             if type(value).__name__ == name:
-                value = with_parts(value, changed) if (changed := _unpack(fields)) else value
-                if unset:
-                    value.model_fields_set.difference_update(unset)
-                return value
+                return _mended(value, _unpack(fields), unset)
         case [tag, *items]:
             return _COLLECTIONS[tag](map(_unpack, items))
     raise Unstorable(f"a {name} cannot be rebuilt")
+
+
+def _mended(value: Any, changed: dict[Any, Any], unset: list[str]) -> Any:
+    """What the serializer rebuilt, with the fields that were stored beside it."""
+    value = with_parts(value, changed) if changed else value
+    if isinstance(value, BaseModel):
+        value.model_fields_set.difference_update(unset)
+        # The serializer dumps by name and rebuilds by alias, so a field may have come back as an extra one too.
+        extra = value.model_extra or {}
+        for name in extra.keys() & vars(value).keys():
+            if name in changed or extra[name] == vars(value)[name]:
+                del extra[name]
+    return value
