@@ -148,7 +148,7 @@ class NetEnforcer(Enforcer):
         return self.net.stop
 
     def refuse(self, reason: str, detail: str | None = None) -> BudgetExceeded:
-        if reason == "quota" and self.net.stop and self.net.stop["reason"] == "deadline":
+        if reason in ("quota", "quota_busy") and self.net.stop and self.net.stop["reason"] == "deadline":
             self.net.stop = None  # The time ran out while the call was waiting for room in the quota.
         self.net.halt(reason, detail)
         return self.net.refusal(self.task, self.account)

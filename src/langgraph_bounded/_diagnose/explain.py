@@ -50,7 +50,7 @@ def explain(messages_or_state: Any, config: RunnableConfig | None = None) -> str
         lines, finding = _message_lines(items), _from_messages(items)
     ended = report(state) if (fields_or_none(state) or {}).get(KEY) else None
     spent = [f"Report: {printable(ended)}"] if ended else []
-    if ended and ended.reason == "quota":
+    if ended and ended.reason in ("quota", "quota_busy"):
         finding = Finding("a quota had no room for the next model call.", "see quota.status(scope) for what is left.")
     return "\n".join((*lines, "", *spent, f"Finding: {finding.cause} Next: {finding.advice}"))
 

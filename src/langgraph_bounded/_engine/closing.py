@@ -36,6 +36,7 @@ _WHY = {
     "no_progress": "the same steps kept giving the same results",
     "steps": "the limit on steps was reached",
     "quota": "the usage quota was reached",
+    "quota_busy": "the usage quota is taken up by other work just now",
     "no_answer": "the model gave no complete answer",
     "error": "a step failed",
     "write_unknown": "an action may or may not have taken effect, and needs to be checked",
