@@ -1,7 +1,9 @@
 """The examples of budgets, run as a user runs them."""
 
+import logging
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 LIMIT = "limit_reached"
+OUTCOME = re.compile(r"(?:completed|limit_reached: \w+|failed: \w+)(?=.*, after \d+ attempt)")
 
 
 def outcomes(name, **variables):
@@ -18,7 +21,7 @@ def outcomes(name, **variables):
         [sys.executable, EXAMPLES / f"{name}.py"], env=clean | variables, capture_output=True, text=True
     )
     assert ran.returncode == 0, ran.stderr
-    return ran.stdout, re.findall(r"(?:completed|limit_reached: \w+|failed: \w+)(?=.*, after \d+ attempt)", ran.stdout)
+    return ran.stdout, OUTCOME.findall(ran.stdout)
 
 
 EXPECTED = {
@@ -40,9 +43,13 @@ def test_with_the_scripted_model(name):
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_with_an_endpoint(name, provider):
-    _, found = outcomes(name, OPENAI_BASE_URL=provider.url, OPENAI_API_KEY="unused", OPENAI_MODEL="ours")
-    assert len(found) == len(EXPECTED[name])
+def test_with_an_endpoint(name, provider, monkeypatch, capsys, request):
+    """In this process, which has the SDK imported."""
+    for variable, value in {"BASE_URL": provider.url, "API_KEY": "unused", "MODEL": "ours"}.items():
+        monkeypatch.setenv(f"OPENAI_{variable}", value)
+    request.addfinalizer(lambda: logging.disable(logging.NOTSET))  # One example turns warnings off.
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    assert len(OUTCOME.findall(capsys.readouterr().out)) == len(EXPECTED[name])
     assert {request["model"] for request in provider.requests} == {"ours"}
 
 

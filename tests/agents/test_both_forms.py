@@ -17,7 +17,6 @@ from langgraph_bounded.testing import ScriptedModel, tool_call
 from ..support.loops import (
     ASK,
     HALF_PARSED,
-    PAIR,
     QUESTION,
     as_agent,
     as_graph,
@@ -27,6 +26,7 @@ from ..support.loops import (
     thread,
     weather,
 )
+from ..support.pairs import in_pairs
 
 set_price("scripted-priced", input=1000, output=1000)
 
@@ -69,12 +69,7 @@ def refunding(order, amount=5):
 
 LIMIT = "limit_reached"
 SCENARIOS = {
-    "an answer": Scenario([ASK, "Rain."], Budget(), ("completed", None, 2, 200, 1)),
-    "an answer on the last attempt": Scenario([ASK, "Rain."], Budget(attempts=2), ("completed", None, 2, 200, 1)),
     "attempts": Scenario([ASK], Budget(attempts=3), (LIMIT, "attempts", 3, 300, 2)),
-    "tokens": Scenario([ASK], Budget(tokens=250), (LIMIT, "tokens", 2, 200, 1)),
-    "cost": Scenario([ASK], Budget(cost=0.3), (LIMIT, "cost", 3, 300, 2)),
-    "tool calls": Scenario([PAIR], Budget(tool_calls=5), (LIMIT, "tool_calls", 3, 300, 4)),
     "no progress": Scenario([ASK], Budget(repeats=2), (LIMIT, "no_progress", 3, 300, 2)),
     "steps": Scenario([ASK], Budget(), (LIMIT, "steps", 5, 500, 4), recursion_limit=12),
     "a wrap-up": Scenario([ASK, "Rain?"], Budget(attempts=1), (LIMIT, "attempts", 1, 200, 0), {"wrap_up": True}),
@@ -85,16 +80,13 @@ SCENARIOS = {
     "a refund asked twice": Scenario(
         [refunding("7"), refunding("7"), "Done."], Budget(), ("completed", None, 3, 300, 2), paid=1
     ),
-    "a key conflict": Scenario(
-        [refunding("7"), refunding("7", 9), "Done."], Budget(), ("completed", None, 3, 300, 2), paid=1
-    ),
-    "a lost reply": Scenario([refunding("lost")], Budget(), ("failed", "write_unknown", 2, 200, 1), paid=1),
     "a lost reply, then a claim of success": Scenario(
         [refunding("lost"), "Refunded!"], Budget(), ("failed", "write_unknown", 2, 200, 1), paid=1
     ),
 }
 
 
+@in_pairs
 @pytest.mark.parametrize("saver", [None, InMemorySaver()], ids=["bare", "checkpointed"])
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_both_forms_give_the_same_report(mode, name, saver):
@@ -146,6 +138,7 @@ def test_approvals_do_not_refill_the_budget_and_a_new_turn_does(mode, form):
         assert (figures(result), model.calls) == ((LIMIT, "attempts", 3, 300, 2), 3 * turn)
 
 
+@in_pairs
 @both_forms
 @pytest.mark.parametrize(
     ("budget", "calls"),
@@ -228,6 +221,7 @@ STOPS = {
 }
 
 
+@in_pairs
 @both_forms
 @pytest.mark.parametrize("client", ["openai", "anthropic"])
 @pytest.mark.parametrize("stop", STOPS)

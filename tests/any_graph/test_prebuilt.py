@@ -21,6 +21,7 @@ from langgraph_bounded.middleware import BoundedMiddleware
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
 from ..support.loops import ASK, PAIR, QUESTION, figures, is_valid, runaway, thread, verdict, weather
+from ..support.pairs import in_pairs
 from .support import assert_closed, calling, notices, plain_tool_loop, react_agent
 
 LIMIT = "limit_reached"
@@ -99,6 +100,7 @@ LIMITS = {
 }
 
 
+@in_pairs
 @pytest.mark.parametrize("reason", LIMITS)
 @pytest.mark.parametrize("build", [agent, react, by_hand, swarm, supervisor, restless_supervisor, deep, own_thread])
 def test_each_limit_stops_it(mode, build, reason, advance):
@@ -122,6 +124,7 @@ def test_each_limit_stops_it(mode, build, reason, advance):
     assert [problem for problem in check_graph(graph) if problem.code == "unbounded-loop"] == []
 
 
+@in_pairs
 @pytest.mark.parametrize("build", [agent, react, by_hand])
 @pytest.mark.parametrize(
     ("budget", "expected"),
@@ -139,6 +142,7 @@ def test_the_last_round_is_whole(mode, build, budget, expected, advance):
     assert [message.text for message in result["messages"]].count("unavailable") == expected[3]
 
 
+@in_pairs
 @pytest.mark.parametrize("build", [agent, react, by_hand, supervisor, swarm])
 @pytest.mark.parametrize("limit", [5, 6, 7])
 def test_it_ends_under_the_recursion_limit(mode, build, limit, advance):

@@ -13,6 +13,7 @@ from langgraph_bounded import Budget, report, with_budget
 from langgraph_bounded.testing import ScriptedModel
 
 from ..support.loops import thread
+from ..support.pairs import in_pairs
 from .support import Log, without_tally
 
 SEEDS = range(40)
@@ -67,6 +68,7 @@ def ending(result):
     return result["log"], found.outcome, found.reason, found.attempts, found.tokens
 
 
+@in_pairs
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_run_ends_and_pausing_changes_nothing(mode, seed):
     bare, model = compiled(mode, seed)

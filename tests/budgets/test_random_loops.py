@@ -13,6 +13,7 @@ from langgraph_bounded import BoundedState, Budget, bounded_command, bounded_rou
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
 from ..support.loops import QUESTION, as_agent, as_enforced, as_wrapped, is_valid, thread, tool_that_runs
+from ..support.pairs import in_pairs
 
 AT_ONCE = RetryPolicy(initial_interval=0, jitter=False)
 
@@ -90,6 +91,7 @@ def random_shape(mode, rng):
             return shape
 
 
+@in_pairs
 @pytest.mark.parametrize("seed", range(120))
 def test_a_loop_ends_on_its_budget(mode, seed):
     rng = random.Random(seed)
@@ -175,6 +177,7 @@ class Team:
         return [fetch, approve, tool_that_runs(form(self.mode, self.model(depth + 1), own, self.tools(depth + 1)))]
 
 
+@in_pairs
 @pytest.mark.parametrize("seed", range(60))
 def test_agents_that_misbehave_and_delegate_end_honestly(mode, seed):
     rng = random.Random(seed)

@@ -6,7 +6,7 @@ from itertools import combinations, product
 
 import pytest
 
-LONG_TABLE = 8
+LONG_TABLE = 10
 
 
 def in_pairs(test=None, /, **fixtures):

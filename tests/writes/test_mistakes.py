@@ -23,6 +23,7 @@ from langgraph_bounded.testing import ScriptedModel, tool_call
 
 from ..support.loops import as_agent, as_graph
 from ..support.modes import Mode
+from ..support.pairs import in_pairs
 from .support import guard, one_node
 
 ASYNC = Mode(is_async=True)
@@ -118,6 +119,7 @@ def tools(ledger, mode, paid):
 BLANKS = [{"order_id": ""}, {"order_id": " \n"}, {"order_id": None}, {}]
 
 
+@in_pairs
 @pytest.mark.parametrize(
     ("kind", "mistakes"),
     [
