@@ -3,6 +3,7 @@
 from ._any_graph.api import with_budget
 from ._budget.budget import Budget
 from ._budget.report import Report, report
+from ._budget.tool_limit import ToolLimit
 from ._cache import EvictingCache, cache_key, cache_policy, cached
 from ._diagnose import Problem, check_graph, explain
 from ._engine.mixins import BoundedDataclassState, BoundedPydanticState, BoundedState
@@ -48,6 +49,7 @@ __all__ = [
     "Report",
     "ResultUnavailable",
     "RunFailed",
+    "ToolLimit",
     "UsageError",
     "WriteInProgress",
     "WriteRecord",

@@ -9,7 +9,7 @@ from langchain.agents.middleware import (
     before_model,
 )
 from langchain_core.messages import AIMessage
-from langchain_core.tools import tool
+from langchain_core.tools import StructuredTool, ToolException, tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
@@ -36,6 +36,24 @@ def warned_after(result):
 def warning_in(result):
     [warning] = filter(is_warning, result["messages"])
     return warning
+
+
+@pytest.mark.parametrize(
+    ("cities", "fails", "rounds", "words"),
+    [([*range(7)] * 3, False, 13, "had before"), (range(9), True, 6, "same error")],
+)
+def test_the_warning_comes_one_round_before_a_stop_for_nothing_new_or_one_error(mode, cities, fails, rounds, words):
+    def look_up(city: str):
+        """Look up the weather."""
+        if fails:
+            raise ToolException("Down.")
+
+    tools = [StructuredTool.from_function(look_up, name="weather", handle_tool_error=True)]
+    model = ScriptedModel([tool_call("weather", city=str(city)) for city in cities])
+    result = mode.invoke(as_agent(mode, model, Budget(repeats=3), tools, warn_at=0.8), QUESTION)
+    assert (report(result).reason, report(result).tool_calls) == ("no_progress", rounds)
+    assert warned_after(result) == [rounds - 1]
+    assert words in warning_in(result).text
 
 
 def test_it_is_off_by_default(mode):

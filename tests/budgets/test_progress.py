@@ -36,9 +36,9 @@ def ending(mode, graph, config=None):
 
 @both_forms
 @pytest.mark.parametrize("length", range(1, 7))
-def test_cycles_of_up_to_five_rounds(mode, form, length):
+def test_a_cycle_ends_after_three_times_or_six_rounds_of_nothing_new(mode, form, length):
     model = cycling(*(tool_call("weather", city=f"city {n}") for n in range(length)))
-    assert ending(mode, form(mode, model, BUDGET)) == (("no_progress", 3 * length) if length <= 5 else ("attempts", 24))
+    assert ending(mode, form(mode, model, BUDGET)) == ("no_progress", min(3 * length, length + 6))
 
 
 @both_forms

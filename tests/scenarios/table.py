@@ -1,7 +1,8 @@
 """One scenario, run under every front end. A documented difference between them is a column of its row."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import pytest
@@ -83,6 +84,9 @@ class Row:
     """The report's `tool_calls`, where that is not the number of tools that ran."""
     options: dict = field(default_factory=dict)
     config: dict = field(default_factory=dict)
+    model: Callable = ScriptedModel
+    by_tool: dict | None = None
+    """The report's `tools`: each one's calls, errors and refused calls."""
 
 
 def every(rows):
@@ -91,8 +95,18 @@ def every(rows):
     return pytest.mark.parametrize(("row", "front_end"), cases)
 
 
+def every_in_turn(rows):
+    """As `every`, but a row is sync under half of the front ends and async under the others."""
+    cases = [
+        pytest.param(row, name, mode, id=f"{row.name}-{name}-{mode}")
+        for number, row in enumerate(rows)
+        for name, mode in zip(FRONT_ENDS, islice(cycle(["sync", "async", "async", "sync"]), number, None), strict=False)
+    ]
+    return pytest.mark.parametrize(("row", "front_end", "mode"), cases, indirect=["mode"])
+
+
 def check(row, front_end, mode, advance):
-    world, model = World(mode, advance), ScriptedModel(row.script)
+    world, model = World(mode, advance), row.model(row.script)
     expected = row.but.get(front_end, row.ends)
 
     def run():
@@ -108,5 +122,6 @@ def check(row, front_end, mode, advance):
     assert ended.tool_calls == (len(world.ran) if row.counted is None else row.counted)
     assert ended.tokens >= model.tokens_served
     assert row.detail is None or row.detail in ended.detail
+    assert row.by_tool in (None, {name: astuple(tool) for name, tool in ended.tools.items()})
     assert is_valid(result["messages"])
     return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .._budget.tally import has_router
+from .._engine.tool_limits import require_batch_held
 from .._history.calls import Batch, batches_backwards
 from .graph_run import GraphRun, NextStep
 
@@ -10,7 +11,12 @@ from .graph_run import GraphRun, NextStep
 def open_batches(graph: GraphRun, step: NextStep) -> dict[str, Batch]:
     """By history, the last reply's unanswered calls, which this step or one soon after it is to run."""
     found = {}
+    # The gate admits a batch outside any scope, so the rule has to be told whose `tools` hold it.
+    if holders := [(net.budget, net.account.run) for net in graph.nets if net.budget.tools]:
+        graph.run.of_step["holders"] = holders
     for key, messages in graph.histories(step.reader).items():
+        if holders:
+            require_batch_held(holders, graph.run, messages)
         batch = next(batches_backwards(messages, across_turns=False), None)
         if batch and batch.open and not _is_final_answer(graph, step, batch):
             found[key] = batch

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 from langchain_core.messages import BaseMessage
 
 from .._engine.repeats import CallWatcher
+from .._history.calls import batches_backwards, kind_of
 
 
 def ends_of(state: Mapping[str, Any]) -> str:
@@ -21,16 +21,32 @@ def _is_history(key: str, value: Any) -> bool:
 
 
 def _name(key: str, messages: Sequence[Any], position: int) -> str:
-    return f"<{key} {(getattr(messages[position], 'id', None) or str(position))[-16:]}>"
+    return f"<{key} {(getattr(messages[position], 'id', None) or str(position))[-16:]}>{position};"
 
 
 def _new_messages(key: str, messages: Sequence[Any], earlier_ends: str) -> Sequence[Any]:
-    backwards = range(len(messages) - 1, -1, -1)
-    return messages[next((at + 1 for at in backwards if _name(key, messages, at) in earlier_ends), 0) :]
+    """The position tells messages apart that have one id. Without a match there, the history has been trimmed."""
+    moved = None
+    for at in range(len(messages) - 1, -1, -1):
+        if (name := _name(key, messages, at)) in earlier_ends:
+            return messages[at + 1 :]
+        if moved is None and name.rpartition(">")[0] + ">" in earlier_ends:
+            moved = at + 1
+    return messages[moved or 0 :]
 
 
 def parts_of_round(state: Mapping[str, Any], earlier_ends: str, watcher: CallWatcher) -> list[Any]:
     """What counts of the round that began at `earlier_ends`."""
-    new = {key: _new_messages(key, value, earlier_ends) for key, value in state.items() if _is_history(key, value)}
-    rest = {key: value for key, value in state.items() if key not in new}
-    return watcher.parts_of(list(chain(*new.values())), rest)
+    messages: list[Any] = []
+    rest = dict(state)
+    for key, value in state.items():
+        if _is_history(key, value):
+            new = _new_messages(key, rest.pop(key), earlier_ends)
+            # `add_messages` puts a reply that has an earlier one's id in that one's place, so it is not among these.
+            if "ai" not in map(kind_of, new) and (batch := next(batches_backwards(value, across_turns=True), None)):
+                if any(batch.results.get(call["id"]) is message for call in batch.calls for message in new):
+                    new = [batch.reply, *new]
+                else:
+                    rest[key] = batch.reply
+            messages += new
+    return watcher.parts_of(messages, rest)

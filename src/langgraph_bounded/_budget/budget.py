@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from fractions import Fraction
 from typing import Any
@@ -13,6 +13,7 @@ from .._errors import UsageError
 from .._shared.checks import amount, whole_number
 from .._shared.context import call_with_runtime
 from .quota import BaseQuota, checked_quotas
+from .tool_limit import ToolLimit, checked_tools
 
 
 class DefaultAttempts(int):
@@ -57,10 +58,19 @@ class Budget:
     """The run's total. A batch that does not fit is not started."""
 
     repeats: int | None = None
-    """Stop once the same tool calls have returned the same results this many times in a row.
+    """Stop a loop, or a sub-agent in it, that is stuck. For a value of `n`, it is so in four cases:
 
-    Cycles of up to 5 rounds are seen.
+    - The same tool calls have returned the same results `n` times in a row, in a cycle of up to 5 rounds.
+    - `"nothing new"`: for `2n` rounds in a row, every call with its result was among the last 100 distinct ones.
+    - `"the same error"`: for `2n` rounds in a row, every call failed with the same text, whatever its arguments.
+    - `"chanting"`: a streamed reply says one passage of up to 2,000 characters over and over, at least `3n` times and
+      for 4,000 characters. The stream is cut there.
+
+    The words in quotes are the report's `detail`.
     """
+
+    tools: Mapping[str, ToolLimit] = field(default_factory=dict, hash=False)
+    """By name, the limits of single tools, at any depth. `"*"` is for each tool that is not named."""
 
     reserve: float = 0.0
     """The share of `tokens`, `cost` and a relative `deadline` that is kept for the end, from 0 to below 1.
@@ -78,6 +88,7 @@ class Budget:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "quotas", checked_quotas(self.quotas))
+        object.__setattr__(self, "tools", checked_tools(self.tools))
         for name, least in (("attempts", 1), ("tokens", 0), ("tool_calls", 0), ("repeats", 1)):
             if (value := getattr(self, name)) is not None and not isinstance(value, DefaultAttempts):
                 object.__setattr__(self, name, whole_number(name, value, least))

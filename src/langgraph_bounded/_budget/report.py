@@ -54,6 +54,18 @@ class ModelReport:
 
 
 @dataclass(frozen=True)
+class ToolReport:
+    """One tool's part of a `Report`."""
+
+    calls: int
+    """The calls that started. The retries of a call count as that call."""
+    errors: int
+    """Those of them that ended in an error or a timeout."""
+    refused: int
+    """The calls that its `ToolLimit` kept from starting."""
+
+
+@dataclass(frozen=True)
 class Report:
     """How a run ended, and what it spent. `dataclasses.asdict` gives it as plain data.
 
@@ -95,6 +107,8 @@ class Report:
     """By metered node, named in the same way."""
     models: dict[str, ModelReport] = field(default_factory=dict)
     """By the name of the model that served the calls. What `spend` adds is in none of them."""
+    tools: dict[str, ToolReport] = field(default_factory=dict)
+    """By name, each LangChain tool that was called, at any depth."""
 
     def __str__(self) -> str:
         verdict = f"{self.outcome}: {self.reason}" if self.reason else self.outcome
@@ -149,6 +163,10 @@ def report_of(tally: Tally) -> Report:
         loops=loops,
         nodes={name: NodeReport(**node) for name, node in tally.get("nodes", {}).items()},
         models={name: ModelReport(**model) for name, model in tally.get("models", {}).items()},
+        tools={
+            name: ToolReport(tool.get("calls", 0), tool.get("errors", 0), tool.get("refused", 0))
+            for name, tool in tally.get("tools", {}).items()
+        },
     )
 
 
@@ -157,7 +175,7 @@ def as_question(asked: Report) -> dict[str, Any]:
     return asdict(asked)
 
 
-_PARTS = {"loops": LoopReport, "nodes": NodeReport, "models": ModelReport}
+_PARTS = {"loops": LoopReport, "nodes": NodeReport, "models": ModelReport, "tools": ToolReport}
 _FIELDS = {field.name for field in fields(Report)}
 # A question that an earlier release stored lacks the fields that were added since, which all have defaults.
 _REQUIRED_FIELDS = {field.name for field in fields(Report) if field.default is field.default_factory is MISSING}

@@ -41,6 +41,10 @@ class ModelRecord(TypedDict):
     cost: float
 
 
+ToolRecord = dict[str, int]
+"""A tool's `calls`, `errors` and `refused`, and under `failures` how many calls in a row have been `failing`."""
+
+
 class Totals(NamedTuple):
     """What a run, a round or a call has used. The tally stores it as a list."""
 
@@ -94,6 +98,12 @@ class LoopRecord(TypedDict, total=False):
     seen: str
     recent: list[str]
     streaks: list[int]
+    # The digests of the latest distinct calls, joined, and the rounds in a row that had no other.
+    known: str
+    stale: int
+    # The digest of the error that every call of the last round got, and the rounds in a row that had only it.
+    error: str
+    errors: int
     # Under `with_budget`: the nodes of the last round.
     body: list[str]
 
@@ -145,6 +155,7 @@ class Tally(TypedDict, total=False):
     unpriced: list[str]
     nodes: dict[str, NodeRecord]
     models: dict[str, ModelRecord]
+    tools: dict[str, ToolRecord]
     loops: dict[str, LoopRecord]
     # The `LastCall` of each node whose calls are admitted.
     last_calls: dict[str, list[Any]]
@@ -179,7 +190,7 @@ class Tally(TypedDict, total=False):
 
 # The counts that are added up over a whole run, and that a subgraph's `Parent` has too.
 COUNTERS = ("tokens", "cost", "tool_calls")
-_RECORDS = ("nodes", "models")
+_RECORDS = ("nodes", "models", "tools")
 # What is added to a run at once. The other fields of an entry wait for the end of the step.
 SPEND = frozenset({*COUNTERS, *_RECORDS, "estimated", "unpriced"})
 # What a subgraph takes over from its parent, and hands back.
@@ -227,8 +238,9 @@ def add_spend(total: Any, more: Any, sign: int = 1) -> None:
         elif field in _RECORDS:
             records = total[field] = dict(total.get(field, ()))
             for name, record in value.items():
-                before = records.get(name) or dict.fromkeys(record, 0)
-                records[name] = {figure: before[figure] + sign * count for figure, count in record.items()}
+                after = records[name] = dict(records.get(name, ()))
+                for figure, count in record.items():
+                    after[figure] = after.get(figure, 0) + sign * count
         elif field == "unpriced":
             total[field] = _union(total.get(field, []), value)
         elif field == "estimated":

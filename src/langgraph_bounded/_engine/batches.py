@@ -10,11 +10,13 @@ from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage, ToolMessage
 
-from .._history.calls import Batch, batches_backwards
+from .._history.calls import Batch, Call, batches_backwards
 from .._history.unfinished import why_unfinished
 from .._langgraph.invocation import Step
 from .._langgraph.tool_nodes import tool_nodes_of
-from .run import Account, Run
+from .._langgraph.tool_runs import ToolRuns
+from .run import NO_TASK, Account, Run
+from .tool_limits import calls_that_fit
 
 T = TypeVar("T")
 
@@ -44,7 +46,7 @@ def admit_batch(
     if account.batch_calls and account.entry.get("admitted", {}).keys() - keys:
         _forget_last_attempt(account)
     before = {batch.key: _unanswered(account, batch) for batch in batches}
-    wanted = {batch.key: _calls_to_run(batch, is_starting=is_starting) for batch in batches}
+    wanted = {batch.key: _calls_to_run(account, batch, is_starting=is_starting) for batch in batches}
     if reason := objection(sum(map(len, wanted.values())) - sum(map(len, before.values()))):
         started = account.run.tally.get("started", ())
         wanted = {key: [id_ for id_ in ids if id_ in started] for key, ids in before.items()}
@@ -57,11 +59,31 @@ def _unanswered(account: Account, batch: Batch) -> list[str]:
     return [id_ for id_ in admitted_ids(account, batch.key) or () if id_ not in batch.results]
 
 
-def _calls_to_run(batch: Batch, *, is_starting: bool) -> list[str]:
+def _calls_to_run(account: Account, batch: Batch, *, is_starting: bool) -> list[str]:
     """Calls that share an id count one by one."""
     if not is_starting and (why := why_unfinished(batch.reply)) and why.blocks_calls:
         return []
-    return [call["id"] or "" for call in batch.reply.tool_calls if call["id"] not in batch.results]
+    calls: list[Call] = [call for call in batch.reply.tool_calls if call["id"] not in batch.results]
+    return [call["id"] or "" for call in (calls_that_fit(account, calls) if ToolRuns.is_intercepted else calls)]
+
+
+def shared_account(account: Account) -> Account:
+    """An account that is no task's, so that a batch's count stands whichever of the step's tasks is interrupted."""
+    return account.run.account(NO_TASK + account.node, account.node)
+
+
+def give_back_call(account: Account, batch: Batch, call_id: str | None) -> None:
+    """A `ToolLimit` has refused a call. It may have been counted, since its limit can be used up after that."""
+    with account.run.lock:
+        ids = list(admitted_ids(account, batch.key) or ())
+        if is_counted := call_id in ids:
+            ids.remove(call_id or "")
+        # An account that has counted the batch in this step may be lost at an interrupt, and this must go with it.
+        owners = (
+            each for each in reversed(account.run.accounts.values()) if batch.key in each.entry.get("admitted", ())
+        )
+        # Even with nothing to give back, a router that follows the tools must find the reply known.
+        _count(next(owners, None) or shared_account(account), {batch.key: ids}, -is_counted)
 
 
 def _count(account: Account, admitted: dict[str, list[str]], calls: int) -> None:

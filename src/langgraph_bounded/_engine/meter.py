@@ -13,12 +13,15 @@ from langchain_core.tracers.context import register_configure_hook
 
 from .._langgraph.callbacks import SyncOrAsync, handler_of_running_code, hide_errors_of, withdraw_start
 from .._langgraph.namespaces import namespace_in
+from .limited_call import limited_uses
 from .model_calls import ModelCall
 from .scope import Listener, place, scopes_around
-from .tools import ToolRun, admit_sub_agent_round
+from .stuck_calls import StreamWatch, refuse_stuck_sub_agent
+from .tools import ToolRun, admit_sub_agent_round, is_sub_agent_of_timed_out_tool
 
 # By LangChain's run id. It keeps that object for as long as the call can still end, so none is left behind here.
 _model_calls: WeakKeyDictionary[UUID, ModelCall] = WeakKeyDictionary()
+_streams: WeakKeyDictionary[UUID, StreamWatch] = WeakKeyDictionary()
 _tool_runs: WeakKeyDictionary[UUID, ToolRun] = WeakKeyDictionary()
 
 
@@ -42,7 +45,7 @@ class Meter(Listener):
     def _start(self, serialized: Any, prompts: Any, *, run_id: UUID, **details: Any) -> None:
         if call := self._new_call(serialized, prompts, run_id, details):
             try:
-                admit_sub_agent_round(call.enforcers, call.namespace, details)
+                _admit_round(call, prompts[0], details)
                 call.admit()
             except BaseException as error:
                 self._withdraw(call, run_id, error)
@@ -52,7 +55,7 @@ class Meter(Listener):
         if call := self._new_call(serialized, prompts, run_id, details):
             call.owner = asyncio.current_task()
             try:
-                admit_sub_agent_round(call.enforcers, call.namespace, details)
+                _admit_round(call, prompts[0], details)
                 await call.aadmit()
             except BaseException as error:
                 self._withdraw(call, run_id, error)
@@ -63,6 +66,9 @@ class Meter(Listener):
     def _new_call(self, serialized: Any, prompts: Any, run_id: UUID, details: dict[str, Any]) -> ModelCall | None:
         """It is `None` outside any scope, and if merged configs have brought a second meter that has heard of it."""
         namespace = namespace_in(details.get("metadata"))
+        if is_sub_agent_of_timed_out_tool(namespace):  # Also after its run has ended, when no budget holds it.
+            withdraw_start(self, "on_llm_error", asyncio.CancelledError(), run_id=run_id)
+            raise asyncio.CancelledError
         if run_id in _model_calls or not (scopes := scopes_around(self, namespace)):
             return None
         # A chat model's one prompt is a list of messages, and a plain model's is a string.
@@ -78,11 +84,11 @@ class Meter(Listener):
 
     def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **details: Any) -> None:
         if (call := _model_calls.get(run_id)) and call.listener is self and call.usage_reader.streamed(token, chunk):
-            call.admit_chunk()
+            _admit_chunk(call, run_id)
 
     def on_stream_event(self, event: Any, *, run_id: UUID, **details: Any) -> None:
         if (call := _model_calls.get(run_id)) and call.listener is self and call.usage_reader.streamed_event(event):
-            call.admit_chunk()
+            _admit_chunk(call, run_id)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **details: Any) -> None:
         if call := _model_calls.pop(run_id, None):
@@ -97,21 +103,36 @@ class Meter(Listener):
         if run_id in _tool_runs or not (scopes := scopes_around(self, namespace)):
             return
         name = (serialized or {}).get("name", "")
-        tool = _tool_runs[run_id] = ToolRun(scopes, name, namespace, details.get("tool_call_id"), details.get("inputs"))
+        tool = _tool_runs[run_id] = ToolRun(scopes, name, namespace, details, limited_uses.pop(run_id, None))
         try:
             tool.admit()
         except BaseException as error:
+            tool.use.withdraw()
             self.on_tool_error(error, run_id=run_id)
             withdraw_start(self, "on_tool_error", error, run_id=run_id)
             raise
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **details: Any) -> None:
         if tool := _tool_runs.pop(run_id, None):
-            tool.end(has_returned=True)
+            tool.returned(output)
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
         if tool := _tool_runs.pop(run_id, None):
-            tool.end(has_returned=False)
+            tool.raised(error)
+
+
+def _admit_round(call: ModelCall, prompt: Any, details: Mapping[str, Any]) -> None:
+    """Raise if the call begins a round that its sub-agent may not have."""
+    admit_sub_agent_round(call.enforcers, call.namespace, details)
+    if not isinstance(prompt, str):
+        refuse_stuck_sub_agent(call.scopes, call.namespace, prompt)
+
+
+def _admit_chunk(call: ModelCall, run_id: UUID) -> None:
+    call.admit_chunk()
+    if not (stream := _streams.get(run_id)):
+        stream = _streams[run_id] = StreamWatch(call.scopes, call.namespace)
+    stream.admit(call.usage_reader.last_prose)
 
 
 class _MeterInReach:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import base64
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from langchain_core.messages import ToolMessage
@@ -17,6 +19,21 @@ from .digests import Digest, Known
 from .stopping import limit_stop
 
 LONGEST_CYCLE = 5
+KNOWN_CALLS = 100
+# The characters of a known call's entry: a space, and 24 bits. A new call passes for a known one once in 170,000.
+_SHORT = 5
+
+# The rules. All but the first are the `detail` of their stop.
+SAME_ROUNDS, NOTHING_NEW, SAME_ERROR, CHANTING = "repeats", "nothing new", "the same error", "chanting"
+
+
+class Parts(list[Any]):
+    """What counts of a round, for the rules that look at its calls one by one as well."""
+
+    calls: Sequence[Any] = ()
+    """Those of the parts that are a call with its result, or one of the two whose other half is in another round."""
+    errors: Sequence[Any] = ()
+    """The content of each result, if all of them are errors."""
 
 
 class CallWatcher:
@@ -46,17 +63,19 @@ class CallWatcher:
                 calls += [*message.tool_calls, *message.invalid_tool_calls]
             elif (kind != "tool" or isinstance(message, dict)) and not is_warning(message):
                 others.append(message)
-        outcomes = [
-            [call["name"], self._arguments_of(call), _content_of(results.get(call["id"]))]
-            for call in calls
-            if call["name"] not in self._ignore_tools
-        ]
-        if calls and not outcomes:
+        watched = [call for call in calls if call["name"] not in self._ignore_tools]
+        if calls and not watched:
             return []
+        outcomes = [[call["name"], self._arguments_of(call), _content_of(results.get(call["id"]))] for call in watched]
         # A round that begins at the tools has the results of the calls before it.
         asked = {call["id"] for call in calls}
-        others += [_content_of(result) for id_, result in results.items() if id_ not in asked]
-        return [*outcomes, *others] if outcomes or rest is None else [*others, rest]
+        earlier = [result for id_, result in results.items() if id_ not in asked]
+        others += map(_content_of, earlier)
+        parts = Parts([*outcomes, *others] if outcomes or rest is None else [*others, rest])
+        earlier = [result for result in earlier if result.name not in self._ignore_tools]
+        parts.calls = [*outcomes, *map(_content_of, earlier)]
+        parts.errors = _errors_among([*earlier, *(results[call["id"]] for call in watched if call["id"] in results)])
+        return parts
 
     def parts_of_batch(self, batch: Batch) -> list[Any]:
         """There are none until every call has its result."""
@@ -101,6 +120,18 @@ def watch_calls(
     return CallWatcher(_names("ignore_tools", ignore_tools), _names("ignore_args", ignore_args), pattern)
 
 
+def parts_of_tasks(outcomes: list[list[Any]]) -> Parts:
+    """What counts of a round of `@task` calls, each ending in its result. Those that give a `ToolMessage` are tools."""
+    parts = Parts(outcomes)
+    parts.calls = [outcome for outcome in outcomes if isinstance(outcome[-1], ToolMessage)]
+    parts.errors = _errors_among([outcome[-1] for outcome in parts.calls])
+    return parts
+
+
+def _errors_among(results: list[ToolMessage]) -> list[Any]:
+    return list(map(_content_of, results)) if all(result.status == "error" for result in results) else []
+
+
 def _names(argument: str, given: Any) -> list[str]:
     """One name, or a tool, counts as a list of one."""
     several = isinstance(given, Iterable) and not isinstance(given, str) and not is_named(given, "BaseTool")
@@ -130,7 +161,32 @@ def watch(before: LoopRecord, parts: list[Any], large: Known, mask: re.Pattern[s
         latest = (digest := Digest({}, mask)).of(parts)
     large.clear()
     large.update(digest.large)
-    return after_round(before, latest)
+    # A loop that is entered anew has lost its `recent`, and with that all that it knew.
+    before = before if "recent" in before else {}
+    calls, errors = (parts.calls, parts.errors) if isinstance(parts, Parts) else ((), ())
+    return (
+        after_round(before, latest)
+        | _after_calls(before, [latest] if len(calls) == len(parts) == 1 else [digest.of([call]) for call in calls])
+        | _after_errors(before, {digest.of([error]) for error in errors})
+    )
+
+
+def _after_calls(before: LoopRecord, digests: list[str]) -> LoopRecord:
+    """The loop's `known` and `stale` after a round of calls with these digests."""
+    known = before.get("known", "")
+    calls = [" " + base64.b64encode(bytes.fromhex(digest[:6])).decode() for digest in digests]
+    is_stale = bool(calls) and all(call in known for call in calls)
+    for call in calls:
+        known = known.replace(call, "") + call
+    return {"known": known[-KNOWN_CALLS * _SHORT :], "stale": before.get("stale", 0) + 1 if is_stale else 0}
+
+
+def _after_errors(before: LoopRecord, digests: set[str]) -> LoopRecord:
+    """The loop's `error` and `errors` after a round whose results were all errors, with these digests."""
+    if len(digests) != 1:
+        return {"errors": 0} if before.get("errors") else {}
+    (error,) = digests
+    return {"error": error, "errors": before.get("errors", 0) + 1 if error == before.get("error") else 1}
 
 
 def after_round(before: LoopRecord, latest: str) -> LoopRecord:
@@ -150,32 +206,52 @@ def after_latest_results(
 ) -> LoopRecord:
     """What changes in the loop's record with the latest calls that have results, unless it has seen them."""
     batch = next(batches_backwards(messages, across_turns=False), None)
-    if not (batch and batch.results and not batch.open):  # Then the results came before this reply.
+    # Some hosts give every reply one id. `add_messages` then puts each in the place of the last, before all results.
+    if not (batch and batch.results and (not batch.open or _has_other_results(batch))):
         batch = next(batches_backwards(messages, across_turns=across_turns, before=batch), None)
-    # Some hosts give every reply one id, so the results tell which round it is.
-    seen = batch and batch.results and str(next(iter(batch.results.values())).id or batch.position)[-16:]
-    if batch and seen and loop.get("seen") not in (seen, batch.key) and (parts := watcher.parts_of_batch(batch)):
-        return watch(loop, parts, {}, watcher.mask) | {"seen": seen}
+    if not (batch and batch.results) or (batch.open and not _has_other_results(batch)):
+        return {}
+    seen = loop.get("seen")
+    new = list(takewhile(lambda result: _name_of(result, batch) != seen, batch.results.values()))
+    if new and seen != batch.key and (parts := watcher.parts_of([batch.reply, *new])):
+        return watch(loop, parts, {}, watcher.mask) | {"seen": _name_of(new[0], batch)}
     return {}
 
 
+def _has_other_results(batch: Batch) -> bool:
+    return bool(batch.results.keys() - {call["id"] for call in batch.calls})
+
+
+def _name_of(result: ToolMessage, batch: Batch) -> str:
+    return str(result.id or batch.position)[-16:]
+
+
 def stop_if_stuck(loop: LoopRecord, repeats: int | None) -> Stop | None:
-    return limit_stop("no_progress") if is_stuck(loop, repeats) else None
+    if repeats is None or "recent" not in loop:
+        return None
+    if _is_cycling(loop, repeats):
+        return limit_stop("no_progress")
+    rule = _rule_with_streak(loop, 2 * repeats)
+    return limit_stop("no_progress", rule) if rule else None
 
 
-def is_stuck(loop: LoopRecord, repeats: int | None) -> bool:
+def _rule_with_streak(loop: LoopRecord, rounds: int) -> str | None:
+    return SAME_ERROR if loop.get("errors", 0) >= rounds else NOTHING_NEW if loop.get("stale", 0) >= rounds else None
+
+
+def _is_cycling(loop: LoopRecord, repeats: int) -> bool:
     """Whether some cycle of rounds has come `repeats` times.
 
     A cycle of `n` rounds has, once `n * (repeats - 1)` rounds in a row have each matched the round `n` before it.
     """
-    if repeats is None or "recent" not in loop:
-        return False
     streaks = loop["streaks"]
     return repeats == 1 or (any(streaks) and any(streak >= n * (repeats - 1) for n, streak in enumerate(streaks, 1)))
 
 
-def is_nearly_stuck(loop: LoopRecord, repeats: int | None) -> bool:
-    """Whether the loop is not stuck yet, but would be after one more round like a recent one."""
-    if is_stuck(loop, repeats):
-        return False
-    return any(is_stuck(after_round(loop, earlier), repeats) for earlier in loop.get("recent", ()))
+def rule_about_to_stop(loop: LoopRecord, repeats: int) -> str | None:
+    """The rule by which the loop is not stuck yet, but would be after one more round like a recent one."""
+    if "recent" not in loop or stop_if_stuck(loop, repeats):
+        return None
+    if any(_is_cycling(after_round(loop, earlier), repeats) for earlier in loop["recent"]):
+        return SAME_ROUNDS
+    return _rule_with_streak(loop, 2 * repeats - 1)

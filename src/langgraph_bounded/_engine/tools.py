@@ -5,19 +5,24 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from langgraph.errors import GraphBubbleUp, ParentCommand
+from langgraph.types import Command
+
 from .._budget import limits
 from .._budget.budget import Budget
 from .._errors import BudgetExceeded
-from .._history.calls import NOT_RUN, Batch, batches_backwards
+from .._history.calls import NOT_RUN, Batch, batches_backwards, kind_of
 from .._history.in_state import messages_of
 from .._langgraph.namespaces import without_task_id
 from .._langgraph.tool_nodes import error_that_tool_nodes_answer, tool_nodes_of
 from .._shared import clock
-from .batches import admit_batch, admitted_ids, forget_replaced_reply
+from .._shared.fields import field_of
+from .batches import admit_batch, admitted_ids, forget_replaced_reply, shared_account
 from .enforcer import Enforcer, ToolEnforcer, enforcers_of
-from .run import NO_TASK, Account
+from .run import Account
 from .scope import Place, Scope, one_for_each_run, place
 from .stopping import limit_stop, mark_stopped
+from .tool_limits import ToolUse
 from .wiring import loops_around, tool_runners
 
 
@@ -26,12 +31,17 @@ class ToolRun:
 
     Args:
         scopes: Those around it, innermost first.
+        details: The keywords that LangChain gives a callback at the start of the tool.
+        use: Its place in the counts by tool, if a `ToolLimit` has counted it already.
     """
 
     has_ended = False
 
-    def __init__(self, scopes: list[Scope], name: str, namespace: str, call_id: str | None, arguments: object) -> None:
-        self.name, self.namespace, self.call_id, self.arguments = name, namespace, call_id, arguments
+    def __init__(
+        self, scopes: list[Scope], name: str, namespace: str, details: Mapping[str, Any], use: ToolUse | None
+    ) -> None:
+        self.name, self.namespace, self.call_id, self._details = name, namespace, details.get("tool_call_id"), details
+        self.use = use or ToolUse(scopes, name, self.call_id, details.get("metadata"))
         self._scopes, self._account = scopes, scopes[0].account
         self._is_in_own_task = namespace.endswith(self._account.task_id)
         self._counted_in: list[Account] = []
@@ -63,7 +73,7 @@ class ToolRun:
         if self.caller and self.caller.namespace == self.namespace:
             return  # A tool that another one calls in the same task is a part of that call.
         for scope in self._scopes:
-            scope.admit_tool(self.name, self.call_id, self.arguments)
+            scope.admit_tool(self.name, self.call_id, self._details.get("inputs"))
         batch = _batch_of_step(self._scopes[0], enforcers) if self._is_in_own_task else None
         batch = batch if batch and batch.has(self, self._account) else None
         if late := next((each for each in enforcers if each.is_past_deadline()), None):
@@ -73,6 +83,8 @@ class ToolRun:
         for account in one_for_each_run(self._scopes):
             if not self._is_counted(account, batch):
                 self._count(account, enforcers)
+        if not self.use.limits:
+            self.use.start()
 
     def _is_counted(self, account: Account, batch: _StepBatch | None) -> bool:
         """Whether the account's run has this call already, from its batch or from an attempt that did not return."""
@@ -118,7 +130,21 @@ class ToolRun:
             enforcer.failure = error
         return error_that_tool_nodes_answer(NOT_RUN)
 
-    def end(self, *, has_returned: bool) -> None:
+    def returned(self, output: Any) -> None:
+        messages = field_of(output.update, "messages") if isinstance(output, Command) else [output]
+        results = [each for each in messages if kind_of(each) == "tool"] if isinstance(messages, list) else []
+        self.use.end(has_failed=any(getattr(result, "status", "") == "error" for result in results))
+        self._end(has_returned=True)
+
+    def raised(self, error: BaseException) -> None:
+        """An interrupt, a stop or a cancellation says nothing of the tool."""
+        if isinstance(error, ParentCommand):
+            self.use.end(has_failed=False)
+        elif isinstance(error, Exception) and not isinstance(error, GraphBubbleUp | BudgetExceeded):
+            self.use.end(has_failed=True)
+        self._end(has_returned=False)
+
+    def _end(self, *, has_returned: bool) -> None:
         self.has_ended = True
         self._scopes[0].calls_under_way.discard(self)
         for account in self._counted_in if has_returned else ():
@@ -133,6 +159,14 @@ def running_tool() -> ToolRun | None:
     while tool and tool.has_ended:
         tool = tool.caller
     return tool
+
+
+def is_sub_agent_of_timed_out_tool(namespace: str) -> bool:
+    """A sync tool is left to finish after its timeout, but a sub-agent in it could go on calling its model for ever."""
+    tool: ToolRun | None = place.get().tool
+    while tool and not (tool.use.has_timed_out and tool.namespace != namespace):
+        tool = tool.caller
+    return tool is not None
 
 
 class _StepBatch(NamedTuple):
@@ -184,8 +218,7 @@ def _judge_batch(scope: Scope, enforcers: list[Enforcer]) -> _StepBatch:
         full.extend(each for each in holders if limits.batch_reason(each.budget, each.used(), calls))
         return "tool_calls" if full else _reason_of_routers(account, routers, calls)
 
-    # The account is no task's, so that the count stands whichever of the step's tasks is interrupted.
-    shared = run.account(NO_TASK + account.node, account.node)
+    shared = shared_account(account)
     if is_tool_node and any(admitted_ids(shared, batch.key) is None for batch in batches):
         forget_replaced_reply(shared, histories)
     reason = admit_batch(shared, batches, objection, is_starting=True)

@@ -18,6 +18,8 @@ class ToolNodes(NamedTuple):
     history_keys: set[str]
     tools: dict[str, Any]
     """By name."""
+    stock: set[str]
+    """The names of those that `tool_node` did not make."""
 
 
 def is_tool_node(node: object) -> bool:
@@ -36,11 +38,13 @@ def _inside_wrappers(node: object) -> object:
 
 @fails_closed
 def tool_nodes_of(invocation: MaybeInvocation) -> ToolNodes:
-    found = ToolNodes(set(), set(), {})
+    found = ToolNodes(set(), set(), {}, set())
     for name in invocation.node_names:
         node: Any = _inside_wrappers(invocation.node(name))
         if is_tool_node(node):
             found.names.add(name)
+            if not hasattr(node, "_bounded_needs_tally"):
+                found.stock.add(name)
             found.history_keys.add(node._messages_key)
             found.tools.update(node.tools_by_name)
     return found
@@ -76,6 +80,11 @@ def with_calls_made_by(node: Any, maker_for: Callable[[Any], Any]) -> Any:
     twin._arun_one = lambda call, kind, runtime: maker(call, runtime).acall(arun, call, kind, runtime)
     twin.func, twin.afunc = twin._func, twin._afunc
     return twin
+
+
+def runs_as_usual(tool: Any) -> bool:
+    """Whether `invoke` leads to `BaseTool.run`, as far as the tool's class tells."""
+    return all(getattr(type(tool), name).__module__.startswith("langchain_core.") for name in ("invoke", "run"))
 
 
 class ToolNotRun(Exception):

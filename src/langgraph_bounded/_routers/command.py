@@ -16,17 +16,17 @@ from .._budget.labels import Labels, OnExhausted, Progress, Routing, label_of
 from .._budget.report import MIXINS
 from .._budget.tally import attempts_used
 from .._engine.channel import current
-from .._engine.preparing import prepare
 from .._engine.roles import with_roles
 from .._engine.scope import Scope
 from .._engine.state import state_for
+from .._engine.stuck_calls import is_forgiven
 from .._errors import UsageError
 from .._langgraph.nodes import updates_of
 from .._nodes.decorators import NodeDecorator
 from .._nodes.node_calls import MeteredCall
 from .._shared.callables import hints_of
 from .._shared.wrapping import declare_return, wrapped
-from .decision import Decision
+from .decision import Decision, prepare_for
 
 
 def _choices(command: Command[Any]) -> list[Any]:
@@ -45,6 +45,11 @@ class _CommandCall(MeteredCall):
 
     def returned(self, result: Any) -> Any:
         return super().returned(self._rerouted(result))
+
+    def raised(self, error: BaseException) -> Any:
+        if not is_forgiven(self._scope.account.run.invocation, error):
+            raise error
+        return self.returned(None)
 
     def _rerouted(self, result: Any) -> Any:
         """The node's result, with the destinations that the budget allows."""
@@ -113,7 +118,7 @@ def bounded_command(
         ```
     """
     checked = Routing(budget, done, failed, on_exhausted, progress)
-    prepare()
+    prepare_for(budget)
 
     def decorate(node: Any, /) -> Any:
         routing = copy.copy(checked)

@@ -9,20 +9,31 @@ from typing import Any
 from langgraph.constants import END
 from langgraph.types import Send
 
-from .._budget.budget import Budget
+from .._budget.budget import Budget, BudgetSource
 from .._budget.labels import Routing, label_of, unknown_label
 from .._budget.tally import Stop
+from .._engine.preparing import prepare
 from .._engine.replies import missing_answer
 from .._engine.rounds import Round
 from .._engine.run import Account
 from .._engine.state import state_for
 from .._engine.stopping import failure_stop
-from .._engine.wiring import is_bypassed
+from .._engine.tool_limits import require_batch_held
+from .._engine.wiring import is_bypassed, is_in_loop
 from .._errors import BudgetExceeded, UsageError
 from .._history.in_state import messages_of, reply_among
 from .._langgraph.nodes import Write
 from .._langgraph.task import Task
+from .._langgraph.tool_nodes import tool_nodes_of
+from .._langgraph.tool_runs import ToolRuns
 from .quota_check import require_holders
+
+
+def prepare_for(budget: BudgetSource) -> None:
+    """A loop's tools may run before its router has asked a budget function, whose `tools` must hold for them too."""
+    prepare()
+    if not isinstance(budget, Budget):
+        ToolRuns.intercept()
 
 
 def cached_source(node: str) -> str:
@@ -81,6 +92,8 @@ class Decision:
         _, messages = messages_of(task, None if update else state, update)
         require_holders(budget, account)
         account.run.router_budgets[task.name] = budget
+        if budget.tools:
+            self._require_tools_held(budget, messages)
         this = Round(task, account, budget, messages)
         if stop := account.stop:
             return self._exhausted(this.stop(stop), [])
@@ -94,6 +107,16 @@ class Decision:
         destinations = () if self._is_handoff else onward
         stop = this.go_round(destinations, routing.progress, lambda: state_for(task, state, update))
         return self._exhausted(stop, exits) if stop else list(choices)
+
+    def _require_tools_held(self, budget: Budget, messages: Sequence[Any]) -> None:
+        invocation, run, source = self._invocation, self._account.run, self._task.name
+        for node in sorted(invocation.remembered(tool_nodes_of).stock):
+            if invocation.remembered(is_in_loop, node, source):
+                raise UsageError(
+                    f"The budget of the loop at {source!r} has tools=, but {node!r} is LangGraph's own ToolNode, which "
+                    "cannot hold all of that. Use tool_node(tools) in its place, or with_budget(graph, budget)."
+                )
+        require_batch_held([(budget, run)], run, messages)
 
     def _destination(self, choice: Any) -> str:
         ends = None if isinstance(choice, Send) else self._ends

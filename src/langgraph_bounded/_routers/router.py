@@ -16,14 +16,13 @@ from .._budget.labels import Labels, OnExhausted, Progress, Routing
 from .._budget.tally import Tally
 from .._engine import resume, roles
 from .._engine.channel import current
-from .._engine.preparing import prepare
 from .._engine.state import state_for
 from .._engine.stopping import error_stop
 from .._errors import BudgetExceeded
 from .._langgraph.invocation import MaybeInvocation
 from .._shared.callables import hints_of
 from .._shared.wrapping import declare_return, wrapped
-from .decision import Decision
+from .decision import Decision, prepare_for
 
 P = ParamSpec("P")
 Route = Hashable | Sequence[Hashable]
@@ -139,7 +138,7 @@ def bounded_router(
         ```
     """
     routing = Routing(budget, done, failed, on_exhausted, progress)
-    prepare()
+    prepare_for(budget)
     router = wrapped("bounded_router", route, lambda _, state: _RouterCall(routing, state), is_router=True)
     returns = hints_of(getattr(route, "func", route) if isinstance(route, Runnable) else route).get("return")
     routing.declare(typing.get_args(returns) if typing.get_origin(returns) is Literal else None, path_map)

@@ -15,11 +15,12 @@ from .._budget.labels import Progress
 from .._budget.report import MIXINS
 from .._engine import resume
 from .._engine.channel import account_of, caller_of, current
-from .._engine.enforcer import ToolEnforcer
 from .._engine.remaining import agent_rounds
 from .._engine.rounds import Round
 from .._engine.state import state_for
+from .._engine.stuck_calls import WatchingEnforcer
 from .._engine.tool_call import ToolCall
+from .._engine.tool_limits import require_held
 from .._errors import UncaughtUsageError
 from .._langgraph.task import Task
 
@@ -33,11 +34,13 @@ class AgentToolCall(ToolCall):
     def __init__(self, source: BudgetSource, request: ToolCallRequest, progress: Progress | None = None) -> None:
         task, account = current("BoundedMiddleware")
         self._running, budget = task, resolved(source, lambda: state_for(task, request.state))
-        self._holder = ToolEnforcer(task, account, budget, lambda: agent_rounds(account), is_caught=True)
-        self.progress = progress
+        self._holder = WatchingEnforcer(task, account, budget, lambda: agent_rounds(account), is_caught=True)
+        self._holder.progress = progress
         super().__init__(task, account, request, self._holder)
 
     def returned(self, result: Any) -> Any:
+        if (budget := self._holder.budget).tools:
+            require_held([(budget, self._account.run)], self._account.run, self._call["name"], result)
         parts = result if isinstance(result, list) else [result]
         hands_over = any(isinstance(part, Command) and part.graph == Command.PARENT for part in parts)
         if hands_over and (reason := self._reason_not_to_hand_over()):

@@ -22,10 +22,12 @@ _NEAR_LIMIT = (
     "Budget notice: this turn has {left} left. Finish the most important work, and give your answer before that runs "
     "out. The next user message brings a new budget."
 )
-_NEARLY_STUCK = (
-    "Budget notice: one more round with the same tool calls and the same results will end this turn. "
-    "Try something different, or give your answer."
-)
+_NEARLY_STUCK = "Budget notice: one more round {like} will end this turn. Try something different, or give your answer."
+_ROUND_LIKE = {
+    repeats.SAME_ROUNDS: "with the same tool calls and the same results",
+    repeats.NOTHING_NEW: "of tool calls and results that you have had before",
+    repeats.SAME_ERROR: "in which the tool calls fail with this same error",
+}
 
 # Eight rounds of ten must count as 0.8.
 _ROUNDING = 1e-9
@@ -50,12 +52,12 @@ def warning_due(
         remaining = remaining_of(budget, account.used(), loop["count"], clock.now())
         if remaining.fraction is not None and 1 - remaining.fraction >= warn_at - _ROUNDING:
             texts["limit"] = _NEAR_LIMIT.format(left=_in_words(remaining))
-    if "repeats" not in given and budget.repeats:
+    if budget.repeats:
         watched = watched or repeats.EVERY_CALL
         if isinstance(watched, repeats.CallWatcher):
             loop = loop | repeats.after_latest_results(loop, messages, watched, across_turns=False)
-        if repeats.is_nearly_stuck(loop, budget.repeats):
-            texts["repeats"] = _NEARLY_STUCK
+        if (rule := repeats.rule_about_to_stop(loop, budget.repeats)) and rule not in given:
+            texts[rule] = _NEARLY_STUCK.format(like=_ROUND_LIKE[rule])
     if not texts:
         return None
     return HumanMessage("\n\n".join(texts.values()), id=str(uuid4()), response_metadata={WARNING_KEY: list(texts)})
