@@ -107,7 +107,7 @@ def test_unnamed_exit(mode):
     builder = build("a publish", a=bounded("publish", "a", END))
     assert both(builder) == [("unnamed-exit", "a")]
     assert "'publish' cannot lead back" in check_graph(builder)[0].message
-    assert report(run(mode, builder)).outcome == "running"
+    assert report(run(mode, builder)).outcome == "completed"
     assert both(build("a", a=bounded("again", "ok", path_map=ENDS))) == [("unnamed-exit", "a")]
 
 

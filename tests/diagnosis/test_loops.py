@@ -1,6 +1,5 @@
 """`unbounded-loop` and `bypassed-router`."""
 
-from contextlib import suppress
 from typing import Literal
 
 import pytest
@@ -135,25 +134,11 @@ def forked(edges, budget=BUDGET, **nodes):
     return build(f"a {edges}", nodes=nodes, a=bounded("f", END, budget=budget, on_exhausted=END))
 
 
-def test_branches_that_come_back_out_of_step(mode):
-    builder = forked("f>x>a f>y>z>a")
-    assert both(builder) == [("unbounded-loop", "a", "f", "x", "y", "z")]
-    assert "defer=True" in check_graph(builder)[0].message
-    visits = []
-    with suppress(GraphRecursionError):
-        mode.invoke(forked("f>x>a f>y>z>a", a=visits.append).compile(), {"messages": []}, LIMIT)
-    assert len(visits) > 5 * BUDGET.attempts
-    assert both(forked("f>x>a f>y>z>a", Budget(deadline=5))) == []
-
-
-@pytest.mark.parametrize(("edges", "deferred"), [("f>x>a f>y>a", "y"), ("f>x>a f>y>z>a", "f")])
-def test_a_deferred_node_that_does_not_bring_the_branches_together(edges, deferred, mode):
-    assert [problem[0] for problem in both(forked(edges, **{deferred: {"defer": True}}))] == ["unbounded-loop"]
-    visits = []
-    with suppress(GraphRecursionError):
-        graph = forked(edges, a=visits.append, **{deferred: {"defer": True}}).compile()
-        mode.invoke(graph, {"messages": []}, LIMIT)
-    assert len(visits) > 4 * BUDGET.attempts
+@pytest.mark.parametrize(("edges", "deferred"), [("f>x>a f>y>z>a", ""), ("f>x>a f>y>z>a", "f")])
+def test_branches_that_come_back_out_of_step(edges, deferred, mode):
+    builder = forked(edges, **{name: {"defer": True} for name in deferred})
+    assert both(builder) == []
+    assert report(mode.invoke(builder.compile(), {"messages": []}, LIMIT)).reason == "attempts"
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,10 @@ from langchain_core.runnables.base import RunnableBindingBase
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
+from .._budget.budget import Budget
 from .._budget.labels import listed, unknown_label
 from .._budget.tally import KEY
+from .._budget.tool_limit import ANY_TOOL
 from .._engine.channel import TallyChannel, missing_mixin
 from .._engine.roles import AGENT_KEY
 from .._routers import decision
@@ -77,7 +79,9 @@ def check_graph(
             f"check_graph takes a StateGraph or a compiled graph, not {type(graph).__name__}."
             + " If this makes the graph, call it first." * callable(graph)
         )
-    problems = _with_subgraphs(Wiring(graph, {}), "", set(), in_meter=False, in_budget=False)
+    read: dict[tuple[int, bool], Wiring] = {}
+    problems = [*_with_subgraphs(Wiring(graph, read), "", set(), in_meter=False, in_budget=False)]
+    problems += [problem for wiring in read.values() for problem in _unknown_tools(wiring)]
     return [problem for problem in dict.fromkeys(problems) if not any(rule.covers(problem) for rule in rules)]
 
 
@@ -102,6 +106,24 @@ def _with_subgraphs(
         is_metered = in_meter or node in wiring.metered
         for subgraph in subgraphs:
             yield from _with_subgraphs(subgraph, f"{prefix}{node}/", seen, in_meter=is_metered, in_budget=in_budget)
+
+
+def _unknown_tools(wiring: Wiring) -> Iterator[Problem]:
+    """A limit under a misspelt name would hold nothing. What a budget function gives cannot be seen."""
+    if not (names := {name for each in wiring.budgets if isinstance(each, Budget) for name in each.tools}):
+        return
+    graphs = [wiring]
+    for graph in graphs:
+        graphs += {inner for subgraphs in graph.subgraphs.values() for inner in subgraphs}.difference(graphs)
+    in_sight = sorted({name for graph in graphs for name in graph.tools})
+    for name in sorted(names.difference(in_sight, [ANY_TOOL])):
+        yield Problem(
+            "unknown-tool",
+            (name,),
+            f"A budget has a ToolLimit for {name!r}, but no tool in sight has that name (there are: "
+            f"{', '.join(_shortened(in_sight)) or 'none'}). Correct it, or ignore 'unknown-tool:{name}' if the tool "
+            "comes only at run time.",
+        )
 
 
 def _in_agent(wiring: Wiring) -> Iterator[Problem]:
@@ -150,7 +172,7 @@ def _edge_from_nowhere(name: Hashable) -> str:
 def _unnamed_exit(node: str, labels: Sequence[Hashable]) -> str:
     return (
         f"After {node!r}, {listed(labels)} cannot lead back, but is in neither done nor failed. It would be held "
-        'to the budget, and the run would be reported as "running". Name it in done= or failed=.'
+        'to the budget, and the run would be reported as "completed". Name it in done= or failed=.'
     )
 
 
@@ -166,12 +188,6 @@ def _unbounded_loop(cycle: Sequence[Edge], tangled: int) -> str:
 
 
 def _cause_and_rewiring(cycle: Sequence[Edge]) -> tuple[str, str]:
-    if restarted := next((edge for edge in cycle if edge.kind is Kind.RESTARTED_ROUND), None):
-        return (
-            f"parallel branches reach {restarted.source!r} in different steps, and the exit of one restarts the count "
-            "of attempts for the other",
-            "Join them with add_edge([a, b], ...), or add the node where they meet with defer=True",
-        )
     if handled := next((e for e in cycle if e.kind in (Kind.HANDLER, Kind.FAILURE)), None):
         return (
             f"when {handled.source!r} fails, its error handler goes to {handled.target!r} and skips its router",

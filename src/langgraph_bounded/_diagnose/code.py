@@ -8,6 +8,7 @@ import inspect
 import typing
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
+from itertools import takewhile
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
@@ -191,6 +192,8 @@ class Callees(NamedTuple):
     """It, a helper or a tool makes a `Command` that routes."""
     to_parent: bool
     """Such a command is for the parent graph."""
+    tools: set[str]
+    """The names of the tools that it, a helper or a tool has at hand."""
 
 
 def callees_of(node: object) -> Callees:
@@ -198,19 +201,29 @@ def callees_of(node: object) -> Callees:
     from langgraph.prebuilt import ToolNode  # Slow to import.
 
     direct = _reached([node])
-    tools = [
-        function
-        for target in direct
-        if _is_a(target, ToolNode)
-        for tool in target.tools_by_name.values()
-        for function in functions_of_tool(tool)
-    ]
+    held = [tool for target in direct if _is_a(target, ToolNode) for tool in target.tools_by_name.values()]
+    at_hand = held + [tool for target in direct for tool in _tools_named_by(target)]
+    tools = [function for tool in held for function in functions_of_tool(tool)]
+    inner = _reached(tools)
+    at_hand += [tool for target in inner for tool in _tools_named_by(target)]
     words = [_words_of(target) for target in _reached([node, *tools], for_commands=True)]
     return Callees(
-        graphs=[target for target in (*direct, *_reached(tools)) if _is_a(target, Pregel)],
+        graphs=[target for target in (*direct, *inner) if _is_a(target, Pregel)],
         with_goto=any(each.goes_to for each in words),
         to_parent=any({"Command", "PARENT"}.issubset(each.names) and not each.only_updates for each in words),
+        tools={tool.name for tool in at_hand},
     )
+
+
+def _tools_named_by(target: Any) -> Iterator[Any]:
+    """A node that runs calls by hand mostly keeps its tools in a list or a dict."""
+    from langchain_core.tools import BaseTool  # Slow to import.
+
+    function = None if _is_a(target, Runnable | type) or _is_proxy(target) else _function(target)
+    owner = None if _is_a(target, FunctionType) else target.__self__ if _is_a(target, MethodType) else target
+    for value in _mentioned(function, owner) if function else [target]:
+        members = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        yield from takewhile(lambda member: _is_a(member, BaseTool), members)
 
 
 def _reached(roots: Iterable[Any], *, for_commands: bool = False) -> list[Any]:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
-from itertools import product
 from typing import NamedTuple
 
 
@@ -20,8 +19,6 @@ class Kind(Enum):
     """A bounded agent's tool hands over by it. That is counted only if the graph around the agent has a tally."""
     ROUND = auto()
     """A bounded router counts it as an attempt. Each exit from the same node restarts that count."""
-    RESTARTED_ROUND = auto()
-    """It is a round, but the exit of a parallel branch restarts its count."""
     HELD = auto()
     """It is limited by something that nothing restarts: a total of the run, or a person's answer."""
     EXIT = auto()
@@ -158,41 +155,3 @@ def way_back(node: str, first: Iterable[Edge], leaving: Mapping[str, Sequence[Ed
     while way and way[-1].source != node:
         way.append(reached_by[way[-1].source])
     return way[::-1]
-
-
-def _parallel_pairs(leaving: Sequence[Edge]) -> Iterator[tuple[str, str]]:
-    """Pairs of nodes that start together. Pairing each with the first is enough to see whether all keep in step."""
-    if static := [edge for edge in leaving if edge.kind is Kind.STATIC]:
-        yield from ((static[0].target, edge.target) for edge in leaving if edge.kind is not Kind.HANDLER)
-
-
-def with_restarted_rounds(edges: Sequence[Edge], deferred: Collection[str]) -> list[Edge]:
-    """Mark the rounds of each router that one parallel branch reaches while another is still under way.
-
-    The first branch's exit restarts the count for the second, which goes round and forks again. A join or a
-    deferred node that both branches lead to brings them back into step.
-    """
-    free = [edge for edge in edges if not edge.joins]
-    component = components(free)
-    inner = [edge for edge in free if component[edge.source] == component[edge.target]]
-    leaving = by_source(inner)
-    in_step = defaultdict(set)
-    for edge in inner:
-        if edge.kind is Kind.ROUND:
-            in_step[component[edge.source]].add(edge.source)
-    pairs = [pair for fork in leaving.values() for pair in _parallel_pairs(fork)]
-    seen, restarted = set(pairs), set()
-    for one, other in pairs:
-        if one == other or not (routers := in_step[component[one]]):
-            continue
-        # A deferred node waits while the other branch goes on.
-        running = {one, other}.difference(deferred) or {one, other}
-        restarted |= routers & running
-        routers -= running
-        ones, others = ([edge.target for edge in leaving[node]] if node in running else [node] for node in (one, other))
-        onward = set(product(ones, others)) - seen
-        seen |= onward
-        pairs += onward
-    return [
-        e._replace(kind=Kind.RESTARTED_ROUND) if e.kind is Kind.ROUND and e.source in restarted else e for e in edges
-    ]

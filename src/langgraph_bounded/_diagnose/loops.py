@@ -8,7 +8,7 @@ from functools import cached_property
 from langgraph.constants import START
 
 from .._shared.reach import reachable
-from .cycles import EXITS, Edge, Kind, by_source, components, endless, tangles, way_back, with_restarted_rounds
+from .cycles import EXITS, Edge, Kind, by_source, components, endless, tangles, way_back
 from .wiring import Loop, Wiring
 
 # An imaginary node that leads to every other. LangGraph allows no colon in a real node's name.
@@ -52,7 +52,7 @@ class Loops:
         bypasses = set(self.bypasses)
         edges = [e for e in self._wiring.edges if e not in bypasses and not (has_tally and e.kind is Kind.HANDOFF)]
         repeatable = [edge for edge in edges if edge.kind not in (Kind.FAILURE, Kind.HELD)]
-        running = endless(with_restarted_rounds(repeatable, self._wiring.deferred))
+        running = endless(repeatable)
         # Once a failure_handler has stopped the run, every bounded router takes on_exhausted.
         after_stop = by_source(edge for edge in edges if edge.kind not in _BOUNDED_CHOICES)
         reached = reachable(
@@ -75,7 +75,7 @@ def _cycle_to_show(tangle: list[Edge], first: str) -> list[Edge]:
     """A cycle that shows the cause: one that passes no round if there is one, else one through an exit."""
     edges = [edge._replace(joins=frozenset()) for edge in tangle]
     counted = [edge for edge in edges if edge.kind is not Kind.ROUND]
-    if unheld := endless([edge for edge in counted if edge.kind is not Kind.RESTARTED_ROUND]) or endless(counted):
+    if unheld := endless(counted):
         leaving = by_source(unheld)
         start = first if first in leaving else unheld[0].source
         return way_back(start, leaving[start], leaving)

@@ -16,6 +16,7 @@ CODES = (
     "missing-state",
     "cached-router",
     "unknown-routes",
+    "unknown-tool",
 )
 
 

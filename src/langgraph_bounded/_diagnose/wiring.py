@@ -84,7 +84,10 @@ class Wiring:
         self.undeclared: list[Undeclared] = []
         self.subgraphs: defaultdict[str, list[Wiring]] = defaultdict(list)
         self.cached: set[str] = set()
-        self.deferred: set[str] = set()
+        self.tools: set[str] = set()
+        # The budgets of `with_budget`, the middleware, routers and nodes.
+        self.budgets: list[object] = [terms.budget for terms in getattr(graph.channels.get(KEY), "terms", ())]
+        self.budgets.append(getattr(builder.channels.get(roles.AGENT_KEY), "budget", None))
         # The nodes that need the tally in the state.
         self.need_tally: set[str] = set()
         # Those that are `@metered` or the like, which need it only if no such node runs this graph.
@@ -115,8 +118,6 @@ class Wiring:
         for name, (spec, own_handler) in nodes.items():
             if caches and (spec.cache_policy or default_policy):
                 self.cached.add(name)
-            if spec.defer:
-                self.deferred.add(name)
             # A stop node does not fail, so a default handler that leads to it makes no cycle.
             handler = None if roles.is_stop_node(spec.runnable) else own_handler or default_handler
             given = tuple(spec.ends or ())
@@ -143,6 +144,8 @@ class Wiring:
         if roles.needs_tally(runnable):
             self.metered.add(name)
         callees = callees_of(runnable)
+        self.tools |= callees.tools
+        self.budgets += [routing and routing.budget, *roles.enforced_budgets(runnable)]
         wirings = [self._read.get(_key_of(graph)) or Wiring(graph, self._read) for graph in callees.graphs]
         self.subgraphs[name] += [wiring for wiring in wirings if wiring is not self]
         return callees
