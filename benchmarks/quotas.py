@@ -19,9 +19,14 @@ from functools import partial
 import psycopg
 import redis
 
-from langgraph_bounded import Quota, open_ledger
-from langgraph_bounded._budget.quota import Claim, Quantity
-from langgraph_bounded._quotas.holds import Holds
+from langgraph_bounded import Budget, Quota, open_ledger
+from langgraph_bounded._budget.holds import Claim
+from langgraph_bounded._budget.quota import Limits, Quantity
+from langgraph_bounded._budget.tally import Totals
+from langgraph_bounded._engine.channel import current_or_unstored
+from langgraph_bounded._engine.enforcer import Enforcer
+from langgraph_bounded._engine.quotas import Quotas
+from langgraph_bounded._engine.waiting import Holds
 from tests.support.servers import PostgresServer, RedisServer
 
 SHAPES = ((1, 50), (4, 50), (1, 1), (4, 1))
@@ -33,12 +38,29 @@ def hot_quota(ledger):
     return Quota("daily", ledger=ledger, scope=lambda config: "acme", per="day", tokens=10**15)
 
 
-def ours(quota):
-    """What the meter does around a model call."""
-    holds = Holds([quota._allowance_in({})], Claim(CALL))
-    holds.take(seconds=60)
-    for charge in holds.settle(CALL):
-        charge.result()
+class KnownForecast:
+    key = "node|model"
+
+    def last_in(self, run):
+        return CALL
+
+    def claim(self, last):
+        return Claim(CALL, Limits(*CALL))
+
+
+def caller(quota):
+    """A function that does to the quota what the meter does around a model call."""
+    scope = Enforcer(*current_or_unstored("benchmark"), Budget(quotas=[quota]))
+    quotas = Quotas.around([scope])
+    makers = quotas.hold_makers(KnownForecast())
+
+    def call():
+        holds = Holds(makers, (), (), (), is_cancelled=bool)
+        holds.take()
+        quotas.charge(Totals(CALL.tokens, 0.001), 1, holds.granted, None)
+        scope.charges_under_way.pop().result()
+
+    return call
 
 
 @contextmanager
@@ -79,7 +101,8 @@ def worker(url, threads, turns, seconds, barrier, results):
         # More connections would only slow the bare driver down, and SQLite has one writer at a time.
         opened = 1 if url.startswith("sqlite") else min(threads, 16)
         bare = [partial(twice, connections.enter_context(bare_update(url))) for _ in range(opened)]
-        for turn, calls in enumerate([[partial(ours, hot_quota(ledger))] * threads, bare] * turns):
+        ours = [caller(hot_quota(ledger)) for _ in range(threads)]
+        for turn, calls in enumerate([ours, bare] * turns):
             barrier.wait(120)
             began = time.monotonic()
             done = sum(pool.map(partial(repeat, until=began + seconds), calls))

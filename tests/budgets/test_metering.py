@@ -134,7 +134,7 @@ def test_outside_a_graph(mode, model):
     assert mode.call(metered(mode.node(lambda: model.invoke("x").text))) == "Fine."
     with pytest.raises(BudgetExceeded):
         mode.call(bounded(Budget(tokens=150))(mode.node(lambda: [model.invoke("x") for _ in range(9)])))
-    assert (model.calls, remaining()) == (3, (None, None))
+    assert (model.calls, remaining()) == (2, (None, None))
     with pytest.raises(UsageError, match="@metered"):
         spend(tokens=1)
 

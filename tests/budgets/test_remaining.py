@@ -52,11 +52,17 @@ def test_the_fraction_counts_a_deadline_unless_it_is_an_instant(mode, form, dead
     assert seen[0].fraction == (fraction and pytest.approx(fraction, rel=0.05))
 
 
-def test_quotas_are_left_out(mode):
+def test_it_is_no_more_than_a_quota_had_left_when_it_was_last_asked(mode):
+    set_price("a dime a call", input=1000, output=1000)
     with open_ledger("memory://") as ledger:
-        budget = Budget(attempts=None, quotas=[Quota("all", ledger=ledger, scope="global", tokens=10**6)])
-        mode.invoke(as_agent(mode, watching(seen := []), budget), QUESTION)
-    assert {repr(left) for left in seen} == {repr(remaining())} == {repr(Remaining(None, None))}
+        quota = Quota("all", ledger=ledger, scope="global", tokens=1000, cost=5)
+        for budget in (Budget(attempts=None, quotas=[quota]), Budget(attempts=None, cost=2, quotas=[quota])):
+            model = watching(seen := [])
+            model.model_name, before = "a dime a call", quota.status()
+            mode.invoke(as_agent(mode, model, budget), QUESTION)
+            assert [left.tokens for left in seen] == [before.tokens_left - 100 * n for n in range(len(seen))]
+            assert seen[0].cost == (budget.cost or 5)
+    assert repr(remaining()) == repr(Remaining(None, None))
 
 
 class Asking(AgentMiddleware):

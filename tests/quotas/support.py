@@ -16,6 +16,7 @@ from ..support.modes import Mode
 _BUILDERS = {"bounded": as_enforced, "middleware": as_agent, "with_budget": as_wrapped}
 FORMS = list(_BUILDERS)
 STOPPED = ("limit_reached", "quota", "daily")
+BUSY = ("limit_reached", "quota_busy", "daily")
 COMPLETED = ("completed", None, None)
 
 

@@ -18,6 +18,7 @@ from langgraph_bounded.testing import ScriptedModel, tool_call
 from ..support.loops import QUESTION, is_valid, looping, runaway, thread
 from ..writes.support import eventually
 from .support import (
+    BUSY,
     COMPLETED,
     STOPPED,
     Service,
@@ -229,7 +230,7 @@ def test_a_call_waits_for_a_hold_that_is_in_its_way(service, ledger, busy, backg
 def test_a_wait_ends_at_the_deadline(service, ledger, busy):
     graph = service.graph(model := answering(), Budget(quotas=[daily(ledger, tokens=1000)], deadline=1))
     result = service.ask(graph)
-    assert (ending(result), model.calls) == (STOPPED, 0)
+    assert (ending(result), model.calls) == (BUSY, 0)
     assert 0.5 < report(result).seconds < 30
 
 
@@ -240,7 +241,7 @@ def test_a_wait_ends_after_a_minute(service, ledger, advance, busy, background):
         time.sleep(0.1)
         advance(15)
         minutes += 0.25
-    assert ending(waiter.result()) == STOPPED
+    assert ending(waiter.result()) == BUSY
     assert minutes >= 1
 
 
@@ -256,7 +257,7 @@ def test_a_sync_call_on_an_event_loop_does_not_wait(ledger, busy):
         return {"messages": [answering().invoke("Hi")]}
 
     result = asyncio.run(one_node(node, Budget(quotas=[daily(ledger, tokens=1000)])).ainvoke({}))
-    assert ending(result) == STOPPED
+    assert ending(result) == BUSY
     assert report(result).seconds < 30
 
 

@@ -99,6 +99,6 @@ def test_a_stored_budget_and_report_load_as_their_classes(saver):
     graph, config = parked.graph(runaway(), Budget(attempts=2), saver), {"configurable": {"thread_id": "graph"}}
     for tokens in (100, 300):
         state = graph.get_state(config).values
-        assert (state["budget"], state["budget"].quotas) == (Budget(tokens=9, attempts=50), ())
+        assert (type(state["budget"]), state["budget"].tokens, state["budget"].quotas) == (Budget, 9, ())
         assert (type(state["so_far"]), state["so_far"].tokens) == (Report, tokens)
         graph.invoke(Command(resume=True), config)

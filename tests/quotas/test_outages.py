@@ -20,9 +20,10 @@ from langgraph_bounded.middleware import BoundedMiddleware, TransientRetryMiddle
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
 from ..support.loops import QUESTION, thread
+from ..support.pairs import in_pairs
 from ..support.servers import PostgresServer, RedisServer, server_or_skip
 from ..writes.support import events
-from .support import COMPLETED, STOPPED, answering, daily, ending, of, one_node, spent, tenant
+from .support import COMPLETED, FORMS, STOPPED, answering, daily, ending, of, one_node, spent, tenant
 
 
 class Flaky(MemoryLedger):
@@ -36,13 +37,17 @@ class Flaky(MemoryLedger):
         super().__init__()
         self._store = store._store if isinstance(store, Flaky) else store or MemoryLedger()
 
-    def insert(self, row):
+    def connect(self):
         if self.is_down:
             self.failures += 1
             raise ConnectionRefusedError("down")
+
+    def insert(self, row):
+        self.connect()
         return self._store.insert(row)
 
     def replace(self, *args):
+        self.connect()
         return self._store.replace(*args) and (self.after_write is None or self.after_write())
 
 
@@ -156,18 +161,27 @@ def test_one_ledger_that_is_down_leaves_no_hold_in_another(service, flaky, ledge
     assert ending(service.ask(service.graph(answering(), Budget(quotas=[healthy], deadline=10)))) == COMPLETED
 
 
-def test_a_charge_that_cannot_land_is_logged_and_the_reply_is_kept(service, flaky, caplog, monkeypatch):
+@in_pairs(service=FORMS)
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_a_charge_waits_until_it_lands_or_the_ledger_closes(service, mode, comes_back, caplog, monkeypatch, advance):
     def reply(messages):
         flaky.is_down = True
         return "Sunny."
 
-    monkeypatch.setattr(clerk, "RETRY_SECONDS", 0.1)
-    quota = daily(flaky, scope=tenant, calls=9)
-    result = service.ask(service.graph(ScriptedModel(reply), [quota]), of("acme"))
-    assert (ending(result), result["messages"][-1].text) == (COMPLETED, "Sunny.")
-    [record] = events(caplog, "quota_not_charged")
-    assert (record.bounded_scopes, record.bounded_tokens, record.bounded_calls) == ({"daily": "acme"}, 100, 1)
-    assert flaky.failures > 1
+    monkeypatch.setattr(clerk, "PATIENCE_SECONDS", 0.2)
+    with Flaky() as flaky:
+        quota = daily(flaky, scope=tenant, per=None, calls=9)
+        result = service.ask(service.graph(ScriptedModel(reply), [quota]), of("acme"))
+        assert (ending(result), result["messages"][-1].text) == (COMPLETED, "Sunny.")
+        advance(3600)
+        time.sleep(0.3)
+        assert (flaky.failures > 1, events(caplog, "quota_not_charged")) == (True, [])
+        flaky.is_down = not comes_back
+    lost = [
+        (each.bounded_scopes, each.bounded_tokens, each.bounded_calls) for each in events(caplog, "quota_not_charged")
+    ]
+    assert lost == ([] if comes_back else [({"daily": "acme"}, 100, 1)])
+    assert spent(daily(flaky._store, scope=tenant, per=None, calls=9), "acme") == ((100, 1) if comes_back else (0, 0))
 
 
 @pytest.mark.parametrize("then", ["raises", "says no"])
@@ -221,7 +235,7 @@ def test_many_tenants_do_not_each_wait_their_turn_for_a_store_that_is_silent(mon
     async def ask_all():
         return await asyncio.gather(*map(quota.astatus, range(200)), return_exceptions=True)
 
-    monkeypatch.setattr(clerk, "TIMED_OUT_SECONDS", 0.5)
+    monkeypatch.setattr(clerk, "PATIENCE_SECONDS", 0.5)
     with Silent() as ledger:
         quota, ledger.is_down = daily(ledger, scope=tenant, calls=9), True
         assert {type(error) for error in asyncio.run(ask_all())} == {LedgerError}
@@ -263,9 +277,9 @@ def test_a_count_outlives_an_outage_in_which_a_log_handler_raises(service, flaky
         flaky.is_down = True
         return "Sunny."
 
-    monkeypatch.setattr(clerk, "RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(clerk, "PATIENCE_SECONDS", 0.2)
     quota = daily(flaky, calls=9)
     with pytest.raises(OSError, match="billing"):
         service.ask(service.graph(ScriptedModel(reply), [quota]))
     flaky.is_down = False
-    assert asyncio.run(asyncio.wait_for(quota.astatus(), 30)).calls == 0
+    assert asyncio.run(asyncio.wait_for(quota.astatus(), 30)).calls == 1

@@ -14,7 +14,7 @@ from langgraph_bounded import Budget, open_ledger
 from ..support.modes import Mode
 from ..writes.worker import processes
 from . import worker
-from .support import COMPLETED, FORMS, STOPPED, Service, answering, daily, ending, spent
+from .support import BUSY, COMPLETED, FORMS, Service, answering, daily, ending, spent
 
 SERVICES = [Service(form, Mode(is_async)) for is_async in (True, False) for form in FORMS]
 
@@ -58,7 +58,7 @@ def test_workers_that_are_killed_at_random_lose_only_their_calls_under_way(url, 
         assert tokens == calls * 100
         # With room for just one call and no time to wait, any hold that was left would refuse it.
         budget = Budget(quotas=[daily(ledger, per=None, calls=calls + 1)], deadline=30)
-        monkeypatch.setattr("langgraph_bounded._quotas.holds.LONGEST_WAIT_SECONDS", 0)
+        monkeypatch.setattr("langgraph_bounded._engine.quotas.LONGEST_WAIT_SECONDS", 0)
         assert ending(SERVICES[0].ask(SERVICES[0].graph(answering(), budget))) == COMPLETED
 
 
@@ -69,7 +69,7 @@ def test_a_live_call_keeps_its_hold_beyond_the_lease_and_a_dead_one_does_not(url
     with open_ledger(url) as ledger:
         quota = daily(ledger, per=None, calls=1)
         brief = Budget(quotas=[quota], deadline=worker.LEASE_SECONDS * 2.5)
-        assert ending(service.ask(service.graph(answering(), brief))) == STOPPED
+        assert ending(service.ask(service.graph(answering(), brief))) == BUSY
         bank.add("die")
         assert ending(service.ask(service.graph(answering(), [quota]))) == COMPLETED
         assert spent(quota) == (100, 1)
@@ -81,10 +81,11 @@ def test_a_dead_workers_hold_lapses_within_thirty_seconds(new_url, bank, spawn):
     spawn(worker.hold, bank, url, service := SERVICES[0], short_lease=False).join()
     with open_ledger(url) as ledger:
         # The store's clock cannot be moved, so the hold is made older.
+        graph = service.graph(answering(), Budget(quotas=[daily(ledger, per=None, calls=1)], deadline=1))
+        assert ending(service.ask(graph)) == BUSY
+        spent(daily(ledger, per=None, calls=1))  # The waiter has left the line by the time that this is answered.
         [(id, token)] = ledger._execute("SELECT id, token FROM bounded_writes")
         row = ledger.get(id)
-        graph = service.graph(answering(), Budget(quotas=[daily(ledger, per=None, calls=1)], deadline=1))
-        assert ending(service.ask(graph)) == STOPPED
         body = json.loads(row.body)
         for entry in body["entries"].values():
             entry[0] = row.read_at - 30

@@ -4,7 +4,7 @@ import os
 import time
 
 from langgraph_bounded import open_ledger
-from langgraph_bounded._quotas import clerk, count, requests
+from langgraph_bounded._quotas import clerk, count, line
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
 from ..writes.worker import die, processes
@@ -17,7 +17,7 @@ LEASE_SECONDS = 1.0
 
 def shorten_leases(assign=setattr):
     assign(count, "LEASE_SECONDS", LEASE_SECONDS)
-    for module in (requests, clerk):
+    for module in (line, clerk):
         assign(module, "RENEWAL_SECONDS", LEASE_SECONDS / 4)
 
 

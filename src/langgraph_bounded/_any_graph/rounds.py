@@ -7,10 +7,12 @@ from typing import Any
 from .._budget import limits
 from .._budget.tally import KEY, LoopRecord, Totals, Walk, has_router
 from .._engine import repeats
-from .._engine.loops import judge_round, other_subgraphs
+from .._engine.forecasts import round_of_held_calls, unheld_spend
+from .._engine.loops import judge_round
 from .._engine.wiring import may_reach
 from .._langgraph.graphs import root_key
 from .._langgraph.invocation import Step
+from .._langgraph.namespaces import namespace_in, node_path
 from . import walk, watching
 from .graph_run import GraphRun, NextStep
 from .net import Net
@@ -21,13 +23,15 @@ class Rounds:
     """Follows the walk through one step. `judge` its rounds, then `count`, and `end` it after the step."""
 
     def __init__(self, graph: GraphRun, step: NextStep) -> None:
-        self._graph, self._is_resumed = graph, step.is_resumed
+        self._graph, self._is_resumed, self._config = graph, step.is_resumed, step.reader.config
         self.trails, self._new_rounds = walk.enter(step.walk, step.nodes, graph.run.step_count)
         self._watching: Net | None = None
         for net in graph.nets:
             self._watching = net if net.budget.repeats else self._watching
         # What the graph had spent before this step. A resume has loaded the step's own spend beside the tally.
         self._mark: list[Any] = [graph.run.tally.get("tokens", 0), graph.run.tally.get("cost", 0.0)]
+        if any(unheld := unheld_spend(graph.run)):
+            self._mark += unheld[:2]
         visit: LoopRecord = {"mark": self._mark}
         if self._watching:
             graph.state_keys = (
@@ -59,16 +63,17 @@ class Rounds:
     def judge(self) -> None:
         """Halt each net that has no room for one of the new rounds. Hold the run's lock."""
         graph = self._graph
-        for node, rounds, _ in self._new_rounds:
-            last = Totals(*self._mark).since(Totals(*self._earlier_visits.get(node, self._visits[node])["mark"]))
-            needed = last.plus(other_subgraphs(graph.run, last)) if graph.run.parent else last
+        for node, rounds, body in self._new_rounds:
+            mark, needed = self._earlier_visits.get(node, self._visits[node])["mark"], Totals()
+            if mark != self._mark:
+                last, unheld = (Totals(*self._mark[i : i + 2]).since(Totals(*mark[i : i + 2])) for i in (0, 2))
+                around = "".join(node_path(namespace_in(self._config.get("metadata"))).rpartition("/")[:2])
+                needed = round_of_held_calls(graph.run, [around + name for name in (node, *body)], last, unheld)
             for net in graph.nets:
                 # A step that is resumed was admitted before, and has since spent some of what it was forecast to.
                 budget = limits.for_loops_only(net.budget) if self._is_resumed else net.budget
                 if stop := judge_round(budget, net.used(), rounds, self._visits[node], needed):
                     net.halt(stop["reason"], stop["detail"] or graph.path_of(node))
-            if graph.run.parent:
-                graph.run.promise(last)
 
     def used_by(self, node: str) -> int:
         """The most rounds that any loop around the node has ended. An earlier loop on its trail is over."""

@@ -11,8 +11,10 @@ from langchain_core.messages import AIMessage
 from .._budget import limits
 from .._budget.tally import LoopRecord, Totals
 from .._engine import repeats
+from .._engine.forecasts import round_of_held_calls, unheld_spend
 from .._engine.loops import judge_round
 from .._history.fresh_ids import messages_in
+from .._langgraph.namespaces import namespace_in, node_path
 from .._shared.callables import name_of
 from .graph_run import Caller
 from .walk import record_of
@@ -53,7 +55,7 @@ class _Loop:
         """This function's calls in its current round."""
         self.all_calls: list[_Call] = []
         """Every function's calls since that round began."""
-        self.spent_before = Totals()
+        self.spent_before = self.unheld_before = Totals()
         self.watched: LoopRecord = {}
 
 
@@ -96,13 +98,17 @@ class TaskCalls:
 
     def _begin_round(self, name: str, loop: _Loop) -> None:
         graph, account = self._caller.graph, self._caller.account
-        spent = Totals.of(graph.run.spent)
+        spent, unheld = Totals.of(graph.run.spent), unheld_spend(graph.run)
+        caller_path = node_path(namespace_in(self._caller.task.config.get("metadata")))
+        paths = [f"{caller_path}/{name}", caller_path]
+        needed = round_of_held_calls(graph.run, paths, spent.since(loop.spent_before), unheld.since(loop.unheld_before))
         if read := [call for call in loop.all_calls if call.was_read]:
             loop.watched |= repeats.watch(loop.watched, [call.outcome() for call in read], graph.run.large_values[name])
         for net in graph.nets if loop.rounds else ():
-            if stop := judge_round(net.budget, net.used(), loop.rounds, loop.watched, spent.since(loop.spent_before)):
+            if stop := judge_round(net.budget, net.used(), loop.rounds, loop.watched, needed):
                 net.halt(stop["reason"], stop["detail"] or name)
         if loop.rounds:
             is_admitted = graph.stopped_net() is None
             account.add({"loops": {name: record_of(loop.rounds, is_admitted, graph.run.step_count)}})
-        loop.rounds, loop.calls, loop.all_calls, loop.spent_before = loop.rounds + 1, [], [], spent
+        loop.rounds, loop.calls, loop.all_calls = loop.rounds + 1, [], []
+        loop.spent_before, loop.unheld_before = spent, unheld

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from langchain_core.runnables import Runnable
 from langgraph.constants import END
@@ -13,6 +13,7 @@ from .._shared.callables import is_async, takes_one_argument
 from .budget import BudgetSource, checked_source
 from .limits import FAILURE_REASONS, LIMIT_REASONS
 
+T = TypeVar("T")
 Labels = Hashable | Iterable[Hashable]
 OnExhausted = Hashable | Mapping[str, Hashable]
 Progress = Callable[[Any], Any]
@@ -70,6 +71,12 @@ def by_reason(given: OnExhausted | None) -> dict[str, Hashable]:
     return {reason: _checked_label("on_exhausted", label) for reason, label in labels.items()}
 
 
+def label_for(on_exhausted: Mapping[str, T], reason: str) -> T | None:
+    """The entry of `on_exhausted` for a stop. That for `"quota"` also serves for `"quota_busy"`."""
+    keys = (reason, "quota", "default") if reason == "quota_busy" else (reason, "default")
+    return next((on_exhausted[key] for key in keys if key in on_exhausted), None)
+
+
 class Routing:
     """The checked arguments of `bounded_router` or `@bounded_command`."""
 
@@ -118,7 +125,7 @@ class Routing:
         return label in self.done or label in self.failed
 
     def exhausted_label(self, reason: str) -> Hashable | None:
-        return self.on_exhausted.get(reason, self.on_exhausted.get("default"))
+        return label_for(self.on_exhausted, reason)
 
     def declared_returns(self) -> tuple[Any, ...]:
         """Everything that the wrapper may return, for LangGraph to check and draw. Empty if unknown."""

@@ -5,20 +5,20 @@ docs/architecture.md has the steps for adding a limit.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from datetime import datetime, timedelta
 
 from .budget import FEW_ATTEMPTS, Budget, DefaultAttempts
-from .tally import LastCall, Totals
+from .quota import Limits, Quantity
+from .tally import Totals
 
-LIMIT_REASONS = ("attempts", "deadline", "tokens", "cost", "tool_calls", "no_progress", "steps", "quota")
+QUOTA_REASONS = ("quota", "quota_busy")
+LIMIT_REASONS = ("attempts", "deadline", "tokens", "cost", "tool_calls", "no_progress", "steps", *QUOTA_REASONS)
 FAILURE_REASONS = ("error", "write_unknown", "no_answer")
 
 # The detail of a stop whose prompt alone passes the limit.
 PROMPT = "prompt"
-
-# A prompt that grows by fewer tokens than this is left to the forecast from the last round.
-LARGE_GROWTH = 1000
 
 # Three rounds at 0.1 must fit in 0.3.
 _ROUNDING = 1e-12
@@ -57,9 +57,10 @@ def for_loops_only(budget: Budget) -> Budget:
     return replace(budget, deadline=None, tokens=None, cost=None, tool_calls=None)
 
 
-def large_growth(prompt: int, last: LastCall) -> int:
-    """The tokens by which a prompt has grown since its node's last call, or 0 if they are too few to matter."""
-    return prompt - last.prompt if prompt - last.prompt > LARGE_GROWTH else 0
+def left_of(budget: Budget, used: Totals) -> Limits:
+    """The tokens and the cost that are left, in the units of a hold."""
+    tokens = math.inf if budget.tokens is None else budget.tokens - used.tokens
+    return Limits(tokens, math.inf if budget.cost is None else Quantity.of(0, budget.cost - used.cost).cost)
 
 
 def exceeds_alone(budget: Budget, spend: Totals) -> bool:
@@ -81,9 +82,9 @@ def batch_reason(budget: Budget, used: Totals, tool_calls: int) -> str | None:
 
 def may_ask_to_continue(reason: str | None, detail: str | None) -> bool:
     """Whether granting the budget again could help a run that was stopped for this reason."""
-    return reason not in (*FAILURE_REASONS, "quota") and not (reason in ("tokens", "cost") and detail == PROMPT)
+    return reason not in (*FAILURE_REASONS, *QUOTA_REASONS) and not (reason in ("tokens", "cost") and detail == PROMPT)
 
 
 def may_wrap_up(reason: str | None) -> bool:
     """Whether a model may be asked for a last answer. A quota has no room for one, and a refusal would come again."""
-    return reason not in ("quota", "no_answer")
+    return reason not in (*QUOTA_REASONS, "no_answer")

@@ -1,4 +1,4 @@
-"""What a quota limits, and the pure verdicts on it: does a call fit, and when does a period end?"""
+"""What a quota limits, and when its period ends."""
 
 from __future__ import annotations
 
@@ -36,8 +36,19 @@ class Quantity(NamedTuple):
     cost: int = 0
     calls: int = 0
 
+    @classmethod
+    def of(cls, tokens: int, usd: float, calls: int = 0) -> Quantity:
+        return cls(tokens, round(usd * _PICODOLLARS), calls)
+
     def plus(self, other: Quantity) -> Quantity:
         return Quantity(self.tokens + other.tokens, self.cost + other.cost, self.calls + other.calls)
+
+    def less(self, other: Quantity) -> Quantity:
+        return Quantity(self.tokens - other.tokens, self.cost - other.cost, self.calls - other.calls)
+
+    def or_least(self) -> Quantity:
+        """Never nothing, so that no call starts under a limit that is used up."""
+        return Quantity(self.tokens or 1, self.cost or 1, self.calls or 1)
 
 
 NOTHING = Quantity()
@@ -61,28 +72,18 @@ class Limits(NamedTuple):
         """What is left beside `amount`. It is below 0 where that passes a limit."""
         return Limits(self.tokens - amount.tokens, self.cost - amount.cost, self.calls - amount.calls)
 
+    def whole_tokens(self) -> int | None:
+        """This and the next two are for users: `None` is no limit, and nothing is below 0."""
+        return None if self.tokens == math.inf else max(int(self.tokens), 0)
+
+    def usd(self) -> float | None:
+        return None if self.cost == math.inf else dollars(max(int(self.cost), 0))
+
+    def whole_calls(self) -> int | None:
+        return None if self.calls == math.inf else max(int(self.calls), 0)
+
     def tighter(self, other: Limits) -> Limits:
         return Limits(*map(min, self, other))
-
-
-class Claim(NamedTuple):
-    """What a model call asks of a quota before it starts."""
-
-    needed: Quantity
-    """The call is refused if this does not fit beside what is spent."""
-    wanted: Limits | None = None
-    """A run's first call has no forecast, so it holds this much, but at most all that is left."""
-
-    def need(self, smallest_call: Quantity) -> Quantity:
-        """Never nothing, so that no call starts on a quota that is used up."""
-        least = smallest_call if self.wanted else NOTHING
-        return Quantity(max(self.needed.tokens, least.tokens, 1), max(self.needed.cost, least.cost, 1), 1)
-
-    def hold(self, need: Quantity, left: Limits) -> Quantity:
-        if self.wanted is None:
-            return need
-        pairs = zip(need, self.wanted.tighter(left), strict=True)
-        return Quantity(*(least if most == math.inf else max(least, int(most)) for least, most in pairs))
 
 
 def period_end(per: Period, timezone: tzinfo, now: float) -> float:

@@ -23,8 +23,8 @@ class Remaining(_Pair):
 
     Attributes:
         seconds: Until the deadline.
-        tokens: Less what other workers have reserved.
-        cost: In USD.
+        tokens: Less what other workers have reserved. It is no more than the run's quotas had left when last asked.
+        cost: In USD. Quotas limit it as they do `tokens`.
         attempts: The rounds left. A round is used up when its router has judged it.
         tool_calls: Those that may still start.
         fraction: The least share, from 0 to 1, that is left of any limit but quotas and `datetime` deadlines.

@@ -4,32 +4,24 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future, wait
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, cast
 
 from .._budget import limits
 from .._budget.budget import Budget
-from .._budget.tally import LastCall, Stop, Totals
+from .._budget.tally import Stop, Totals
 from .._errors import BudgetExceeded
 from .._langgraph.callbacks import error_hidden_by_handler
 from .._langgraph.task import Task
 from .._metering import prices
 from .._shared import clock
-from .._shared.threads import is_on_event_loop, until_done
+from .forecasts import LARGE_CHANGE, Forecast, LastCall
 from .quotas import HeldQuotas, allowances_of, note_holder
 from .run import Account, Run
+from .run_holds import Reservation
 from .scope import Scope, scopes_around
 from .stopping import limit_stop, mark_stopped
-
-
-class Prompt(Protocol):
-    """What an enforcer asks of a model call that is about to start."""
-
-    @property
-    def node_path(self) -> str: ...
-    @property
-    def prompt_tokens(self) -> int: ...
-    def as_input(self, tokens: int) -> Totals: ...
+from .waiting import Holds, Refusal
 
 
 def require_prices(budget: Budget, run: Run) -> None:
@@ -44,9 +36,12 @@ def enforcers_of(scopes: Sequence[Scope]) -> list[Enforcer]:
 
 def reserved_by_others(run: Run, own: Sequence[Enforcer]) -> int:
     """The tokens that are reserved in a run, less those of `own`. Hold the run's lock."""
-    if not (root := run.root).reserved_tokens:
-        return 0
-    return root.reserved_tokens - sum(each.reserved for each in own if each.account.run.root is root)
+    return run.root.reserved_tokens - sum(each.reserved for each in own if each.account.run.root is run.root)
+
+
+def is_cancelled(scopes: Sequence[Scope]) -> bool:
+    """Whether the code of one of these scopes was given up. A thread that runs it is told by nothing else."""
+    return any(scope._was_cancelled or (scope.account.run.is_over and not scope.has_returned) for scope in scopes)
 
 
 class Enforcer(Scope):
@@ -62,10 +57,13 @@ class Enforcer(Scope):
     """Whether each tool that starts inside is held to `tool_calls`, and to a depth if it calls itself."""
     holds_graph = False
     """Whether it is `@bounded` around a compiled graph."""
+    holds_calls = True
+    """Whether model calls take holds on the budget's `tokens` and `cost`."""
     has_started = False
     has_refused = False
     reserved = 0
-    """What is left of the reservation."""
+    """What the code has yet to spend of its reservation."""
+    reservation: Reservation | None = None
 
     def __init__(
         self,
@@ -102,22 +100,22 @@ class Enforcer(Scope):
     def is_past_deadline(self) -> bool:
         return (seconds := self.seconds_left()) is not None and seconds <= 0
 
+    def objection(self) -> Refusal | None:
+        """The stop or the deadline that forbids a model call, however much room there is."""
+        if stop := self.standing_stop():
+            return Refusal(self.refuse, stop["reason"], stop["detail"])
+        return Refusal(self.refuse, "deadline") if self.is_past_deadline() else None
+
     def _run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if admission := self._ask_to_start(is_async=False):
-            try:
-                wait([admission], self.seconds_left())
-            finally:
-                self._stop_waiting(admission)
-            self._raise_if_refused(admission)
+        if holds := self._ask_to_start():
+            holds.take()
+            self._start(holds)
         return function(*args, **kwargs)
 
     async def _arun(self, function: Callable[..., Awaitable[Any]], args: Any, kwargs: Any) -> Any:
-        if admission := self._ask_to_start(is_async=True):
-            try:
-                await until_done(admission, self.seconds_left())
-            finally:
-                self._stop_waiting(admission)
-            self._raise_if_refused(admission)
+        if holds := self._ask_to_start():
+            await holds.atake()
+            self._start(holds)
         if (seconds := self.seconds_left()) is None:
             return await function(*args, **kwargs)
         try:
@@ -132,100 +130,57 @@ class Enforcer(Scope):
         try:
             super().__exit__(kind, error, traceback)
         finally:
-            if self._reserve or self.account.run.root.waiting_workers:
-                self.release(self.reserved)
+            if self.reservation:
+                with self.account.run.lock:
+                    self.account.run.root.reserved_tokens -= self.reserved
+                    self.reservation.release()
+                    self.reserved, self.reservation = 0, None
+            if self._was_cancelled:
                 self.account.run.wake_waiters()
         if error is None:
             self.require_prices()
         elif self.has_refused and self.has_raised(refusal := error_hidden_by_handler(error)) and refusal:
             raise refusal
 
-    def _ask_to_start(self, *, is_async: bool) -> Future[str | None] | None:
-        """Start and return `None`, or raise a refusal, or join the queue and return the admission to wait for.
-
-        The admission is the reason for a refusal, or `None` once the code may start.
-        """
-        run = self.account.run
+    def _ask_to_start(self) -> Holds | None:
+        """Raise a refusal if the budget is spent. Otherwise start, or return the reservation to take first."""
         self.require_prices()
-        # The reservations of the enforcers around this one are its own.
-        around = enforcers_of(scopes_around()) if run.root.reserved_tokens else []
-        with run.lock:
-            if (reason := self._reserve_if_room(around)) is None:
-                return None
-            may_wait = is_async or not is_on_event_loop()
-            # Inside a reservation, it could be waiting for workers that are all waiting in the same way.
-            if may_wait and self._may_fit_later() and not any(each._reserve for each in around if each is not self):
-                admission = Future[str | None]()
-                run.root.waiting_workers.append(lambda: self._decide(admission))
-                return admission
-        raise self.refuse(reason)
-
-    def _reserve_if_room(self, around: Sequence[Enforcer]) -> str | None:
-        run = self.account.run
-        if reason := self._reason_not_to_start(max(self._reserve, 1) + reserved_by_others(run, around)):
-            return reason
-        self.has_started, self.reserved = True, self._reserve
-        run.root.reserved_tokens += self._reserve
-        return None
+        if reason := self._reason_not_to_start(self._reserve):
+            raise self.refuse(reason)
+        if not self._reserve:
+            self.has_started = True
+            return None
+        around = enforcers_of(scopes := scopes_around())
+        own = [each.reservation for each in around if each.reservation]
+        runs = [scope.account.run.root for scope in scopes]
+        return Holds([partial(Reservation, self, self._reserve)], own, around, runs, partial(is_cancelled, around))
 
     def _reason_not_to_start(self, tokens: int) -> str | None:
         return limits.spent_reason(self.budget, self.used(), clock.now(), tokens)
 
-    def _may_fit_later(self) -> bool:
-        return self._reason_not_to_start(self._reserve) is None
-
-    def _decide(self, admission: Future[str | None]) -> bool:
-        """Admit or refuse this waiting worker, and return `False` if it has to wait on."""
-        if not admission.done():
-            if (reason := self._reserve_if_room(())) and self._may_fit_later():
-                return False
-            admission.set_result(reason)
-        return True
-
-    def _stop_waiting(self, admission: Future[str | None]) -> None:
+    def _start(self, holds: Holds) -> None:
+        if holds.refusal:
+            raise holds.refusal.error()
         with self.account.run.lock:
-            if not admission.done():
-                admission.set_result("deadline")
+            self.has_started, self.reserved = True, self._reserve
+            self.reservation = cast("Reservation", holds.granted[0])
+            self.account.run.root.reserved_tokens += self._reserve
 
-    def _raise_if_refused(self, admission: Future[str | None]) -> None:
-        if reason := admission.result():
-            raise self.refuse(reason)
+    def spend_reserved(self, tokens: int) -> None:
+        """Take what was spent out of the reservation. Hold the run's lock."""
+        tokens = min(tokens, self.reserved)
+        self.reserved -= tokens
+        self.account.run.root.reserved_tokens -= tokens
+        if self.reservation:
+            self.reservation.add_tokens(min(self.reserved - self.reservation.amount.tokens, 0))
 
-    def release(self, tokens: int) -> None:
-        """Give back so much of the reservation, since it has been spent."""
-        with self.account.run.lock:
-            tokens = min(tokens, self.reserved)
-            self.reserved -= tokens
-            self.account.run.root.reserved_tokens -= tokens
-
-    def admit_model_call(self, call: Prompt, around: Sequence[Enforcer]) -> None:
-        """Raise unless the budget has room for the call, beside what other workers have reserved."""
-        if stop := self.standing_stop():
-            raise self.refuse(stop["reason"], stop["detail"])
+    def objection_to(self, call: Forecast | None) -> Refusal | None:
+        """Why a model call may not even ask for its holds."""
+        if objection := self.objection():
+            return objection
         self.require_prices()
-        run = self.account.run
-        run.root.enforced_budget = self.budget
-        needed = self.needed_for(call)
-        with run.lock:  # Read as one, or tokens that move from a reservation to the totals would count twice.
-            used, reserved = self.used(), reserved_by_others(run, around)
-        if reason := limits.spent_reason(self.budget, used, clock.now(), max(needed.tokens, 1) + reserved, needed.cost):
-            is_too_long = (
-                reason != "deadline"
-                and needed.tokens
-                and limits.exceeds_alone(self.budget, call.as_input(call.prompt_tokens))
-            )
-            raise self.refuse(reason, limits.PROMPT if is_too_long else None)
-
-    def needed_for(self, call: Prompt) -> Totals:
-        """What a call must have room for: if its prompt has grown a lot, the last call's spend and the growth."""
-        if not limits.limits_spend(self.budget):
-            return Totals()
-        last = self._last_call(call)
-        growth = limits.large_growth(call.prompt_tokens, last)
-        return Totals(last.tokens, last.cost).plus(call.as_input(growth)) if growth else Totals()
-
-    def _last_call(self, call: Prompt) -> LastCall:
-        return self.account.last_call(call.node_path)
+        self.account.run.root.enforced_budget = self.budget
+        return None
 
     def require_prices(self) -> None:
         require_prices(self.budget, self.account.run)
@@ -265,6 +220,8 @@ class ToolEnforcer(Enforcer):
 class WrapUpEnforcer(Enforcer):
     """Lets a stopped run make the one call for its last message, unless the prompt has grown too much."""
 
+    holds_calls = False
+
     def _reason_not_to_start(self, tokens: int) -> None:
         return None
 
@@ -274,17 +231,18 @@ class WrapUpEnforcer(Enforcer):
     def require_prices(self) -> None:
         pass
 
-    def admit_model_call(self, call: Prompt, around: Sequence[Enforcer]) -> None:
-        needed = self.needed_for(call)
-        if needed.tokens and limits.exceeds_alone(self.budget, needed.plus(self.used())):
-            raise self.refuse("tokens")
+    def objection_to(self, call: Forecast | None) -> Refusal | None:
+        """A stop node has made no call of its own, so it goes by the one with the longest prompt in its graph."""
+        if not call:
+            return None
+        depth, calls = call.node_path.count("/"), list(self.account.run.root.last_calls.items())
+        in_graph = (LastCall(*last) for key, last in calls if last[0] and key.partition("|")[0].count("/") == depth)
+        last = max(in_graph, default=LastCall())
+        growth = call.estimate - last.estimate
+        needed = Totals(last.tokens + growth, last.cost + call.price(growth, 0)).plus(self.used())
+        is_too_long = growth > LARGE_CHANGE and limits.exceeds_alone(self.budget, needed)
+        return Refusal(self.refuse, "tokens") if is_too_long else None
 
     def refuse(self, reason: str, detail: str | None = None) -> BudgetExceeded:
         """Return the error without marking the run, which keeps the reason that it was stopped for."""
         return self._error()
-
-    def _last_call(self, call: Prompt) -> LastCall:
-        """The call with the longest prompt in this graph, since a stop node has made none of its own."""
-        depth = call.node_path.count("/")
-        calls = self.account.view().get("last_calls", {})
-        return max((LastCall(*last) for path, last in calls.items() if path.count("/") == depth), default=LastCall())

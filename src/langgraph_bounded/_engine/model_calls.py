@@ -4,24 +4,36 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import Context
+from functools import partial
 from typing import Any
 
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import LLMResult
 
-from .._budget.tally import LastCall, ModelRecord, Tally, Totals
+from .._budget import limits
+from .._budget.quota import Quantity
+from .._budget.tally import ModelRecord, Tally, Totals
+from .._errors import LedgerError, UncaughtLedgerError
 from .._history.unfinished import ended_early
 from .._langgraph.namespaces import node_path
 from .._metering import prices
-from .._metering.estimates import text_tokens
 from .._metering.usage import Usage
 from .._metering.usage_reader import UsageReader
 from .._shared.log import log_event, logger
-from .enforcer import Enforcer, enforcers_of
-from .quotas import QuotaCall, charge_spend_to_quotas
+from .enforcer import Enforcer, enforcers_of, is_cancelled
+from .forecasts import Forecast, note_unheld_spend
+from .quotas import Quotas
+from .roles import AGENT_KEY
+from .run import Run
+from .run_holds import CallHold, RunHold
 from .scope import Place, Scope, one_for_each_run, place
 from .stopping import keep_from_caches
+from .tools import running_tool
+from .waiting import HoldOfWork, Holds, Refusal
 
 _NOTHING: ModelRecord = {"calls": 0, "input_tokens": 0, "output_tokens": 0, "cached_tokens": 0, "cost": 0.0}
 
@@ -34,23 +46,26 @@ class ModelCall:
         details: The keywords that LangChain gives a callback at the start of the call.
     """
 
-    quotas: QuotaCall | None = None
     listener: object = None
     """The handler that reads its stream, should the call have several."""
     owner: asyncio.Task[Any] | None = None
     """The task that awaits it, if it is async."""
     is_open = True
     has_streamed = False
-    _prompt_tokens: int | None = None
+    holds: Sequence[HoldOfWork] = ()
+    _quotas: Quotas | None = None
+    _forecast: Forecast | None = None
+    """A call has one if a budget or a quota limits what it spends."""
+    _streamed_prompt: Totals | None = None
     _charged = _NOTHING
 
     def __init__(
         self, scopes: list[Scope], namespace: str, prompt: Sequence[Any], serialized: Any, details: Mapping[str, Any]
     ) -> None:
         self.scopes, self.enforcers = scopes, enforcers_of(scopes)
-        self.namespace, self._prompt = namespace, prompt
+        self.namespace, self._prompt, self._details = namespace, prompt, details
+        self._thread = threading.get_ident()
         self.usage_reader = UsageReader(prompt, serialized, details)
-        self.node_path = node_path(namespace)
         self._inner_replies: list[tuple[str | None, Usage]] = []
         """The id and usage of each reply that this call's model has had from other models."""
         scope, tool, begun = place.get()
@@ -61,39 +76,98 @@ class ModelCall:
         callers = [call for call in self.begun_here if not call.has_streamed]
         self._caller = callers[-1] if callers and details.get("batch_size", 1) == 1 else None
 
-    @property
-    def prompt_tokens(self) -> int:
-        """An estimate of the prompt's text."""
-        if self._prompt_tokens is None:
-            self._prompt_tokens = text_tokens(self._prompt)
-        return self._prompt_tokens
-
-    def as_input(self, tokens: int) -> Totals:
-        """So many tokens of input to this call's model, with their price if it has one."""
-        return Totals(tokens, prices.cost_of(Usage(tokens, 0), self.usage_reader) or 0.0)
-
     def admit(self) -> None:
-        """Raise unless every budget and quota around the call lets it start."""
-        if quotas := self._ask_budgets():
-            quotas.admit()
+        """Take the call's holds, or raise if a budget or a quota around it does not let it start."""
+        if holds := self._ask_budgets():
+            with self._taking(holds):
+                holds.take()
 
     async def aadmit(self) -> None:
-        if quotas := self._ask_budgets():
-            await quotas.aadmit()
+        if holds := self._ask_budgets():
+            with self._taking(holds):
+                await holds.atake()
+            if self.owner:  # LangChain tells nobody of a cancellation, and others may be waiting for these holds.
+                self.owner.add_done_callback(self._owner_ended, context=Context())
 
-    def _ask_budgets(self) -> QuotaCall | None:
+    def _ask_budgets(self) -> Holds | None:
+        """Raise if the call may not even ask for room. Otherwise return the holds that it needs, if any."""
         self.scopes[0].calls_under_way.add(self)
+        limiting = [each for each in self.enforcers if limits.limits_spend(each.budget)]
+        quotas = self._quotas = Quotas.around(self.scopes)
+        if limiting or quotas:
+            self._forecast = Forecast(self.usage_reader, self._prompt, node_path(self.namespace), self._details)
+            if (quotas and quotas.on_cost) or any(each.budget.cost is not None for each in limiting):
+                self._forecast.limit_cost()
         for enforcer in self.enforcers:
-            enforcer.admit_model_call(self, self.enforcers)
-        self.quotas = QuotaCall.around(self)
-        return self.quotas
+            self._act_on(enforcer.objection_to(self._forecast))
+        if not (forecast := self._forecast):
+            return None
+        by_run: dict[Run, list[Enforcer]] = {}
+        for enforcer in limiting:
+            if enforcer.holds_calls:
+                by_run.setdefault(enforcer.account.run.root, []).append(enforcer)
+        makers: list[Callable[[], HoldOfWork]] = [partial(CallHold, each, forecast) for each in by_run.values()]
+        if quotas:
+            quotas.require_price(self.usage_reader.models[-1], forecast)
+            makers += quotas.hold_makers(forecast)
+        # A stream that has begun goes on only when its reader does, which may be the code that makes this call.
+        own = [hold for call in (*self._streams_nearby(), *self.begun_here) for hold in call.holds]
+        own += [each.reservation for each in self.enforcers if each.reservation]
+        runs = [scope.account.run.root for scope in self.scopes]
+        holders = [*self.enforcers, *(quotas.holders() if quotas else ())]
+        return Holds(makers, own, self.enforcers, runs, partial(is_cancelled, holders), partial(self._idle_streams, {}))
+
+    def _streams_nearby(self) -> list[ModelCall]:
+        return [call for scope in self.scopes for call in scope.account.streams.copy()]
+
+    def _idle_streams(self, seen: dict[ModelCall, int]) -> list[HoldOfWork]:
+        """The holds of streams that began while this call was waiting, and whose reader may be waiting for it."""
+        now = {call: call.usage_reader.output.tokens for call in self._streams_nearby()}
+        idle = [hold for call, tokens in now.items() if seen.get(call) == tokens for hold in call.holds]
+        seen.update(now)
+        return idle
+
+    @contextmanager
+    def _taking(self, holds: Holds) -> Iterator[None]:
+        try:
+            yield
+        except LedgerError as error:
+            assert self._quotas
+            raise self._quotas.fail(UncaughtLedgerError(*error.args)) from error.__cause__
+        except asyncio.CancelledError:
+            if holds.refusal:  # The deadline has cancelled its wait. The run gets the reason, and the error goes on.
+                holds.refusal.error()
+            raise
+        self.holds = holds.granted
+        self._act_on(holds.refusal)
+
+    def _act_on(self, refusal: Refusal | None) -> None:
+        if refusal:
+            raise refusal.error()
 
     def admit_chunk(self) -> None:
-        """Cut a stream short at the deadline. Nothing else can stop a sync call."""
+        """Cut a stream short at the deadline, or at the chunk that passes a limit."""
+        if not self.has_streamed and self.holds and self.is_open:
+            self.scopes[0].account.streams.add(self)
         self.has_streamed = True
-        for enforcer in self.enforcers:
-            if enforcer.is_past_deadline():
-                raise enforcer.refuse("deadline")
+        self._act_on(self._objection_to_stream())
+
+    def _objection_to_stream(self) -> Refusal | None:
+        if late := next((each for each in self.enforcers if each.is_past_deadline()), None):
+            return Refusal(late.refuse, "deadline")
+        if not (self.holds and (forecast := self._forecast)):
+            return None
+        if not self._streamed_prompt:
+            # It is what a cut would charge, unless the provider has counted more for the last prompt like it.
+            sent = usage.input if (usage := self.usage_reader.failed(None, None)) else 0
+            last = forecast.last_in(self.scopes[-1].account.run)
+            prompt = forecast.prompt(last)
+            more = max(sent - prompt.tokens, 0)
+            self._streamed_prompt = Totals(prompt.tokens + more, prompt.cost + forecast.price(more, 0))
+        prompt, output, charged = self._streamed_prompt, self.usage_reader.output.tokens, self._charged
+        tokens = prompt.tokens + output - charged["input_tokens"] - charged["output_tokens"]
+        served = Quantity.of(tokens, prompt.cost + forecast.price(0, output) - charged["cost"], 1)
+        return next(filter(None, (hold.streamed(served) for hold in self.holds)), None)
 
     def replied(self, response: LLMResult) -> None:
         reply = getattr(next(iter(response.generations and response.generations[0]), None), "message", None)
@@ -121,17 +195,34 @@ class ModelCall:
         owner = self.owner
         if owner and not (owner.done() or owner.cancelling() or owner is asyncio.current_task(owner.get_loop())):
             owner.add_done_callback(lambda _: self.abandon())  # It is a background task, and is still at work.
-        elif self.is_open:
+        elif self.is_open and (owner or self.has_streamed or self._thread == threading.get_ident()):
             self.end(self.usage_reader.failed(None, None))
+        # Otherwise another thread is waiting for its turn or its reply, and will hear the end.
+
+    def _owner_ended(self, owner: object) -> None:
+        if self.is_open and not self.has_streamed:  # Another task may go on reading a stream.
+            self.end(None)
 
     def end(self, usage: Usage | None, reply_id: str | None = None) -> None:
-        """Charge what the call used, if anything, and give back what was set aside for it."""
+        """Charge what the call used, if anything, in the place of its holds."""
+        if self.owner:
+            self.owner.remove_done_callback(self._owner_ended)
         self.is_open, self.begun_here, self.owner = False, [], None
         self.scopes[0].calls_under_way.discard(self)
-        if usage and not (self._inner_replies and self._has_relayed(usage, reply_id)):
+        self.scopes[0].account.streams.discard(self)
+        is_relayed = bool(usage and self._inner_replies and self._has_relayed(usage, reply_id))
+        if usage and not is_relayed:
             self._charge(usage)
-        elif self.quotas:
-            self.quotas.settle(None)
+            return
+        if is_relayed:
+            self._note_for_next_call(Usage(0, 0), None)
+        for hold in self.holds:
+            if isinstance(hold, RunHold):
+                hold.release()
+        if self._quotas:
+            self._quotas.charge(
+                Totals(), 0, self.holds, (self._forecast.key, 0) if is_relayed and self._forecast else None
+            )
 
     def _has_relayed(self, usage: Usage, reply_id: str | None) -> bool:
         """Whether the model has only passed on what other models gave it, as a router or a guard does."""
@@ -162,38 +253,60 @@ class ModelCall:
             more["estimated"] = True
         if price is None:
             more["unpriced"] = [model]
-        forecasts: Tally = {"last_spend": [usage.tokens, whole]} if self.quotas else {}
-        if self._prompt_tokens is not None:  # A budget has asked for it, and will compare the next prompt with it.
-            forecasts["last_calls"] = {self.node_path: list(LastCall(self._prompt_tokens, usage.tokens, whole))}
-        for account in {scope.account for scope in self.scopes} if forecasts else ():
-            account.add(forecasts)
+        self._note_for_next_call(usage, price)
         spent = Totals(figures["input_tokens"] + figures["output_tokens"], figures["cost"])
-        _charge_runs(self.scopes, self.enforcers, spent, more)
-        if self.quotas:
-            self.quotas.settle(spent, figures["calls"])
-        _log(self.scopes, model, spent.tokens, figures, self.quotas.scopes if self.quotas else {})
+        account = self.scopes[0].account
+        if all(each.account is not account for each in self.enforcers) and account.run.invocation.has_channel(
+            AGENT_KEY
+        ):
+            note_unheld_spend(account, spent)  # Other middleware has made the call.
+        _charge_runs(self.scopes, self.enforcers, spent, more, self.holds)
+        if (quotas := self._quotas) and self._forecast:
+            room = max(usage.tokens - self._forecast.estimate, usage.output, 1)
+            quotas.charge(spent, figures["calls"], self.holds, (self._forecast.key, room))
+            quotas.note_price(self.usage_reader, is_priced=price is not None)
+        _log(self.scopes, model, spent.tokens, figures, quotas, estimated=usage.estimated, unpriced=price is None)
+
+    def _note_for_next_call(self, usage: Usage, price: float | None) -> None:
+        if forecast := self._forecast:
+            for account in dict.fromkeys(scope.account for scope in self.scopes):
+                with account.run.lock:
+                    last = account.run.root.last_calls[forecast.key] = forecast.after(account.run, usage, price)
+                    account.add({"last_calls": {forecast.key: last}})
 
 
 def charge_spend(scopes: list[Scope], spent: Totals) -> None:
     """Add what the user's own code has spent to the runs and the quotas around it."""
-    tenants = charge_spend_to_quotas(scopes, spent)
-    _charge_runs(scopes, enforcers_of(scopes), spent, {})
-    _log(scopes, None, spent.tokens, _NOTHING | {"cost": spent.cost}, tenants)
+    if quotas := Quotas.around(scopes):
+        quotas.charge(spent, 0, (), None)
+    account, tool = scopes[0].account, running_tool()
+    if not (tool and account.task_id in tool.namespace):
+        note_unheld_spend(account, spent)
+    _charge_runs(scopes, enforcers_of(scopes), spent, {}, ())
+    _log(scopes, None, spent.tokens, _NOTHING | {"cost": spent.cost}, quotas, estimated=False, unpriced=False)
 
 
-def _charge_runs(scopes: list[Scope], enforcers: list[Enforcer], spent: Totals, more: Tally) -> None:
+def _charge_runs(
+    scopes: list[Scope], enforcers: list[Enforcer], spent: Totals, more: Tally, holds: Sequence[HoldOfWork]
+) -> None:
     tokens, cost = spent.tokens, spent.cost
     for account in one_for_each_run(scopes):
-        with account.run.lock:  # The tokens move from a reservation to the totals as one.
+        root = account.run.root
+        with root.lock:  # The tokens move from a hold to the totals as one.
             nodes: Any = {account.node: {"tokens": tokens, "cost": cost}}
             account.charge({"tokens": tokens, "cost": cost, "nodes": nodes, **more})
+            for hold in holds:
+                if isinstance(hold, RunHold) and hold.run is root:
+                    hold.leave()
             for enforcer in enforcers:
-                if enforcer.reserved and enforcer.account.run.root is account.run.root:
-                    enforcer.release(tokens)
+                if enforcer.reserved and enforcer.account.run.root is root:
+                    enforcer.spend_reserved(tokens)
+            if root.waiters or holds:
+                root.serve_line()
 
 
 def _log(
-    scopes: list[Scope], model: str | None, tokens: int, figures: ModelRecord, tenants: Mapping[str, object]
+    scopes: list[Scope], model: str | None, tokens: int, figures: ModelRecord, quotas: Quotas | None, **flags: bool
 ) -> None:
     if logger.isEnabledFor(logging.INFO):
         threads = (scope.account.run.invocation.thread_id() for scope in reversed(scopes))
@@ -205,6 +318,7 @@ def _log(
             node=scopes[0].account.node,
             tokens=tokens,
             **figures,
-            scopes=tenants,
+            **flags,
+            scopes=quotas.tenants if quotas else {},
             thread_id=next(filter(None, threads), None),
         )

@@ -2,43 +2,38 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol, cast
+from functools import partial
+from typing import NamedTuple, cast
 
 from langchain_core.runnables.config import ensure_config
 
 from .._budget import limits
 from .._budget.budget import Budget, resolved
-from .._budget.quota import NOTHING, Claim, Limits, Quantity, picodollars
-from .._budget.tally import LastCall, Totals
-from .._errors import BoundedError, LedgerError, UncaughtLedgerError, UncaughtUsageError, UsageError
+from .._budget.holds import Claim, Verdict
+from .._budget.quota import Limits, Quantity, picodollars
+from .._budget.tally import Totals
+from .._errors import BoundedError, UncaughtUsageError, UsageError
 from .._langgraph.task import Task
 from .._metering import prices
-from .._metering.usage import Usage
 from .._metering.usage_reader import UsageReader
-from .._quotas.count import Allowance
-from .._quotas.holds import Holds, charge, distinct
+from .._quotas.clerk import clerk_of
+from .._quotas.count import Allowance, distinct
+from .._quotas.line import Change, CountLine
 from .._quotas.quota import Quota
-from .._quotas.requests import Hold
 from .._shared import clock
 from .._shared.context import given_config, given_runtime
-from .._shared.threads import is_on_event_loop
 from . import roles
+from .forecasts import Forecast
 from .run import Account
 from .scope import Scope
 from .state import state_for
+from .waiting import HoldOfWork, Refusal
 from .wiring import bounded_loops, is_in_loop
 
-# What a run's first call holds beyond its prompt.
-_FIRST_REPLY_TOKENS = 4000
-
-# By the name that a model is asked for, the name in its replies, which may be the only one with a price.
-_served_as: dict[str, str] = {}
-# The names that models are asked for by, whose last reply had no price under any name.
-_unpriced: set[str] = set()
+LONGEST_WAIT_SECONDS = 60.0
 
 
 class HeldQuotas(NamedTuple):
@@ -48,21 +43,6 @@ class HeldQuotas(NamedTuple):
     allowances: list[Allowance]
     refuse: Callable[[str, str], BaseException] | None
     """From a reason and a detail to the error that stops the call. Without it, the quotas are only charged."""
-
-
-class MeteredCall(Protocol):
-    """What this file uses of a `ModelCall`."""
-
-    scopes: list[Scope]
-    usage_reader: UsageReader
-    node_path: str
-    quotas: QuotaCall | None
-    begun_here: list[Any]
-    has_streamed: bool
-
-    @property
-    def prompt_tokens(self) -> int: ...
-    def as_input(self, tokens: int) -> Totals: ...
 
 
 def allowances_of(task: Task | None, budget: Budget) -> list[Allowance]:
@@ -130,166 +110,140 @@ def _hand_to_holder(of_router: Allowance, holders: list[tuple[Scope, HeldQuotas]
             return
 
 
-def _tenants(allowances: Sequence[Allowance]) -> dict[str, object]:
-    return {allowance.name: allowance.logged_scope for allowance in allowances}
-
-
-def charge_spend_to_quotas(scopes: Sequence[Scope], spent: Totals) -> dict[str, object]:
-    """Queue the charges, and return each quota's scope value."""
-    _, allowances = _quotas_around(scopes)
-    if allowances:
-        quantity = Quantity(spent.tokens, picodollars(spent.cost))
-        scopes[0].charges_under_way.extend([charge(allowance, quantity) for allowance in allowances])
-    return _tenants(allowances)
-
-
-class QuotaCall:
-    """One model call under quotas. Call `admit` or `aadmit`, and then `settle`, however the call ends.
+class QuotaHold(HoldOfWork):
+    """The hold of a model call on one count.
 
     Args:
-        holders: The scopes around the call that have quotas.
-        allowances: Each count that is charged for the call, whether or not it is held.
+        allowance: With the tightest limits that any of the `holders` gives that count.
     """
 
-    def __init__(
-        self,
-        call: MeteredCall,
-        holders: list[tuple[Scope, HeldQuotas]],
-        allowances: list[Allowance],
-    ) -> None:
-        self._call, self._scopes, self._allowances = call, call.scopes, allowances
+    line: CountLine
+
+    def __init__(self, allowance: Allowance, holders: list[tuple[Scope, HeldQuotas]], forecast: Forecast) -> None:
+        super().__init__()
+        self.allowance, self._holders, self._forecast = allowance, holders, forecast
+        self._clerk = clerk_of(allowance.ledger)
+        self.line = self._clerk.line_of(allowance)
+        # The outermost run has seen the most calls. Its forecasts are read on the clerk's threads, without its lock.
+        self._run = holders[-1][0].account.run
+        forecast.last_in(self._run)
+
+    def left(self) -> Limits:
+        return self.allowance.limits.less(self.line.spent)
+
+    def claim(self) -> Claim:
+        forecast, line = self._forecast, self.line
+        last = forecast.last_in(self._run)
+        return forecast.claim(last) if last else forecast.first_claim(line.rooms.get(forecast.key), line.smallest_call)
+
+    def ask(self) -> None:
+        self.goes_first, self.may_wait = not all(own.is_reservation for own in self.own), True
+        with self._clerk.lock:
+            self.line = self._clerk.queue(self, self.allowance)
+
+    def tell(self, verdict: Verdict) -> None:
+        self.note_what_is_left()
+        super().tell(verdict)
+
+    def release(self) -> None:
+        if self.verdict != "refused":
+            self._clerk.submit(Change(self.allowance), ending=self)
+
+    def serve_line(self) -> None:
+        self._clerk.deliver_soon(self.line)
+
+    def streamed(self, served: Quantity) -> Refusal | None:
+        with self._clerk.lock:
+            before, has_room = self.amount, self.line.has_room_to_stream(self, served)
+            if self.amount != before:
+                self.serve_line()
+        return None if has_room else self.refusal()
+
+    def refusal(self) -> Refusal:
+        """Stop the outermost budget whose own limit has no room. A sub-agent's tighter limit stops only that agent."""
+        required = self.line.spent.plus(self.required)
+        _, held, allowance = min(self._named(), key=lambda each: each[2].limits.allow(required))
+        assert held.refuse
+        return Refusal(held.refuse, "quota_busy" if self.verdict == "blocked" else "quota", allowance.name)
+
+    def patience(self) -> float:
+        """A wrap-up and other middleware are not held to the deadline, but they do not wait beyond it."""
+        used = [(held.budget, scope.account.used().seconds) for scope, held in self._holders]
+        lefts = [limits.seconds_left(budget, seconds, clock.now()) for budget, seconds in used]
+        return min([LONGEST_WAIT_SECONDS, *(left for left in lefts if left is not None)])
+
+    def note_what_is_left(self) -> None:
+        """For `remaining()`."""
+        for scope, _, allowance in self._named():
+            scope.account.run.root.quotas_left[allowance.count_key] = allowance.limits.less(self.line.spent)
+
+    def _named(self) -> list[tuple[Scope, HeldQuotas, Allowance]]:
+        """The holders of this count, outermost first."""
+        every = [(scope, held, each) for scope, held in reversed(self._holders) for each in held.allowances]
+        return [named for named in every if named[2].count_key == self.allowance.count_key]
+
+
+class Quotas:
+    """The quotas around one model call or `spend`."""
+
+    def __init__(self, scopes: Sequence[Scope], holders: list[tuple[Scope, HeldQuotas]], charged: list[Allowance]):
+        self._scopes, self._charged = scopes, charged
         self._holders = [(scope, held) for scope, held in holders if held.refuse]
-        self._holds: Holds | None = None
-        self.scopes = _tenants(allowances)
-        self._cost_quota = next((each.name for each in allowances if each.limits.cost < math.inf), None)
-        """The name of a quota that limits cost, and so needs the model's price."""
-        if self._cost_quota:
-            self._assume_served_name()
+        self.tenants = {allowance.name: allowance.logged_scope for allowance in charged}
+        self.on_cost = [allowance for allowance in charged if allowance.limits.cost < math.inf]
+        """Those that need the model's price."""
 
     @classmethod
-    def around(cls, call: MeteredCall) -> QuotaCall | None:
-        """`None` if no quota applies to the call."""
-        holders, allowances = _quotas_around(call.scopes)
-        return cls(call, holders, allowances) if allowances else None
+    def around(cls, scopes: Sequence[Scope]) -> Quotas | None:
+        holders, charged = _quotas_around(scopes)
+        return cls(scopes, holders, charged) if charged else None
 
-    def admit(self) -> None:
-        """Take the holds, or raise."""
-        with self._admitting() as holds:
-            holds.take(0 if is_on_event_loop() else self._seconds_left())
+    def holders(self) -> list[Scope]:
+        return [scope for scope, _ in self._holders]
 
-    async def aadmit(self) -> None:
-        with self._admitting() as holds:
-            await holds.atake(self._seconds_left())
+    def hold_makers(self, forecast: Forecast) -> list[Callable[[], HoldOfWork]]:
+        """One for each count. A global one comes last, so that it is not held while a tenant's is waited for."""
+        allowances = distinct(allowance for _, held in self._holders for allowance in held.allowances)
+        allowances.sort(key=lambda allowance: (allowance.scope is None, allowance.row_id))
+        return [partial(QuotaHold, allowance, self._holders, forecast) for allowance in allowances]
 
-    @contextmanager
-    def _admitting(self) -> Iterator[Holds]:
-        if self._call.usage_reader.models[-1] in _unpriced:
-            self._require_price()
+    def charge(self, spent: Totals, calls: int, holds: Sequence[HoldOfWork], room: tuple[str, int] | None) -> None:
+        """Queue a charge to each count, which takes the place of the hold there. It never waits."""
+        amount = Quantity(max(spent.tokens, 0), picodollars(max(spent.cost, 0)), calls)
+        by_count = {hold.allowance.count_key: hold for hold in holds if isinstance(hold, QuotaHold)}
+        for allowance in self._charged:
+            if (hold := by_count.get(allowance.count_key)) or any(amount):
+                change = Change(hold.allowance if hold else allowance, amount, room=room)
+                clerk_of(change.allowance.ledger).submit(change, ending=hold)
+                self._scopes[0].charges_under_way.append(change.answer)
+            if hold:
+                hold.note_what_is_left()
+
+    def note_price(self, reader: UsageReader, *, is_priced: bool) -> None:
+        """After a reply without a price, fail, and refuse that model's next calls under the same counts."""
+        for allowance in self.on_cost:
+            unpriced = clerk_of(allowance.ledger).line_of(allowance).unpriced
+            if reader.has_replied:  # A stream that broke off may only have lacked the model's full name.
+                unpriced[reader.models[-1]] = None if is_priced else reader.models[0]
+            if not is_priced:
+                self._require_price(allowance, reader.models[0])
+
+    def require_price(self, requested: str, forecast: Forecast) -> None:
+        for allowance in self.on_cost:
+            served = clerk_of(allowance.ledger).line_of(allowance).unpriced.get(requested)
+            if served and not forecast.is_priced():
+                self._require_price(allowance, served)
         if failure := next(filter(None, (scope.failure for scope in self._scopes)), None):
             raise failure
-        # A stream that has begun goes on only when its reader does, which may be the code that makes this call.
-        nearby: list[Any] = [other for scope in self._scopes for other in list(scope.calls_under_way)]
-        streams = [other for other in nearby if getattr(other, "has_streamed", False)]
-        own = {other.quotas._holds for other in (*streams, *self._call.begun_here) if other.quotas} - {None}
-        allowances = distinct(allowance for _, held in self._holders for allowance in held.allowances)
-        holds = self._holds = Holds(allowances, self._claim(), own)
+
+    def _require_price(self, allowance: Allowance, model: str) -> None:
         try:
-            yield holds
-        except LedgerError as error:
-            raise self._fail(UncaughtLedgerError(*error.args)) from error.__cause__
-        except asyncio.CancelledError:
-            if holds.obstacle and self._seconds_left() <= 0:
-                self._refusal(holds.obstacle)  # The deadline has ended the wait, but the quota is the reason.
-            raise
-        if holds.obstacle:
-            raise self._refusal(holds.obstacle)
+            prices.require_prices([model], f"The quota {allowance.name!r}")
+        except UsageError as error:
+            self.fail(UncaughtUsageError(*error.args))
 
-    def _refusal(self, obstacle: Hold) -> BaseException:
-        """Stop the outermost budget whose own limit has no room. A sub-agent's tighter limit stops only that agent."""
-        count, required = obstacle.allowance.count_key, obstacle.required
-        named = [
-            (held, each) for _, held in reversed(self._holders) for each in held.allowances if each.count_key == count
-        ]
-        held, allowance = min(named, key=lambda pair: pair[1].limits.allow(required))
-        assert held.refuse
-        return held.refuse("quota", allowance.name)
-
-    def _fail(self, error: BoundedError) -> BoundedError:
+    def fail(self, error: BoundedError) -> BoundedError:
         """Make the scopes raise `error` when they end, even if the code inside them has caught it."""
-        for scope in (self._scopes[0], *(scope for scope, _ in self._holders)):
+        for scope in (self._scopes[0], *self.holders()):
             scope.failure = scope.failure or error
         return error
-
-    def _seconds_left(self) -> float:
-        budgets = [(scope.account, scope.budget) for scope in self._scopes if scope.budget]
-        budgets += [(scope.account, held.budget) for scope, held in self._holders]
-        lefts = (limits.seconds_left(budget, account.used().seconds, clock.now()) for account, budget in budgets)
-        return min((left for left in lefts if left is not None), default=math.inf)
-
-    def _claim(self) -> Claim:
-        """The run's last call and the prompt's growth, or for a first call its prompt and a long reply."""
-        last, prompt = self._last_call_of_run(), self._call.prompt_tokens
-        needed = Totals(last.tokens, last.cost) if last else Totals()
-        if growth := limits.large_growth(prompt, last or LastCall()):
-            needed = needed.plus(self._call.as_input(growth))
-        claim = Claim(Quantity(int(needed.tokens), picodollars(needed.cost), 1))
-        if last:
-            return claim
-        price = self._price(Usage(prompt, _FIRST_REPLY_TOKENS))
-        wanted = Limits(prompt + _FIRST_REPLY_TOKENS, math.inf if price is None else picodollars(price), 1)
-        return claim._replace(wanted=wanted)
-
-    def _last_call_of_run(self) -> LastCall | None:
-        """The run's last call under quotas, whichever node made it."""
-        accounts = [account for scope, _ in self._holders for account in scope.account.with_callers()]
-        for tally in (tally for account in accounts for tally in (account.entry, account.run.tally)):
-            if spend := tally.get("last_spend"):
-                # Prompts are kept by node, so the spend tells which of them was that call's.
-                by_node = [LastCall(*call) for call in tally.get("last_calls", {}).values()]
-                prompts = [call.prompt for call in by_node if [call.tokens, call.cost] == list(spend)]
-                own = self._scopes[0].account.last_call(self._call.node_path)
-                return LastCall(max(prompts, default=own.prompt), int(spend[0]), spend[1])
-        return None
-
-    def _price(self, usage: Usage) -> float | None:
-        return prices.cost_of(usage, self._call.usage_reader)
-
-    def _assume_served_name(self) -> None:
-        """Let earlier replies price a call whose own has not come, or is cut short before it names the model."""
-        model = self._call.usage_reader
-        if (
-            (served := _served_as.get(model.models[-1]))
-            and served not in model.models
-            and self._price(Usage(1, 1)) is None
-        ):
-            model.assume_name(served)
-
-    def _learn_price(self) -> None:
-        """Remember what a whole reply has shown of its model's name and price."""
-        model = self._call.usage_reader
-        if model.has_replied:
-            _served_as[model.models[-1]] = model.models[0]
-            (_unpriced.add if self._price(Usage(1, 1)) is None else _unpriced.discard)(model.models[-1])
-
-    def _require_price(self) -> None:
-        """Fail if a quota limits cost and the model has no price."""
-        if self._cost_quota and self._price(Usage(1, 1)) is None:
-            try:
-                prices.require_prices(self._call.usage_reader.models[:1], f"The quota {self._cost_quota!r}")
-            except UsageError as error:
-                self._fail(UncaughtUsageError(*error.args))
-
-    def settle(self, spent: Totals | None, calls: int = 1) -> None:
-        """Give back the holds, and charge what the call spent if it was served. It never waits."""
-        quantity = Quantity(max(spent.tokens, 0), picodollars(max(spent.cost, 0)), calls) if spent else NOTHING
-        holds, self._holds = self._holds, None
-        charges = holds.settle(quantity) if holds else []
-        if spent:
-            held = {allowance.count_key for allowance in holds.allowances} if holds else set()
-            charges += [
-                charge(allowance, quantity) for allowance in self._allowances if allowance.count_key not in held
-            ]
-            if self._cost_quota:
-                self._learn_price()
-                self._require_price()
-        self._scopes[0].charges_under_way.extend(charges)

@@ -46,6 +46,8 @@ def remaining() -> Remaining:
         with account.run.lock:
             used, reserved = (enforcer or account).used(), reserved_by_others(account.run, enforcers_of(scopes))
         each.append(remaining_of(budget, used._replace(tokens=used.tokens + reserved), rounds, clock.now()))
+    for run in {scope.account.run.root for scope in scopes}:
+        each += [Remaining(None, left.whole_tokens(), left.usd()) for left in list(run.quotas_left.values())]
     return least(each)
 
 

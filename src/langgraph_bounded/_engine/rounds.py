@@ -11,10 +11,12 @@ from .._budget.labels import Progress
 from .._budget.tally import SEVERITY, LoopRecord, Outcome, Stop, Totals
 from .._history.calls import Batch, batches_backwards
 from .._history.in_state import reply_among
+from .._langgraph.namespaces import namespace_in, node_path
 from .._langgraph.task import Task
 from . import repeats
 from .batches import admit_batch, count_batch_that_ran
 from .enforcer import require_prices
+from .forecasts import round_of_held_calls, unheld_spend
 from .loops import judge_round, other_subgraphs, rest_of_step
 from .run import Account
 from .stopping import keep_from_caches, limit_stop, log_stop
@@ -87,10 +89,15 @@ class Round:
             if self._run.last_late_batch == self.batch.key:
                 self._calls_unseen = len(self.batch.reply.tool_calls)
         if self._is_new or not self._before:
-            spent, (tokens, cost, *_) = self._run.spent, self._before.get("mark", (0, 0.0))
+            spent, (tokens, cost, *unheld_before) = self._run.spent, self._before.get("mark", (0, 0.0))
             rest = self._rest_of_step
             mark = self.record["mark"] = [spent.get("tokens", 0) + rest.tokens, spent.get("cost", 0.0) + rest.cost]
             self.record["last"] = [max(mark[0] - tokens, 0), max(mark[1] - cost, 0.0)]
+            if self._is_agent and limits.limits_spend(self._budget):  # It admits its calls one by one.
+                unheld, path = unheld_spend(self._run), node_path(namespace_in(self._task.config.get("metadata")))
+                mark += unheld[:2] if any(unheld) else ()
+                last, unheld = Totals(*self.record["last"]), unheld.since(Totals(*unheld_before))
+                self.record["last"] = list(round_of_held_calls(self._run, [path], last, unheld)[:2])
 
     def leave(self, outcome: Outcome, reason: str | None = None, detail: str | None = None) -> None:
         """Take an exit, whatever is left of the budget."""
@@ -167,7 +174,7 @@ class Round:
         """The limit that forbids these calls and one more round like the last, beside the work that is under way."""
         (tokens, cost), rest = self.record["last"], self._rest_of_step
         needed = Totals(tokens + rest.tokens, cost + rest.cost, calls + self._calls_unseen)
-        if self._run.parent:
+        if self._run.parent and not self._is_agent:
             needed = needed.plus(other_subgraphs(self._run, Totals(tokens, cost)))
         return judge_round(self._budget, self._account.used(), self.record["count"], self.record, needed, spare_steps)
 

@@ -5,15 +5,18 @@ Tasks add to it in memory, not to their writes, which LangGraph clears at each r
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, Literal, NotRequired, TypedDict
 from uuid import uuid4
 
 from .._budget import tally as tallies
 from .._budget.budget import Budget
+from .._budget.holds import Line
+from .._budget.quota import Limits
 from .._budget.report import Report, report_of
-from .._budget.tally import LastCall, LoopRecord, Stop, Tally, Totals, add_spend
+from .._budget.tally import LoopRecord, Stop, Tally, Totals, add_spend
 from .._langgraph.invocation import NO_INVOCATION, MaybeInvocation
 from .._langgraph.task import Task
 from .._shared import clock
@@ -62,6 +65,8 @@ class Account:
         """What is known of its sub-agents and their tools."""
         self.scopes: list[Any] = []
         """The `Scope` of the whole task if it has one, and then those that are open inside it."""
+        self.streams: set[Any] = set()
+        """Each `ModelCall` of the task that has holds, and is in the middle of its stream."""
 
     def _open_account(self) -> Account:
         """This account, or one of the current step for work that has outlived its own."""
@@ -125,10 +130,6 @@ class Account:
         """The stored record of the loop whose router follows this node. It is empty before the first round."""
         return self.run.tally.get("loops", {}).get(self.node) or {}
 
-    def last_call(self, node_path: str) -> LastCall:
-        own, stored = self.entry.get("last_calls", {}), self.run.tally.get("last_calls", {})
-        return LastCall(*own.get(node_path, stored.get(node_path, [])))
-
     def used(self) -> Totals:
         """The totals that a budget is held against, which are those since it was last granted."""
         grant = self.view().get("grant") if self.subgraphs else self.entry.get("grant") or self.run.tally.get("grant")
@@ -153,6 +154,8 @@ class Run:
     """The `Scope` in which the graph was called."""
     last_late_batch: str | None = None
     """The key of the last reply whose calls no router had admitted when its tools started."""
+    is_over = False
+    """Whether it had an invocation, which has ended."""
     promised = Totals()
     _root: Run | None = None
 
@@ -175,8 +178,10 @@ class Run:
         self.router_budgets: dict[str, Budget] = {}
         """By node, what each router's budget function last gave."""
         self.open_writes = dict(tally.get("open_writes", ()))
-        self.waiting_workers: deque[Callable[[], bool]] = deque()
-        """For each worker that reservations keep out, a function that admits or refuses it, or returns `False`."""
+        self.waiters: set[Any] = set()
+        """On the `root`: the `Holds` that wait for room, in this run or in a quota."""
+        self.quotas_left: dict[object, Limits] = {}
+        """On the `root`: what each count had left when it was last asked."""
         self._stopped_at = None if self.is_open or not tally["steps"] else tally["seconds"]
         self._clock_zero = clock.monotonic() - tally["seconds"]
         self._begin_step()
@@ -190,6 +195,22 @@ class Run:
     def root(self) -> Run:
         """The outermost graph's run, which this one is or takes part in."""
         return self._root or self
+
+    @cached_property
+    def line(self) -> Line:
+        """On the `root`: the holds on its tokens and cost. Use it under the lock."""
+        return Line()
+
+    @cached_property
+    def last_calls(self) -> dict[str, list[Any]]:
+        """The tally's `last_calls` as they are by now. Unlike verdicts, parallel tasks see them at once."""
+        with self.lock:
+            stored = [
+                item for account in self.accounts.values() for item in account.entry.get("last_calls", {}).items()
+            ]
+            # Of the tasks of a step that is resumed, the one that has seen the most counts.
+            stored.sort(key=lambda item: (item[1][4:], item[1][1:3]))
+            return vars(self).setdefault("last_calls", self.tally.get("last_calls", {}) | dict(stored))  # type: ignore[no-any-return]
 
     @property
     def step_count(self) -> int:
@@ -219,12 +240,17 @@ class Run:
             self.root.all_promised = self.root.all_promised.plus(amount).since(self.promised)
             self.promised = amount
 
+    def serve_line(self) -> None:
+        """Let in or turn away those that wait for room in the run, in their order. Hold the lock."""
+        for hold, verdict in self.root.line.serve():
+            hold.tell(verdict)
+
     def wake_waiters(self) -> None:
-        """Let in or turn away those that wait for room, in their order. Call it when room is freed, and at a stop."""
-        waiting = self.root.waiting_workers
-        with self.lock:
-            while waiting and waiting[0]():
-                waiting.popleft()
+        """Have all that wait for room look whether they still should. Call it at a stop."""
+        waiters = self.root.waiters
+        for waiter in waiters.copy():
+            waiters.discard(waiter)
+            waiter.wake()
 
     def totals(self) -> Totals:
         """What the whole run has used."""
@@ -299,6 +325,8 @@ class Run:
             tally.pop("ended", None)
             tally.pop("ending", None)
             tally["steps"] += counts_step
+            if vars(self).get("last_calls"):
+                tally["last_calls"] = tally.get("last_calls", {}) | self.last_calls
             self._close_accounts()
 
     def _close_accounts(self) -> None:
@@ -311,6 +339,8 @@ class Run:
         """The invocation is over. Let go of LangGraph's objects, which hold the state."""
         with self.lock:
             self.invocation, self.parent_task, self.around, self.is_open = NO_INVOCATION, None, None, False
+            self.is_over = True
+            self.wake_waiters()
             for account in self.accounts.values():
                 account.scopes = []
             if self.parent:  # A subgraph's unfinished step is still a part of its parent's.

@@ -1,6 +1,6 @@
 """The clerk takes one process's requests to one ledger, on threads of its own.
 
-Requests for a count queue up while the delivery before them is under way, and then go as one read and one
+Requests for a count queue up while the delivery before them is under way, and then go as one
 conditional write. So a busy tenant costs no more round trips than a quiet one, and only processes race for a row.
 """
 
@@ -16,113 +16,127 @@ import random
 import threading
 import time
 import weakref
-from concurrent.futures import wait
-from contextlib import suppress
-from dataclasses import dataclass, field
+from concurrent.futures import InvalidStateError
+from contextlib import ExitStack, suppress
 from typing import Any
 
+from cachetools import LRUCache
+
+from .._budget.holds import Hold
 from .._budget.quota import dollars
 from .._errors import LedgerError
+from .._shared import clock
 from .._shared.log import log_event
 from ..ledgers import Ledger
 from ..ledgers._process import PerProcess
-from ..ledgers._threads import TIMED_OUT_SECONDS
-from .count import Allowance, read_count
-from .requests import RENEWAL_SECONDS, Change, Delivery, Hold, Request
+from . import turns
+from .count import Allowance, Count, read_count
+from .line import RECENT_SECONDS, RENEWAL_SECONDS, Change, CountLine, Request
 
-RETRY_SECONDS = 10.0
-"""How long a charge is tried again after the ledger failed."""
+PATIENCE_SECONDS = 9.0
+"""How long a caller waits for the ledger. It may wait for a charge and then for a hold, and is promised 20 in all."""
 
 _THREADS = 8
 _IDLE_SECONDS = 2.0
-_RACE_SECONDS = 20.0
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
-
-
-@dataclass(eq=False)
-class _Queue:
-    """What waits for one count, and the holds that the process has on it."""
-
-    allowance: Allowance
-    requests: dict[Request, None] = field(default_factory=dict)
-    granted: set[Hold] = field(default_factory=set)
-    due: float = math.inf
-    """When its next delivery should go, by `time.monotonic`."""
-    is_busy: bool = False
-    pause: float = _SHORTEST_PAUSE
-    """The time until it next polls or retries. It grows while nothing comes of that."""
+_IDLE_LINES = 2048
+# After so many writes in a row, a process takes a count to be as it left it, and saves the read.
+_STREAK = 8
+_LOSING_SECONDS, _RACE_SECONDS = 0.25, 8.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
 
 
 class Clerk:
-    """No method but `flush` waits for the ledger, so an event loop can call them."""
+    """No method but `flush` waits for the ledger, so an event loop can call them. Hold `lock` to use a line."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._process = os.urandom(8).hex()
         self._pid = os.getpid()
         self._numbers = itertools.count(1)
-        self._changed = threading.Condition()
-        self._queues: dict[str, _Queue] = {}
+        self.lock = threading.Condition()
+        self._lines: dict[str, CountLine] = {}
+        """Those that have requests, holds or waiters."""
+        self._idle_lines: LRUCache[str, CountLine] = LRUCache(_IDLE_LINES)
         self._schedule: list[tuple[float, str]] = []
         self._threads = self._idle_threads = 0
+        self._is_watched, self._answered_at = False, 0.0
         ledger._before_close.append(self.flush)
         _clerks.add(self)
 
+    def line_of(self, allowance: Allowance) -> CountLine:
+        with self.lock:
+            id = allowance.row_id
+            if not (line := self._lines.get(id) or self._idle_lines.get(id)):
+                line = self._idle_lines[id] = CountLine(allowance, self._process)
+            return line
+
     def submit(self, request: Request, *, ending: Hold | None = None) -> None:
         """Queue a request. The hold `ending` is given back, or withdrawn, in the same write."""
-        with self._changed:
-            id = request.allowance.row_id
-            queue = self._queues[id] = self._queues.get(id) or _Queue(request.allowance)
+        with self.lock:
+            line = self.queue(request, request.allowance)
             if ending:
-                queue.granted.discard(ending)
-                queue.requests.pop(ending, None)
-            self._append(queue, request)
-            self._plan(queue, time.monotonic())
+                line.withdraw(ending)
+            if isinstance(request, Change):
+                request.number, line.spent = next(self._numbers), line.spent.plus(request.amount)
+
+    def queue(self, request: Request | Hold, allowance: Allowance) -> CountLine:
+        with self.lock:
+            line = self._lines[allowance.row_id] = self.line_of(allowance)
+            line.allowance, line.requests[request] = allowance, time.monotonic()
+            self.deliver_soon(line)
+            if not self._is_watched:
+                threading.Thread(target=self._watch, name="bounded-quotas", daemon=True).start()
+                self._is_watched = True
+            return line
+
+    def deliver_soon(self, line: CountLine) -> None:
+        with self.lock:
+            if (now := time.monotonic()) < line.due and self._lines.get(line.allowance.row_id) is line:
+                line.due = now
+                if not line.is_busy:
+                    heapq.heappush(self._schedule, (now, line.allowance.row_id))
+                    self._find_thread()
 
     def flush(self) -> None:
-        """Wait until the changes that are queued have landed or been given up."""
-        if self._pid == os.getpid():
-            with self._changed:
-                queued = [request for queue in self._queues.values() for request in queue.requests]
-            wait([request.answer for request in queued if isinstance(request, Change)])
-
-    def _append(self, queue: _Queue, request: Request) -> None:
-        if isinstance(request, Change):
-            request.number = next(self._numbers)
-        queue.allowance = request.allowance
-        queue.requests[request] = None
-
-    def _plan(self, queue: _Queue, due: float) -> None:
-        if due < queue.due:
-            queue.due = due
-            if not queue.is_busy:
-                heapq.heappush(self._schedule, (due, queue.allowance.row_id))
-                self._find_thread()
+        """Wait for the changes that are queued, and give up those that the ledger does not take."""
+        began = time.monotonic()
+        while self._pid == os.getpid():
+            with self.lock:
+                queued = [(line, each) for line in self._lines.values() for each in line.requests]
+                changes = [(line, each) for line, each in queued if isinstance(each, Change)]
+                is_late = time.monotonic() >= max(began, self._answered_at) + PATIENCE_SECONDS
+                for line, change in changes if is_late else ():
+                    del line.requests[change]
+            if is_late or not changes:
+                for _, change in changes:
+                    _give_up(change, LedgerError("The ledger was closed before it took the change."))
+                return
+            time.sleep(_SHORTEST_PAUSE)
 
     def _find_thread(self) -> None:
         if self._idle_threads:
-            self._changed.notify()
+            self.lock.notify()
         elif self._threads < _THREADS:
             # A daemon, or a hold that is being renewed would keep the program alive. Charges are flushed at exit.
             threading.Thread(target=self._work, name="bounded-quotas", daemon=True).start()
             self._threads += 1
 
     def _work(self) -> None:
-        queue = None
-        while queue := self._next_queue(queue):
-            began = time.monotonic()
+        line = None
+        while line := self._next_line(line):
             try:
-                answers = self._send(queue)
+                answers = self._send(line)
             except Exception as error:
-                self._fail(queue, error)
-                if time.monotonic() - began >= TIMED_OUT_SECONDS:
-                    self._fail_backlog(error)
+                line.has_failed = True
+                with self.lock:
+                    failed = [*line.requests, *line.waiters()]
+                self._fail(line, failed, error)
             else:
-                self._answer(queue, answers)
+                self._answer(line, answers)
 
-    def _next_queue(self, served: _Queue | None) -> _Queue | None:
-        """Put back the queue that was served, and wait for one that is due. `None` ends an idle thread."""
+    def _next_line(self, served: CountLine | None) -> CountLine | None:
+        """Put back the line that was served, and wait for one that is due. `None` ends an idle thread."""
         idle_until = time.monotonic() + _IDLE_SECONDS
-        with self._changed:
+        with self.lock:
             if served:
                 self._put_back(served)
             while True:
@@ -134,91 +148,140 @@ class Clerk:
                     return first
                 if now >= idle_until and (first is None or self._idle_threads):
                     self._threads -= 1
-                    self._changed.notify()
+                    self.lock.notify()
                     return None
                 self._idle_threads += 1
-                self._changed.wait(min(first.due - now if first else math.inf, _IDLE_SECONDS))
+                self.lock.wait(min(first.due - now if first else math.inf, _IDLE_SECONDS))
                 self._idle_threads -= 1
 
-    def _first_due(self) -> _Queue | None:
+    def _first_due(self) -> CountLine | None:
         while self._schedule:
             due, id = self._schedule[0]
-            if (queue := self._queues.get(id)) and queue.due == due and not queue.is_busy:
-                return queue
+            if (line := self._lines.get(id)) and line.due == due and not line.is_busy:
+                return line
             heapq.heappop(self._schedule)
         return None
 
-    def _put_back(self, queue: _Queue) -> None:
-        queue.is_busy = False
-        if not (queue.requests or queue.granted):
-            del self._queues[queue.allowance.row_id]
+    def _put_back(self, line: CountLine) -> None:
+        id, line.is_busy, is_waiting = line.allowance.row_id, False, line.requests or line.first_waiter()
+        if not (is_waiting or line.granted):
+            self._idle_lines[id], line.due = self._lines.pop(id), math.inf
             return
-        queue.due = min(queue.due, time.monotonic() + (queue.pause if queue.requests else RENEWAL_SECONDS))
-        queue.pause = min(queue.pause * 2, _LONGEST_PAUSE)
-        heapq.heappush(self._schedule, (queue.due, queue.allowance.row_id))
+        line.pause = min(line.pause * 2 or _SHORTEST_PAUSE, _LONGEST_PAUSE)
+        line.due = min(line.due, time.monotonic() + (line.pause if is_waiting else RENEWAL_SECONDS))
+        heapq.heappush(self._schedule, (line.due, id))
 
-    def _send(self, queue: _Queue) -> dict[Request, Any]:
-        """Apply the queue to its count, again if another process got there first, and return the answers."""
-        ledger, began = queue.allowance.ledger, time.monotonic()
-        while (tried_at := time.monotonic()) < began + _RACE_SECONDS:
-            count, token = read_count(queue.allowance)
-            with self._changed:
-                delivery, queue.due = Delivery(list(queue.requests), set(queue.granted)), math.inf
-            answers, has_changed = delivery.apply(count, self._process)
-            if not has_changed or ledger._ask(ledger.replace, count.row(), token):
-                return answers
-            # A pause of random length keeps the same process from losing every race.
-            time.sleep(random.uniform(0, min(time.monotonic() - tried_at, _LONGEST_PAUSE)))
-        raise LedgerError(f"{ledger!r} refused every change to the quota {queue.allowance.name!r}. Run check_ledger.")
+    def _send(self, line: CountLine) -> dict[Any, Any]:
+        """Apply the line to its count, again if another process got there first, and return the answers."""
+        began = time.monotonic()
+        known = self._known_count(line)
+        if (known or line.is_contended) and began >= line.looked_for_turn_at + turns.LOOK_SECONDS:
+            if turns.wait_for_turns(line.allowance):
+                known, began = None, time.monotonic()
+            line.looked_for_turn_at = time.monotonic()
+        if known and not line.is_contended and (answers := self._try(line, known, is_read=False)) is not None:
+            return answers
+        turn_ends_at, seconds_a_try = 0.0, 0.0
+        with ExitStack() as turn:
+            while (tried_at := time.monotonic()) < began + _RACE_SECONDS:
+                if seconds_a_try and tried_at >= max(began + _LOSING_SECONDS, turn_ends_at):
+                    turn_ends_at = turn.enter_context(turns.turn_at(line.allowance, seconds_a_try))
+                    tried_at = time.monotonic()
+                if (answers := self._try(line, read_count(line.allowance), is_read=True)) is not None:
+                    return answers
+                seconds_a_try = time.monotonic() - tried_at
+                # A pause of random length keeps two processes from meeting again.
+                time.sleep(0 if turn_ends_at else random.uniform(0, min(seconds_a_try, _LONGEST_PAUSE)))
+        name, ledger = line.allowance.name, line.allowance.ledger
+        raise LedgerError(f"{ledger!r} refused every change to the quota {name!r}. Run check_ledger.")
 
-    def _answer(self, queue: _Queue, answers: dict[Request, Any]) -> None:
-        with self._changed:
-            for request, answer in answers.items():
-                # A hold that is no longer queued was withdrawn while its delivery was under way.
-                if isinstance(request, Hold) and answer == "fits" and not request.watches and request in queue.requests:
-                    queue.granted.add(request)
-                queue.requests.pop(request, None)
-                queue.pause = _SHORTEST_PAUSE
+    def _known_count(self, line: CountLine) -> Count | None:
+        """The count as this process wrote it a moment ago, if it is busy with it."""
+        (count, written_at), line.written = line.written or (None, -math.inf), None
+        if not count or not 0 <= (age := clock.monotonic() - written_at) < RECENT_SECONDS:
+            line.streak = 0
+            return None
+        line.streak += 1
+        count.allowance, count.now = line.allowance, count.now + age
+        return count if line.streak >= _STREAK else None
+
+    def _try(self, line: CountLine, count: Count, *, is_read: bool) -> dict[Any, Any] | None:
+        """One conditional write. A count that was not read counts as true only once that has succeeded."""
+        ledger, known_at = line.allowance.ledger, clock.monotonic()
+        count.move_to(count.now, self._process)
+        with self.lock:
+            line.due = math.inf
+            answers, has_changed = line.apply(count)
+        is_true = is_read and not has_changed
+        try:
+            if has_changed and (is_true := ledger._ask(ledger.replace, row := count.row(), count.token)):
+                count.token, line.written = row.token, (count, known_at)
+        finally:
+            with self.lock:
+                (line.confirm if is_true else line.undo)(answers)
+        return answers if is_true else None
+
+    def _answer(self, line: CountLine, answers: dict[Any, Any]) -> None:
+        self._answered_at, line.has_failed = time.monotonic(), False
         for request, answer in answers.items():
+            line.pause = 0.0
             if isinstance(request, Change) and not answer:
                 _give_up(request, LedgerError("The ledger's reply came too late to tell whether it has the change."))
-            else:
-                request.answer.set_result(answer)
+            elif isinstance(request, Request):
+                _end_wait(request, answer)
 
-    def _fail_backlog(self, error: Exception) -> None:
-        """After a timeout, the counts that are waiting for a thread would each only wait as long again."""
-        with self._changed:
-            late = time.monotonic() - TIMED_OUT_SECONDS / 2
-            backlog = [queue for queue in self._queues.values() if not queue.is_busy and queue.due <= late]
-            for queue in backlog:
-                queue.is_busy, queue.due = True, math.inf
-        for queue in backlog:
-            self._fail(queue, error)
-            with self._changed:
-                self._put_back(queue)
+    def _watch(self) -> None:
+        """End the waits for a ledger that is silent, which the threads that are asking it cannot do."""
+        while True:
+            time.sleep(PATIENCE_SECONDS / 20)
+            with self.lock:
+                if not self._lines:
+                    self._is_watched = False
+                    return
+                # A long queue for a thread is no reason to stop, while it moves.
+                is_silent = time.monotonic() - self._answered_at >= PATIENCE_SECONDS
+                lines = [line for line in self._lines.values() if is_silent or line.is_busy or line.has_failed]
+                overdue = [(line, line.overdue(PATIENCE_SECONDS)) for line in lines]
+            error = LedgerError(
+                f"The ledger's store has not answered in {PATIENCE_SECONDS:.0f} s. Check that it is up."
+            )
+            for line, requests in overdue:
+                self._fail(line, requests, error)
+                for request in requests:
+                    if isinstance(request, Request):
+                        _end_wait(request, False)
 
-    def _fail(self, queue: _Queue, error: Exception) -> None:
-        """Charges stay queued while they have time left. A hold that could not be given back lapses."""
-        now = time.monotonic()
-        with self._changed:
-            failed = []
-            for request in list(queue.requests):
-                if isinstance(request, Change) and any(request.amount):
-                    request.give_up_at = request.give_up_at or now + RETRY_SECONDS
-                    if now < request.give_up_at and not queue.allowance.ledger._closed:
-                        continue
-                del queue.requests[request]
-                failed.append(request)
-        for request in failed:
-            _give_up(request, error)
+    def _fail(self, line: CountLine, requests: list[Request | Hold], error: Exception) -> None:
+        """A charge stays queued for as long as the ledger is open. A hold that could not be given back lapses."""
+        for request in requests:
+            if isinstance(request, Change) and any(request.amount) and not line.allowance.ledger._closed:
+                continue
+            with self.lock:
+                if isinstance(request, Hold):
+                    if request.verdict in (None, "blocked"):
+                        line.withdraw(request)
+                        request.fail(_copy_of(error))
+                    continue
+                is_queued = line.requests.pop(request, None) is not None
+            if is_queued:
+                _give_up(request, error)
+
+
+def _copy_of(error: Exception) -> LedgerError:
+    """Each caller raises an error of its own, because raising one changes its traceback."""
+    own = LedgerError(str(error))
+    own.__cause__ = error.__cause__ or error
+    return own
+
+
+def _end_wait(request: Request, answer: Any) -> None:
+    with suppress(InvalidStateError):  # Its caller has stopped waiting.
+        (request.answer.set_exception if isinstance(answer, Exception) else request.answer.set_result)(answer)
 
 
 def _give_up(request: Request, error: Exception) -> None:
     if not isinstance(request, Change) or request.forgives:
-        # Each caller raises an error of its own, because raising one changes its traceback.
-        own = LedgerError(str(error))
-        own.__cause__ = error.__cause__ or error
-        request.answer.set_exception(own)
+        _end_wait(request, _copy_of(error))
         return
     # An error from a log handler would end the clerk's thread, and leave the count's callers waiting for ever.
     with suppress(Exception):
@@ -233,7 +296,7 @@ def _give_up(request: Request, error: Exception) -> None:
                 calls=request.amount.calls,
                 error=type(error.__cause__ or error).__name__,
             )
-    request.answer.set_result(False)
+    _end_wait(request, False)
 
 
 def clerk_of(ledger: Ledger) -> Clerk:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import UTC, datetime, tzinfo
@@ -17,7 +16,7 @@ from .._shared.threads import until_done
 from ..ledgers import Ledger
 from .clerk import clerk_of
 from .count import Allowance, Count, row_id
-from .requests import Change, Reading, Request
+from .line import Change, Reading, Request
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,8 @@ class QuotaStatus:
     """What is left of `calls`."""
     resets_at: datetime | None
     """When the period ends, in the quota's `timezone`. `None` if the quota never resets."""
+    exhausted: bool = False
+    """Whether a new run's first short call would be refused, so that a service can turn the request away."""
 
 
 class Quota(BaseQuota):
@@ -103,7 +104,7 @@ class Quota(BaseQuota):
             LedgerError: The ledger failed.
         """
         reading = Reading(self._allowance(self._named(scope)))
-        return _status(reading.allowance, self._submit(reading).result())
+        return _status(self._submit(reading).result())
 
     def reset(self, scope: object = None) -> None:
         """Forgive what a scope has spent in the current period, as in `daily.reset("acme")`.
@@ -122,7 +123,7 @@ class Quota(BaseQuota):
         """`status`, without blocking the event loop."""
         reading = Reading(self._allowance(self._named(scope)))
         await until_done(self._submit(reading))
-        return _status(reading.allowance, reading.answer.result())
+        return _status(reading.answer.result())
 
     async def areset(self, scope: object = None) -> None:
         """`reset`, without blocking the event loop."""
@@ -162,15 +163,15 @@ class Quota(BaseQuota):
         return request.answer
 
 
-def _status(allowance: Allowance, count: Count) -> QuotaStatus:
-    spent, resets_at = count.spent, count.resets_at()
-    tokens, cost, calls = (None if left == math.inf else max(int(left), 0) for left in allowance.limits.less(spent))
+def _status(count: Count) -> QuotaStatus:
+    spent, resets_at, left = count.spent, count.resets_at(), count.allowance.limits.less(count.spent)
     return QuotaStatus(
         tokens=spent.tokens,
         cost=dollars(spent.cost),
         calls=spent.calls,
-        tokens_left=tokens,
-        cost_left=None if cost is None else dollars(cost),
-        calls_left=calls,
-        resets_at=None if resets_at is None else datetime.fromtimestamp(resets_at, allowance.timezone),
+        tokens_left=left.whole_tokens(),
+        cost_left=left.usd(),
+        calls_left=left.whole_calls(),
+        resets_at=None if resets_at is None else datetime.fromtimestamp(resets_at, count.allowance.timezone),
+        exhausted=count.is_exhausted(),
     )

@@ -13,6 +13,7 @@ from langchain.agents.middleware import ExtendedModelResponse, ModelRequest
 from langchain_core.runnables import Runnable, RunnableConfig
 
 from .._budget.budget import Budget, resolved
+from .._budget.limits import QUOTA_REASONS
 from .._engine import resume
 from .._engine.channel import current
 from .._engine.enforcer import Enforcer
@@ -56,7 +57,7 @@ class _NodeScope(Scope):
     def _may_refuse(self) -> bool:
         """What follows a reply may be its safety check, so it is skipped only if that reply is a quota's notice."""
         if self.account.node.endswith(("after_model", "after_agent")):
-            return self.account.report().reason == "quota"
+            return self.account.report().reason in QUOTA_REASONS
         return self.account.node != TOOLS_NODE
 
     def _refuse(self, reason: str, detail: str) -> BaseException:

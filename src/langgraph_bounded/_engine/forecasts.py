@@ -1,0 +1,161 @@
+"""What a model call is expected to spend, by the earlier calls of its node to its model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from .._budget.holds import Claim
+from .._budget.quota import NOTHING, Limits, Quantity
+from .._budget.tally import Totals
+from .._metering import prices
+from .._metering.estimates import text_tokens
+from .._metering.usage import Usage
+from .._metering.usage_reader import UsageReader
+from .run import Account, Run
+
+# A prompt whose estimate changes by no more than this is taken to be as long as the provider last counted it.
+LARGE_CHANGE = 1000
+_FIRST_REPLY_TOKENS = 4000
+_MAX_TOKENS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict")
+# Where `last_calls` has the sum of what a graph's own nodes have spent without a hold. No node has this name.
+_UNHELD = "|unheld"
+
+# By the name that a model is asked for, the name in its replies, where only that has a price.
+_served_as: dict[str, str] = {}
+
+
+class LastCall(NamedTuple):
+    """A node's latest call to a model. The tally stores it as a list under "node|model".
+
+    Version 0.2.0 stored the first three, under the node alone.
+    """
+
+    estimate: int = 0
+    """The estimated tokens of the text that it was sent."""
+    tokens: int = 0
+    cost: float = 0.0
+    reply: int = 0
+    largest_reply: int = 0
+
+
+class Forecast:
+    """The forecast of one call, which changes as other calls end."""
+
+    def __init__(self, reader: UsageReader, prompt: Sequence[Any], node_path: str, details: Mapping[str, Any]) -> None:
+        self._reader, self.node_path = reader, node_path
+        self.key = f"{node_path}|{reader.models[-1]}"
+        self.estimate = text_tokens(prompt)
+        given = [(details.get("metadata") or {}).get("ls_max_tokens"), *map(reader.setting, _MAX_TOKENS)]
+        self._max_tokens = min([each for each in given if type(each) is int and each > 0], default=math.inf)
+        self._limits_cost = False
+
+    def limit_cost(self) -> None:
+        """Forecast the price too. Earlier replies may give the name that has one, which a cut stream never does."""
+        self._limits_cost = True
+        if (
+            len(self._reader.models) == 1
+            and (served := _served_as.get(self._reader.models[0]))
+            and not self.is_priced()
+        ):
+            self._reader.assume_name(served)
+
+    def is_priced(self) -> bool:
+        return prices.cost_of(Usage(1, 1), self._reader) is not None
+
+    @cached_property
+    def _rates(self) -> tuple[float, float] | None:
+        """The USD of a token of input, and of output. They are worked out once, since looking a price up is slow."""
+        size = max(self.estimate, LARGE_CHANGE)
+        sent, both = (prices.cost_of(Usage(size, output), self._reader) for output in (0, size))
+        return None if sent is None or both is None else (sent / size, (both - sent) / size)
+
+    def price(self, input: float, output: float) -> float:
+        """What so many tokens more, or fewer, would cost. It is 0 where that does not matter or is not known."""
+        rates = self._rates if self._limits_cost and (input or output) else None
+        return input * rates[0] + output * rates[1] if rates else 0.0
+
+    def last_in(self, run: Run) -> LastCall | None:
+        calls = run.root.last_calls
+        stored = calls.get(self.key) or calls.get(self.node_path)
+        return LastCall(*stored) if stored else None
+
+    def prompt(self, last: LastCall | None) -> Totals:
+        """The last call's prompt as the provider counted it, with any large change."""
+        if not last:
+            return Totals(self.estimate, self.price(self.estimate, 0))
+        tokens, change = last.tokens - last.reply, self.estimate - last.estimate
+        change = max(change, min(self.estimate - tokens, 0)) if abs(change) > LARGE_CHANGE else 0
+        return Totals(tokens + change, max(last.cost + self.price(change, -last.reply), 0.0))
+
+    def claim(self, last: LastCall) -> Claim:
+        """It needs its prompt and a reply like the last, and holds room for the largest."""
+        if not last.tokens:
+            return _RELAY
+        if last.reply == last.largest_reply <= self._max_tokens and abs(self.estimate - last.estimate) <= LARGE_CHANGE:
+            needed = Quantity.of(last.tokens, last.cost, 1)
+            return Claim(needed, Limits(*needed))
+        prompt = self.prompt(last)
+        replies = (int(min(reply, self._max_tokens)) for reply in (last.reply, last.largest_reply))
+        needed, wanted = (Quantity.of(prompt.tokens + n, prompt.cost + self.price(0, n), 1) for n in replies)
+        return Claim(needed, Limits(*wanted))
+
+    def first_claim(self, room: int | None = None, least: Quantity = NOTHING) -> Claim:
+        """With no last call, it needs only a large prompt, or `least`. It holds its prompt and `room` for the rest."""
+        if room == 0:
+            return _RELAY
+        large = self.estimate if self.estimate > LARGE_CHANGE else 0
+        needed = Quantity(*map(max, Quantity.of(large, self.price(large, 0), 1), least))
+        room = room or int(min(self._max_tokens, _FIRST_REPLY_TOKENS))
+        wanted = Limits(*Quantity.of(self.estimate + room, self.price(self.estimate, room), 1))
+        return Claim(needed, wanted._replace(cost=math.inf) if self._limits_cost and not self._rates else wanted)
+
+    def after(self, run: Run, usage: Usage, price: float | None) -> list[Any]:
+        """The `LastCall` that this call leaves for the next, once it has ended."""
+        served, *requested = self._reader.models
+        if price is not None and requested and self._reader.has_replied:
+            _served_as[requested[0]] = served
+        largest = max(usage.output, last.largest_reply if (last := self.last_in(run)) else 0)
+        return [self.estimate, usage.tokens, price or 0.0, usage.output, largest]
+
+
+# A model that only passes on another's reply spends nothing itself.
+_RELAY = Claim(NOTHING, Limits(*NOTHING))
+
+
+def note_unheld_spend(account: Account, spent: Totals) -> None:
+    """Nothing refuses this spend, so its loop needs room for as much again before each round."""
+    with account.run.lock:
+        stored = account.run.last_calls[_UNHELD] = [0, *unheld_spend(account.run).plus(spent)[:2]]
+        account.add({"last_calls": {_UNHELD: stored}})
+
+
+def unheld_spend(run: Run) -> Totals:
+    return Totals(*run.last_calls.get(_UNHELD, ())[1:])
+
+
+def round_of_held_calls(run: Run, node_paths: Sequence[str], last_round: Totals, unheld: Totals) -> Totals:
+    """What a round must have room for where its calls are admitted one by one: the first, and what is `unheld`."""
+    first_call = _least_next_call(run, node_paths) if last_round.tokens else Totals()
+    needed = first_call.plus(unheld)
+    return Totals(min(needed.tokens, last_round.tokens), min(needed.cost, last_round.cost))
+
+
+def _least_next_call(run: Run, node_paths: Sequence[str]) -> Totals:
+    """The least that the next call will need, of the first of these nodes that has made any, at any depth."""
+    calls = list(run.root.last_calls.items())
+    for path in node_paths:
+        inside = (f"{path}|", f"{path}/")
+        lasts = [LastCall(*call) for key, call in calls if call[1] and (key == path or key.startswith(inside))]
+        if lasts:
+            return min(map(_least_after, lasts))
+    return Totals()
+
+
+def _least_after(last: LastCall) -> Totals:
+    """A long prompt may have been trimmed by the time that it is sent again."""
+    if last.estimate <= LARGE_CHANGE:
+        return Totals(last.tokens, last.cost)
+    return Totals(last.reply, last.cost * last.reply / last.tokens)

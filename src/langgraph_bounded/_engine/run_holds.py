@@ -1,0 +1,123 @@
+"""Holds on a run's `tokens` and `cost`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from .._budget import limits
+from .._budget.holds import Claim, Verdict
+from .._budget.quota import Limits, Quantity
+from .._budget.tally import Totals
+from .forecasts import LARGE_CHANGE, Forecast
+from .waiting import HoldOfWork, Refusal
+
+if TYPE_CHECKING:
+    from .enforcer import Enforcer
+
+
+class RunHold(HoldOfWork):
+    """A hold in the line of one run, under the limits of its enforcers there, innermost first."""
+
+    _reservation: RunHold | None = None
+    """The one that it is inside, which lends it tokens so that they are not held twice."""
+    _lent = 0
+
+    def __init__(self, enforcers: Sequence[Enforcer]) -> None:
+        super().__init__()
+        self._enforcers, self.run = enforcers, enforcers[0].account.run.root
+        self.line = self.run.line
+
+    def left(self) -> Limits:
+        left = Limits()
+        for enforcer in self._enforcers:
+            left = left.tighter(limits.left_of(enforcer.budget, enforcer.used()))
+        return left
+
+    def ask(self) -> None:
+        if self.own:
+            around = [own for own in self.own if isinstance(own, Reservation) and own.run is self.run]
+            self._reservation = max(around, key=lambda own: len(own.own), default=None)
+        self.goes_first = bool(self._reservation) or not (self.may_wait and all(own.is_reservation for own in self.own))
+        self.may_wait = self.may_wait or self.is_reservation
+        with self.run.lock:
+            self.tell(self.line.arrive(self))
+
+    def tell(self, verdict: Verdict) -> None:
+        if verdict == "fits" and self._reservation:
+            self._lent = min(self.amount.tokens, self._reservation.amount.tokens)
+            self._reservation.add_tokens(-self._lent)
+        super().tell(verdict)
+
+    def add_tokens(self, tokens: int) -> None:
+        """Hold so many more, or fewer. Hold the run's lock."""
+        if self in self.line.granted:
+            self.line.resize(self, self.amount._replace(tokens=max(self.amount.tokens + tokens, 0)))
+
+    def leave(self) -> None:
+        """Hold the run's lock, and then have the line served."""
+        if self._reservation:
+            self._reservation.add_tokens(min(self._lent, self.amount.tokens))
+        self._lent = 0
+        self.line.leave(self)
+
+    def release(self) -> None:
+        with self.run.lock:
+            self.leave()
+            self.run.serve_line()
+
+    def serve_line(self) -> None:
+        with self.run.lock:
+            self.run.serve_line()
+
+    def streamed(self, served: Quantity) -> Refusal | None:
+        with self.run.lock:
+            return None if self.line.has_room_to_stream(self, served) else self._tightest()
+
+    def refusal(self) -> Refusal:
+        return self._tightest()
+
+    def _tightest(self) -> Refusal:
+        """The innermost enforcer that has no room for what was required."""
+        for enforcer in self._enforcers:
+            left = limits.left_of(enforcer.budget, enforcer.used())
+            if not left.allow(self.required):
+                return Refusal(enforcer.refuse, "tokens" if self.required.tokens > left.tokens else "cost")
+        return Refusal(enforcer.refuse, "cost" if enforcer.budget.tokens is None else "tokens")
+
+
+class CallHold(RunHold):
+    """The hold of a model call."""
+
+    def __init__(self, enforcers: Sequence[Enforcer], forecast: Forecast) -> None:
+        super().__init__(enforcers)
+        self._forecast = forecast
+
+    def claim(self) -> Claim:
+        last = self._forecast.last_in(self.run)
+        needed, wanted = self._forecast.claim(last) if last else self._forecast.first_claim()
+        if last and not self._enforcers[0].used().tokens:  # A budget that was just granted again allows one call.
+            needed = Quantity(*map(min, needed, self._forecast.first_claim().needed))
+        if self._reservation and (reserved := self._reservation.amount.tokens):
+            wanted = wanted._replace(tokens=min(wanted.tokens, reserved))
+        return Claim(needed, wanted)
+
+    def refusal(self) -> Refusal:
+        """Its detail says if the prompt would not fit even in a new run, so that nobody is asked to grant one."""
+        refusal, estimate = self._tightest(), self._forecast.estimate
+        prompt = Totals(estimate, self._forecast.price(estimate, 0))
+        is_too_long = estimate > LARGE_CHANGE and any(limits.exceeds_alone(e.budget, prompt) for e in self._enforcers)
+        return refusal._replace(detail=limits.PROMPT) if is_too_long else refusal
+
+
+class Reservation(RunHold):
+    """The hold of a task with `reserve_tokens`. It shrinks by what the task spends."""
+
+    is_reservation = True
+
+    def __init__(self, enforcer: Enforcer, tokens: int) -> None:
+        super().__init__([enforcer])
+        self._tokens = tokens
+
+    def claim(self) -> Claim:
+        return Claim(Quantity(self._tokens), Limits(self._tokens, 0, 0))
