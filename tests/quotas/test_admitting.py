@@ -234,6 +234,16 @@ def test_a_wait_ends_at_the_deadline(service, ledger, busy):
     assert 0.5 < report(result).seconds < 30
 
 
+@pytest.mark.parametrize(
+    ("keys", "taken"), [(["quota"], "quota"), (["quota", "quota_busy"], "quota_busy"), ([], "default")]
+)
+def test_the_way_out_for_a_quota_serves_for_a_busy_one_too(mode, ledger, busy, keys, taken):
+    budget = Budget(quotas=[daily(ledger, tokens=1000)], deadline=0.2)
+    exits = dict.fromkeys([*keys, "default"], "tools") | {taken: "stop"}
+    graph = looping(mode, answering(), budget, meter=bounded(budget, when_spent="skip"), on_exhausted=exits)
+    assert ending(mode.invoke(graph, QUESTION)) == BUSY
+
+
 def test_a_wait_ends_after_a_minute(service, ledger, advance, busy, background):
     waiter = background(service.ask, service.graph(answering(), [daily(ledger, tokens=1000)]))
     minutes = 0

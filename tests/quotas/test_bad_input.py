@@ -100,6 +100,21 @@ def test_a_cost_quota_on_a_model_without_a_price_names_the_fix(service, ledger):
     assert (ending(service.ask(graph)), quota.status().cost) == (COMPLETED, 0.1)
 
 
+def test_a_reply_without_a_price_shuts_out_no_other_model_or_tenant(service, ledger):
+    """An alias may be served by a model with a price for one call, and by one without for the next."""
+    alias, priced = str(uuid4()), str(uuid4())
+    set_price(priced, input=1, output=1)
+    quota, served_as = (
+        daily(ledger, scope=tenant, cost=1),
+        lambda name: AIMessage("Hi", response_metadata={"model_name": name}),
+    )
+    graph = service.graph(ScriptedModel([served_as("unknown"), served_as(priced)], model_name=alias), [quota])
+    with pytest.raises(UsageError, match=f"set_price\\('{alias}'"):
+        service.ask(graph, of("acme"))
+    assert ending(service.ask(service.graph(answering(model_name=priced), [quota]), of("acme"))) == COMPLETED
+    assert ending(service.ask(graph, of("globex"))) == COMPLETED
+
+
 def test_a_price_under_the_name_in_the_replies_is_enough(service, ledger):
     set_price("the model behind the alias", input=1000, output=1000)
     reply = AIMessage("Sunny.", response_metadata={"model_name": "the model behind the alias"})

@@ -3,10 +3,12 @@
 import os
 import time
 
-from langgraph_bounded import open_ledger
+from langgraph_bounded import Budget, open_ledger
 from langgraph_bounded._quotas import clerk, count, line
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
+from ..support.crowds import Slow, Talker, asking, crowd, reply_of
+from ..support.loops import QUESTION
 from ..writes.worker import die, processes
 from .support import daily, ending
 
@@ -33,6 +35,30 @@ def serve(bank, url, service, barrier, runs, limit):
         barrier.wait(120)
         for result in service.ask_at_once(graph, runs):
             bank.add("endings", ending(result)[1])
+
+
+def crowd_or_stream(url, form, mode, barrier, job, limit):
+    """Fifty workers of 1,900 tokens, or one stream of 25,000."""
+    if job == "fan_out":
+        jobs = [asking(Slow([reply_of(100, 1800)], seconds=0.01))] * 50
+    else:
+        jobs = [asking(Talker(25_000, pause=0.0001), stream=True)]
+    with open_ledger(url) as ledger:
+        graph = crowd(form, mode, Budget(quotas=[daily(ledger, per=None, tokens=limit)]), jobs)
+        barrier.wait(120)
+        assert ending(mode.invoke(graph, QUESTION, {"max_concurrency": 50}))[1] == "quota"
+
+
+def delayed(operation, seconds):
+    """The operation of a store that is so many seconds away, in each direction."""
+
+    def from_afar(*args):
+        time.sleep(seconds)
+        answer = operation(*args)
+        time.sleep(seconds)
+        return answer
+
+    return from_afar
 
 
 def serve_until_killed(bank, url, service, runs):

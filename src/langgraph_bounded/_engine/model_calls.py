@@ -57,6 +57,8 @@ class ModelCall:
     _forecast: Forecast | None = None
     """A call has one if a budget or a quota limits what it spends."""
     _streamed_prompt: Totals | None = None
+    _usage: Usage | None = None
+    _reply_id: str | None = None
     _charged = _NOTHING
 
     def __init__(
@@ -66,15 +68,16 @@ class ModelCall:
         self.namespace, self._prompt, self._details = namespace, prompt, details
         self._thread = threading.get_ident()
         self.usage_reader = UsageReader(prompt, serialized, details)
-        self._inner_replies: list[tuple[str | None, Usage]] = []
-        """The id and usage of each reply that this call's model has had from other models."""
+        self._inner_calls: list[ModelCall] = []
+        """Those that this call's model has made to other models."""
         scope, tool, begun = place.get()
         self.begun_here: list[ModelCall] = [call for call in begun if call.is_open]
         """The open calls that the calling code has begun or is a part of, which cannot end before this one."""
         place.set(Place(scope, tool, (*self.begun_here, self)))
         # A stream's reader gets to make a call only after the first chunk, and a batch starts all its calls at once.
         callers = [call for call in self.begun_here if not call.has_streamed]
-        self._caller = callers[-1] if callers and details.get("batch_size", 1) == 1 else None
+        if callers and details.get("batch_size", 1) == 1:
+            callers[-1]._inner_calls.append(self)
 
     def admit(self) -> None:
         """Take the call's holds, or raise if a budget or a quota around it does not let it start."""
@@ -157,6 +160,8 @@ class ModelCall:
             return Refusal(late.refuse, "deadline")
         if not (self.holds and (forecast := self._forecast)):
             return None
+        if self._inner_calls and self._is_like_inner_output(self.usage_reader.output.tokens):
+            return None  # The stream that it passes on is held already.
         if not self._streamed_prompt:
             # It is what a cut would charge, unless the provider has counted more for the last prompt like it.
             sent = usage.input if (usage := self.usage_reader.failed(None, None)) else 0
@@ -172,8 +177,6 @@ class ModelCall:
     def replied(self, response: LLMResult) -> None:
         reply = getattr(next(iter(response.generations and response.generations[0]), None), "message", None)
         usage, reply_id = self.usage_reader.replied(response), getattr(reply, "id", None)
-        if self._caller and usage:
-            self._caller._inner_replies.append((reply_id, usage))
         self.scopes[0].account.last_call_failed = False
         self.end(usage, reply_id)
         if isinstance(reply, AIMessage):
@@ -185,8 +188,6 @@ class ModelCall:
 
     def failed(self, error: BaseException, response: LLMResult | None) -> None:
         usage = self.usage_reader.failed(error, response)
-        if self._caller and usage:
-            self._caller._inner_replies.append((None, usage))
         self.scopes[0].account.last_call_failed = True
         self.end(usage)
 
@@ -208,9 +209,10 @@ class ModelCall:
         if self.owner:
             self.owner.remove_done_callback(self._owner_ended)
         self.is_open, self.begun_here, self.owner = False, [], None
+        self._usage, self._reply_id = usage, reply_id
         self.scopes[0].calls_under_way.discard(self)
         self.scopes[0].account.streams.discard(self)
-        is_relayed = bool(usage and self._inner_replies and self._has_relayed(usage, reply_id))
+        is_relayed = bool(usage and self._inner_calls and self._has_relayed(usage))
         if usage and not is_relayed:
             self._charge(usage)
             return
@@ -224,17 +226,19 @@ class ModelCall:
                 Totals(), 0, self.holds, (self._forecast.key, 0) if is_relayed and self._forecast else None
             )
 
-    def _has_relayed(self, usage: Usage, reply_id: str | None) -> bool:
+    def _has_relayed(self, usage: Usage) -> bool:
         """Whether the model has only passed on what other models gave it, as a router or a guard does."""
-        ids, inner = zip(*self._inner_replies, strict=True)
         if usage.estimated:
-            return usage.output <= 2 * sum(each.output for each in inner)
-        sizes = [each.tokens for each in inner]
+            return self._is_like_inner_output(usage.output)
+        if self._reply_id and any(call._reply_id == self._reply_id for call in self._inner_calls):
+            return True
+        sizes = [call._usage.tokens for call in self._inner_calls if call._usage]
         served, *requested = self.usage_reader.models
-        is_under_its_own_name = [served] == requested
-        return (reply_id is not None and reply_id in ids) or (
-            usage.tokens in (*sizes, sum(sizes)) and not is_under_its_own_name
-        )
+        return usage.tokens in (*sizes, sum(sizes)) and [served] != requested
+
+    def _is_like_inner_output(self, estimate: int) -> bool:
+        outputs = (call._usage.output if call._usage else call.usage_reader.output.tokens for call in self._inner_calls)
+        return estimate <= 2 * sum(outputs)
 
     def _charge(self, usage: Usage) -> None:
         model, price = self.usage_reader.models[0], prices.cost_of(usage, self.usage_reader)
