@@ -16,11 +16,10 @@ import random
 import threading
 import time
 import weakref
+from collections import OrderedDict
 from concurrent.futures import InvalidStateError
 from contextlib import ExitStack, suppress
 from typing import Any
-
-from cachetools import LRUCache
 
 from .._budget.holds import Hold
 from .._budget.quota import dollars
@@ -38,7 +37,7 @@ PATIENCE_SECONDS = 9.0
 
 _THREADS = 8
 _IDLE_SECONDS = 2.0
-_IDLE_LINES = 2048
+_RECENT_LINES = 2048
 # After so many writes in a row, a process takes a count to be as it left it, and saves the read.
 _STREAK = 8
 _LOSING_SECONDS, _RACE_SECONDS = 0.25, 8.0
@@ -55,7 +54,8 @@ class Clerk:
         self.lock = threading.Condition()
         self._lines: dict[str, CountLine] = {}
         """Those that have requests, holds or waiters."""
-        self._idle_lines: LRUCache[str, CountLine] = LRUCache(_IDLE_LINES)
+        self._recent_lines: OrderedDict[str, CountLine] = OrderedDict()
+        """The latest that were used, for what they have learnt of their calls."""
         self._schedule: list[tuple[float, str]] = []
         self._threads = self._idle_threads = 0
         self._is_watched, self._answered_at = False, 0.0
@@ -65,8 +65,10 @@ class Clerk:
     def line_of(self, allowance: Allowance) -> CountLine:
         with self.lock:
             id = allowance.row_id
-            if not (line := self._lines.get(id) or self._idle_lines.get(id)):
-                line = self._idle_lines[id] = CountLine(allowance, self._process)
+            line = self._recent_lines.pop(id, None) or self._lines.get(id) or CountLine(allowance, self._process)
+            self._recent_lines[id] = line
+            if len(self._recent_lines) > _RECENT_LINES:
+                self._recent_lines.popitem(last=False)
             return line
 
     def submit(self, request: Request, *, ending: Hold | None = None) -> None:
@@ -165,7 +167,7 @@ class Clerk:
     def _put_back(self, line: CountLine) -> None:
         id, line.is_busy, is_waiting = line.allowance.row_id, False, line.requests or line.first_waiter()
         if not (is_waiting or line.granted):
-            self._idle_lines[id], line.due = self._lines.pop(id), math.inf
+            self._lines.pop(id).due = math.inf
             return
         line.pause = min(line.pause * 2 or _SHORTEST_PAUSE, _LONGEST_PAUSE)
         line.due = min(line.due, time.monotonic() + (line.pause if is_waiting else RENEWAL_SECONDS))
