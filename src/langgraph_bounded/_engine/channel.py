@@ -31,6 +31,7 @@ from .meter import Meter
 from .run import Account, Run
 from .scope import Scope, place, scopes_around
 from .stopping import as_last_report, ended_tally, log_run_end
+from .stuck_calls import let_routers_follow_refusals
 
 
 class StepObserver(Protocol):
@@ -101,6 +102,7 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         self.run.around = around
         self._is_nested = bool(around and not around.account.is_closed)
         invocation.on_exit(self._close)
+        let_routers_follow_refusals(invocation)
         if caller and "parent" in stored and stored["parent"]["task"] == caller.id and (parent := account_of(caller)):
             self.run.join(parent, caller)
 

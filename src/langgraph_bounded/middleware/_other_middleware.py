@@ -77,6 +77,11 @@ class _NodeCall(Around):
         super().__init__(scope := _NodeScope(settings))
         self._scope, self._settings, self._state = scope, settings, state
 
+    def returned(self, result: Any) -> Any:
+        if self._scope.account.node == TOOLS_NODE:  # The counts of its tools must outlive a crash in a sibling.
+            resume.save(self._scope.account, self._scope.task)
+        return result
+
     def raised(self, error: BaseException) -> Any:
         if not self._scope.has_raised(error):
             raise error
@@ -110,6 +115,6 @@ class _HeldNode(Runnable[Any, Any]):
 
 
 def hold_to_quotas(settings: Settings, agent: Invocation) -> None:
-    """If the agent's budget may have quotas, run each node of this invocation inside a scope that has them."""
-    if not isinstance(settings.budget, Budget) or settings.budget.quotas:
+    """If the agent's budget may have quotas or `tools`, run each node of this invocation inside a scope."""
+    if not isinstance(settings.budget, Budget) or settings.budget.quotas or settings.budget.tools:
         wrap_nodes(agent, partial(_HeldNode, settings))
