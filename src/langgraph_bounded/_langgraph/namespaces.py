@@ -18,6 +18,11 @@ def namespace_in(metadata: Mapping[str, Any] | None) -> str:
     return namespace
 
 
+def is_in_tool_call(metadata: Mapping[str, Any] | None) -> bool:
+    """Whether the metadata is that of a `ToolNode`'s call. Earlier versions of LangGraph do not say."""
+    return bool(metadata and metadata.get("lc_tool_call_id"))
+
+
 def task_ids_in(namespace: str) -> list[str]:
     """The ids of the task and of those that it runs in, outermost first."""
     levels = (level.rpartition(private.NS_END) for level in namespace.split(private.NS_SEP))

@@ -67,6 +67,13 @@ def function_of(runnable: object) -> object:
     return getattr(function, "__func__", function)
 
 
+def is_same_node(node: object, runnable: object) -> bool:
+    """Whether `node` is `runnable`, also under a decorator of ours or a binding."""
+    fields = getattr(node, "__dict__", {})
+    inner = (fields[name] for name in ("bound", "runnable", "_bounded_around") if name in fields)
+    return node is runnable or any(is_same_node(each, runnable) for each in inner)
+
+
 @fails_closed
 def inner_nodes(runnable: object) -> list[object]:
     """A subgraph's nodes. Anything else has none."""

@@ -23,13 +23,13 @@ SURPRISES = (AttributeError, KeyError, TypeError, ValueError)
 _NAMES_BY_MODULE = {
     "langgraph._internal._constants": """
         CONFIG_KEY_CALL CONFIG_KEY_READ CONFIG_KEY_RESUMING CONFIG_KEY_RUNTIME CONFIG_KEY_SCRATCHPAD
-        CONFIG_KEY_TASK_ID ERROR NO_WRITES NS_END NS_SEP NULL_TASK_ID PUSH RESUME TASKS""",
+        CONFIG_KEY_TASK_ID ERROR INTERRUPT NO_WRITES NS_END NS_SEP NULL_TASK_ID PUSH RESUME TASKS""",
     "langgraph._internal._runnable": "RunnableCallable",
     "langgraph._internal._typing": "MISSING",
     "langgraph.channels": "LastValueAfterFinish NamedBarrierValue NamedBarrierValueAfterFinish",
     "langgraph.graph._branch": "BranchSpec",
     "langgraph.pregel._algo": "apply_writes",
-    "langgraph.pregel._io": "map_output_values",
+    "langgraph.pregel._io": "map_output_updates map_output_values",
     "langgraph.pregel._loop": "PregelLoop",
     "langgraph.pregel._messages": "StreamMessagesHandler",
     "langgraph.pregel._write": "ChannelWrite ChannelWriteEntry",

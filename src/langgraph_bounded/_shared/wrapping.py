@@ -101,4 +101,5 @@ def _wrapped_runnable(target: Runnable[Any, Any], maker_for: Callable[[Any, Any]
         return await maker(state, config).acall(target.ainvoke, state, config, **kwargs)
 
     wrapper.append(as_runnable(call, acall, target.get_name(), is_router=is_router))
+    vars(wrapper[0])["_bounded_around"] = target
     return wrapper[0]
