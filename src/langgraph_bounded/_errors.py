@@ -105,3 +105,7 @@ class UncaughtLedgerError(LedgerError, GraphBubbleUp):
 
 class UncaughtBudgetExceeded(BudgetExceeded, GraphBubbleUp):
     """A `BudgetExceeded` that other middleware lets through."""
+
+
+class WriteRefused(UncaughtBudgetExceeded, NotApplied):
+    """A guarded write was not begun, because its run has been stopped. Its key is free again."""

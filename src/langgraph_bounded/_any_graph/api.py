@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Self, TypeVar, cast
 
-from langgraph.constants import END, START
+from langchain_core.runnables import Runnable
+from langgraph.constants import START
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
 from .._budget.budget import BudgetSource, checked_source
-from .._budget.labels import Progress, by_reason, checked_progress, listed
+from .._budget.labels import Progress, checked_progress
 from .._budget.tally import KEY, Tally
 from .._engine.channel import TallyChannel
-from .._engine.closing import Notice, checked_notice
+from .._engine.closing import Notice, checked_notice, checked_wrap_up
 from .._engine.preparing import prepare
 from .._engine.scope import Scope
 from .._errors import UsageError
@@ -22,6 +23,7 @@ from .._langgraph.invocation import Invocation, Step
 from .._langgraph.steps import hook_own_steps
 from .._langgraph.task import Task
 from .._shared.callables import is_named
+from .exits import Exits, OnExhausted
 from .gate import Gate, before_step
 from .graph_run import GraphRun, caller_among
 from .net import Terms
@@ -33,8 +35,9 @@ def with_budget(
     graph: Graph,
     budget: BudgetSource,
     *,
-    on_exhausted: str | Mapping[str, str] | None = None,
+    on_exhausted: OnExhausted | None = None,
     message: Notice | None = None,
+    wrap_up: Runnable[Any, Any] | None = None,
     progress: Progress | None = None,
 ) -> Graph:
     """Hold any compiled graph to a budget, with the subgraphs and sub-agents in it. Read the outcome with `report`.
@@ -46,9 +49,13 @@ def with_budget(
     Args:
         graph: A compiled graph. It is left as it was, and a thread opens under it and under the result.
         budget: A `Budget`, or a function from the state to one.
-        on_exhausted: The node to go to at a stop, in place of the notice, or a mapping from reason to node with a
-            `"default"` entry. It and the nodes after it run once. Without it, no further node runs.
+        on_exhausted: Where to go at a stop, so that the work so far is used. A name is a node of `graph`. In a list, a
+            name matches at any depth, `"research/summarise"` matches one, and `"*/summarise"` one in a graph that
+            cannot be seen before it runs. Each graph under way goes to the first of them that it has, and that node
+            and those after it run once. A mapping from reason to either needs a `"default"` entry.
         message: The text of the notice, or a function from the `Report` to it.
+        wrap_up: A chat model that writes the last message in place of the notice, without tools, unless a named node
+            of `graph` ran.
         progress: A function of the state that gives what `repeats` watches, or `watch_calls(...)`.
 
     Returns:
@@ -61,10 +68,13 @@ def with_budget(
         ```
     """
     _check_graph_type(graph)
+    if wrap_up is not None and START not in graph.nodes:
+        raise ValueError("An @entrypoint has no history for wrap_up to end. Leave it out, and catch BudgetExceeded.")
     terms = Terms(
         checked_source(budget),
-        _checked_exits(graph, on_exhausted),
+        Exits(graph, on_exhausted),
         checked_notice(message),
+        checked_wrap_up("wrap_up", wrap_up),
         checked_progress(progress),
         state_reader(graph),
     )
@@ -92,16 +102,6 @@ def _check_graph_type(graph: object) -> None:
             f"with_budget takes a compiled graph, such as builder.compile() or create_agent(...), not a "
             f"{type(graph).__name__}. For a function or another Runnable, use @bounded."
         )
-
-
-def _checked_exits(graph: Pregel[Any, Any, Any, Any], on_exhausted: Any) -> dict[str, Any]:
-    exits = by_reason(on_exhausted)
-    # An `@entrypoint` has no `START` node, and no other node to go to.
-    nodes = [name for name in graph.nodes if not name.startswith("__")] if START in graph.nodes else []
-    if unknown := [name for name in exits.values() if name != END and name not in nodes]:
-        fix = f"Use one of {listed(nodes)}." if nodes else "Leave it out, and catch BudgetExceeded."
-        raise ValueError(f"on_exhausted names {listed(unknown)}, which is not a node of the graph. {fix}")
-    return exits
 
 
 class GatedTally(TallyChannel):
@@ -148,7 +148,7 @@ class GatedTally(TallyChannel):
 
     def show_ending(self, invocation: Invocation) -> None:
         """A run within its budget streams no more than the bare graph, so its last streamed tally is updated."""
-        if self.is_in_schema or "stop" in self.run.tally or self._last_streamed is None:
+        if self.is_in_schema or self._is_stopped() or self._last_streamed is None or invocation.is_served():
             super().show_ending(invocation)
         elif not self._is_streamed:
             self._last_streamed.update(self.run.tally)

@@ -8,77 +8,156 @@ from uuid import uuid4
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from .._engine.closing import Closing
+from .._budget import limits
+from .._budget.tally import KEY, STOP_UPDATE, Tally
+from .._engine.closing import PARTIAL, UNSTREAMED, Closing, HeldWrapUp, for_landing, partial_result
 from .._engine.stopping import as_last_report
 from .._history.calls import batches_backwards
 from .._history.in_state import makes_messages, update_for
 from .._langgraph.nodes import Write
+from .._langgraph.task import Task
 from .._shared.fields import field_of
 from .._shared.reach import reachable
 from .graph_run import GraphRun, NextStep
 from .net import Net
 
-_NESTED_ENDING = "This part of the work was not finished."
-
-
-def close(graph: GraphRun, step: NextStep, net: Net, way_out: str | None) -> None:
-    """Replace the step's tasks. The first answers the open calls, and adds the notice or leads to `way_out`."""
-    steps, tasks, reader = graph.steps, step.to_run(), step.reader
-    still_to_run = reachable([way_out], lambda node: graph.invocation.links()[node].always) if way_out else set()
-    writes: list[Write] = steps.writes_to_fill_joins(still_to_run)
-    histories = graph.histories(reader)
-    if shown := reader.read(["messages"]).get("messages"):
-        histories = {"messages": shown} | histories  # The notice goes where a user looks for the answer.
-    added: list[Any] = []
-    for position, (key, messages) in enumerate(histories.items()):
-        if not (isinstance(messages, list) and (messages or makes_messages(reader.channels[key]))):
-            continue
-        closed = _closed_history(graph, step, net, messages, gets_last_message=position == 0 and not way_out)
-        known = set(map(id, messages))
-        new = [message for message in closed if id(message) not in known]
-        for message in new:
-            message.id = message.id or str(uuid4())
-        if new and (plain := _plain_form(messages, new[-1])) is not None:
-            closed = [*messages, *plain]
-        if list(map(id, closed)) != list(map(id, messages)):
-            writes.append((key, update_for(reader, key, messages, closed)))
-        added += new
-    if reader.read(["structured_response"]).get("structured_response") is not None:
-        writes.append(("structured_response", None))
-    if way_out:
-        writes.append(steps.write_to_run(way_out))
-    else:
-        steps.ignore_breakpoints()
-    steps.let_run_on()
-
-    def write(_: Any, task_writes: Any = tasks[0].writes) -> list[Any]:
-        task_writes.extend(writes)
-        return added  # The `messages` stream sends what a node returns.
-
-    steps.replace(tasks[0], write, keeps_edges=False)
-    skip(graph, tasks[1:])
-
 
 def skip(graph: GraphRun, tasks: Sequence[Any]) -> None:
     for task in tasks:
         graph.steps.replace(task, lambda _: None, keeps_edges=False)
+        graph.steps.hide(task.id)
 
 
-def _closed_history(
-    graph: GraphRun, step: NextStep, net: Net, messages: list[Any], *, gets_last_message: bool
-) -> list[Any]:
-    """The history with its calls answered. A run has one notice, at the end of the wrapped graph's history."""
-    if batch := next(batches_backwards(messages, across_turns=True), None):
-        # A `ToolNode` that is cut short returns nothing, not even for the tools that had finished.
-        messages = [*messages, *filter(None, (graph.early_results.get(call["id"]) for call in batch.open))]
-    closing = Closing(step.account, messages, net.terms.message, as_last_report(graph.run, step.account.report()))
-    if not gets_last_message or _has_last_message(graph, net, messages):
-        return closing.answered()
-    graph.has_notice = True
-    if net in graph.own_nets:
-        return closing.history()
-    # A tool or a function takes the last message as the answer. It must say that it is none, and be no tool result.
-    return closing.answered() if graph.is_node else [*closing.answered(), AIMessage(_NESTED_ENDING)]
+def show_stop(graph: GraphRun, tally: Tally) -> None:
+    """Send the one update that tells of the stop. It has the messages that the closing has added."""
+    if graph.closing_update is not None:
+        shown = {field: value for field, value in tally.items() if field != "walk"}
+        graph.steps.send_update(STOP_UPDATE, graph.closing_update | {KEY: shown})
+        graph.closing_update = None
+
+
+class ClosingStep:
+    """Replaces a step's tasks. The first answers the open calls, and adds the last message or leads to `targets`.
+
+    Args:
+        has_last_word: Whether a named node has given one, or is about to.
+        may_wrap_up: Whether no named node has been tried.
+    """
+
+    def __init__(
+        self, graph: GraphRun, step: NextStep, net: Net, targets: list[str], *, has_last_word: bool, may_wrap_up: bool
+    ) -> None:
+        self._graph, self._step, self._net, self._tasks = graph, step, net.main, step.to_run()
+        self._is_own = net.main in graph.own_nets
+        histories = graph.histories(step.reader)
+        if shown := step.reader.read(["messages"]).get("messages"):
+            histories = {"messages": shown} | histories  # The notice goes where a user looks for the answer.
+        self._histories = {
+            key: messages
+            for key, messages in histories.items()
+            if isinstance(messages, list) and (messages or makes_messages(step.reader.channels[key]))
+        }
+        report = as_last_report(graph.run, step.account.report())
+        notice, is_in_tool = net.terms.message, self._is_own and graph.channel.is_in_tool
+        self._closings = {
+            key: Closing(step.account, self._with_early_results(messages), notice, report, is_in_tool=is_in_tool)
+            for key, messages in self._histories.items()
+        }
+        first = next(iter(histories), None)
+        is_said = has_last_word or first not in self._closings or self._has_last_message(histories[first])
+        self._last_key = None if is_said else first
+        graph.has_notice |= not is_said
+        may_wrap_up = (
+            may_wrap_up and self._is_own and limits.may_wrap_up(report.reason) and report.detail != limits.PROMPT
+        )
+        self._model = net.terms.wrap_up if self._last_key and may_wrap_up else None
+        self._writes = self._writes_that_lead_on(targets)
+
+    def replace_tasks(self) -> None:
+        graph, (first, *others) = self._graph, self._tasks
+        graph.steps.replace(first, self._close, self._aclose, keeps_edges=False)
+        graph.steps.hide(first.id)
+        skip(graph, others)
+        graph.steps.let_run_on()
+
+    def _writes_that_lead_on(self, targets: list[str]) -> list[Write]:
+        graph = self._graph
+        still_to_run = reachable(targets, lambda node: graph.invocation.links()[node].always)
+        writes = graph.steps.writes_to_fill_joins(still_to_run)
+        if self._step.reader.read(["structured_response"]).get("structured_response") is not None:
+            writes.append(("structured_response", None))
+        for node in targets:
+            writes += graph.steps.writes_to_run(node, [task for task in self._tasks if task.name == node])
+        if not targets:
+            graph.steps.ignore_breakpoints()
+        return writes
+
+    def _close(self, _: Any) -> list[Any]:
+        if self._model and self._last_key:
+            with (closing := self._closings[self._last_key]):
+                closing.answer = self._wrap_up_scope().call(self._model.invoke, closing.prompt(), UNSTREAMED)
+        return self._write()
+
+    async def _aclose(self, _: Any) -> list[Any]:
+        if self._model and self._last_key:
+            with (closing := self._closings[self._last_key]):
+                closing.answer = await self._wrap_up_scope().acall(self._model.ainvoke, closing.prompt(), UNSTREAMED)
+        return self._write()
+
+    def _wrap_up_scope(self) -> HeldWrapUp:
+        task = Task(self._tasks[0].config)
+        return HeldWrapUp(task, self._graph.run.account(task.id, STOP_UPDATE), for_landing(self._net.budget))
+
+    def _write(self) -> list[Any]:
+        """Add the task's writes. The `messages` stream sends what a node returns."""
+        graph, writes = self._graph, self._tasks[0].writes
+        added: list[Any] = []
+        for key, messages in self._histories.items():
+            closed, known = self._closed_history(key), set(map(id, messages))
+            new = [message for message in closed if id(message) not in known]
+            for message in new:
+                message.id = message.id or str(uuid4())
+            added += new
+            if new and (plain := _plain_form(messages, new[-1])) is not None:
+                closed, new = [*messages, *plain], plain
+            if list(map(id, closed)) != list(map(id, messages)):
+                writes.append((key, update_for(self._step.reader, key, messages, closed)))
+            if new and graph.closing_update is not None:
+                graph.closing_update[key] = [*graph.closing_update.get(key, ()), *new]
+        writes.extend(self._writes)
+        del self._tasks, self._step  # The task holds this object, and a cycle would keep the whole history.
+        return added
+
+    def _with_early_results(self, messages: list[Any]) -> list[Any]:
+        """A `ToolNode` that is cut short returns nothing, not even for the tools that had finished."""
+        batch = next(batches_backwards(messages, across_turns=True), None)
+        results = (self._graph.early_results.get(call["id"]) for call in (batch.open if batch else ()))
+        return [*messages, *filter(None, results)]
+
+    def _closed_history(self, key: str) -> list[Any]:
+        """The history with its calls answered. A run has one notice, at the end of the wrapped graph's history."""
+        closing = self._closings[key]
+        if key != self._last_key or (self._graph.is_node and not self._is_own):
+            return closing.answered()
+        if self._is_own:
+            return closing.history()
+        # A tool or a function takes the last message as the answer. It must say that it is none, and be no tool result.
+        messages, last_given = self._with_early_results(self._histories[key]), self._step.walk.get("input")
+        ids = [field_of(message, "id") or str(position) for position, message in enumerate(messages)]
+        own = messages[ids.index(last_given) + 1 :] if last_given in ids else None
+        return [*closing.answered(), AIMessage(partial_result(messages, own))]
+
+    def _has_last_message(self, messages: Sequence[Any]) -> bool:
+        """A deferred node or a join can bring a second closing step, and a budget inside may have told of the stop."""
+        net = self._net
+        if self._graph.has_notice or not messages:
+            return self._graph.has_notice
+        mark = getattr(messages[-1], "response_metadata", {}).get("bounded")
+        if not self._is_own:
+            is_given = field_of(messages[-1], "id") == self._step.walk.get("input")
+            return not is_given and (bool(mark) or str(field_of(messages[-1], "content")).startswith(PARTIAL))
+        has_own_words = net.terms.message is not None or net.terms.wrap_up is not None
+        return bool(mark and net.stop and mark["reason"] == net.stop["reason"] and not has_own_words)
 
 
 def _plain_form(history: list[Any], last: BaseMessage) -> list[Any] | None:
@@ -95,13 +174,3 @@ def _plain_form(history: list[Any], last: BaseMessage) -> list[Any] | None:
     # Only input has come so far, in one of the forms that LangChain reads.
     is_input = isinstance(history[-1], tuple) or (isinstance(history[-1], dict) and "content" in history[-1])
     return None if is_input else []
-
-
-def _has_last_message(graph: GraphRun, net: Net, messages: Sequence[Any]) -> bool:
-    """A deferred node or a join can bring a second closing step, and a budget inside may have told of the same stop."""
-    if graph.has_notice or not messages:
-        return graph.has_notice
-    mark = getattr(messages[-1], "response_metadata", {}).get("bounded")
-    if net not in graph.own_nets:
-        return bool(mark) or getattr(messages[-1], "content", None) == _NESTED_ENDING
-    return bool(mark and net.stop and mark["reason"] == net.stop["reason"] and net.terms.message is None)

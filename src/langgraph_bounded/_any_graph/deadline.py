@@ -1,60 +1,72 @@
-"""The nearest deadline of the budgets around one invocation, as its tasks meet it."""
+"""The deadlines of the budgets around a task: whether one has passed, and how it cancels async work."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextvars import Context
+from typing import Any
 
+from .._budget.budget import whole_of
 from .._shared import clock
+from .graph_run import Nesting
 from .net import Net
 
-# A deadline that has moved by less than this keeps its timer.
-_SLACK_SECONDS = 0.005
+# How long a task may go on once a graph that it was waiting for has landed.
+_MOMENT_SECONDS = 1.0
 
 
-class Deadline:
-    """It is worked out before each step, since a budget function or a grant can move it."""
+def halt_if_late(nets: Iterable[Net]) -> None:
+    for net in nets:
+        if net.budget.deadline is not None and (left := net.seconds_left()) is not None and left <= 0:
+            net.halt("deadline")
 
-    def __init__(self) -> None:
-        self.net: Net | None = None
-        """The net whose deadline it is, if any has one."""
-        self._moment = 0.0
-        self._timer: asyncio.TimerHandle | None = None
-        self._listeners: set[Callable[[], None]] = set()
 
-    def find(self, nets: Iterable[Net]) -> None:
-        self.net = None
-        for net in nets:
-            left = None if net.budget.deadline is None else net.seconds_left()
-            if left is not None and ((moment := clock.monotonic() + left) < self._moment or not self.net):
-                self.net, self._moment = net, moment
+def nearest(nets: Iterable[Net]) -> tuple[Net, float] | None:
+    """The net whose deadline comes first, with the seconds until then."""
+    found = None
+    for net in nets:
+        left = None if net.budget.deadline is None else net.seconds_left()
+        if left is not None and (not found or left < found[1]):
+            found = net, left
+    return found
 
-    def halt_if_past(self) -> Net | None:
-        """Stop the net if its time is up, and return it then."""
-        if not self.net or clock.monotonic() < self._moment:
-            return None
-        self.net.halt("deadline")
-        return self.net
 
-    def add_listener(self, listener: Callable[[], None]) -> None:
-        """Have the event loop call `listener` when the time is up. One timer serves all the tasks."""
-        self._listeners.add(listener)
-        loop = asyncio.get_running_loop()
-        when = loop.time() + self._moment - clock.monotonic()
-        if not self._timer or abs(self._timer.when() - when) > _SLACK_SECONDS:
-            self.cancel_timer()
-            # A copy of the task's context would keep the whole run in memory.
-            self._timer = loop.call_at(when, self._expire, context=Context())
+async def until_deadline(
+    work: Callable[[], Awaitable[Any]], net: Net, seconds: float, nesting: Nesting, refusal: Callable[[], Exception]
+) -> Any:
+    """Await `work`, or stop the net after `seconds` and raise. One that waits for a graph may get its result."""
+    loop, timeout = asyncio.get_running_loop(), asyncio.timeout(None)
 
-    def remove_listener(self, listener: Callable[[], None]) -> None:
-        self._listeners.discard(listener)
+    def expire() -> None:
+        if net.is_open:
+            net.halt("deadline")
+            if (more := _seconds_to_spare(net, nesting)) > 0:
+                timers.append(loop.call_later(more, expire, context=Context()))
+            else:
+                timeout.reschedule(loop.time())
 
-    def _expire(self) -> None:
-        self._timer = None
-        while self._listeners:
-            self._listeners.pop()()
+    # A copy of the task's context would keep the whole run in memory for as long as the timer.
+    timers = [loop.call_later(seconds, expire, context=Context())]
+    try:
+        async with timeout:
+            return await work()
+    except TimeoutError:
+        if not timeout.expired():
+            raise
+    finally:
+        timers[-1].cancel()
+        expire = None  # type: ignore[assignment]  # It refers to itself.
+    raise refusal()
 
-    def cancel_timer(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+
+def _seconds_to_spare(net: Net, nesting: Nesting) -> float:
+    """How long to wait, past the deadline, before asking again whether to cancel."""
+    work, whole = net.main.budget, whole_of(net.main.budget)
+    left = net.main.seconds_left() or 0.0
+    kept = (net.main.seconds_left(whole) or 0.0) - left if whole is not work else 0.0
+    moment = min(_MOMENT_SECONDS, kept / 4) if kept > 0.001 else _MOMENT_SECONDS
+    if not nesting.graphs:
+        return nesting.landed_at + moment - clock.monotonic()
+    # A sync node cannot be cancelled, and must not take the time that is kept for the last word.
+    return min(moment, left + kept / 2 + moment) if kept > 0.001 and net.main.has_last_word else moment

@@ -2,34 +2,65 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from langgraph.constants import END, START
+from langgraph.constants import START
 from langgraph.errors import ParentCommand
 
 from .._budget import limits
-from .._budget.tally import KEY, LoopRecord, Tally, Walk
+from .._budget.tally import KEY, LoopRecord, Stop, Tally, Totals, Walk
 from .._engine import resume
 from .._engine.batches import admit_batch
 from .._engine.channel import TallyChannel
 from .._engine.enforcer import require_prices
-from .._engine.scope import Scope
+from .._engine.meter import Meter
+from .._engine.scope import Scope, place, scopes_around
 from .._errors import BudgetExceeded
 from .._history.calls import Batch
 from .._history.in_state import reply_among
+from .._langgraph import private
 from .._langgraph.graphs import root_key
 from .._langgraph.invocation import Invocation, Step
-from .._langgraph.steps import add_channel, channel_of, paths_of_task_call
+from .._langgraph.namespaces import namespace_in
+from .._langgraph.steps import add_channel, channel_of, hook_starting_graph, is_task_start, paths_of_task_call
 from .._langgraph.tool_nodes import with_calls_made_by
-from .._shared.fields import fields_of
-from . import closing, replies, subgraphs
+from .._shared import clock
+from .._shared.fields import field_of, fields_of
+from . import closing, deadline, replies, subgraphs
 from .batches import open_batches
 from .graph_run import GraphRun, NextStep, caller_among
-from .guard import Admission, Guard, hook_nested_graph
+from .guard import Admission, Guard
+from .landing import Landing
 from .net import Net
 from .rounds import Rounds
 from .tools import HeldToolCall
+
+# A task may start so many graphs after a stop, within so many seconds. Each returns its input, and runs no node.
+_LATE_GRAPHS, _LATE_SECONDS = 100, 2.0
+
+
+def hook_nested_graphs(channel: Any) -> None:
+    """Give a gate to each graph that starts in a task of this channel's invocation, where a scope holds it."""
+    if channel.meter and not channel.meter.on_chain:
+        channel.meter.hear_chains(_chain_started)
+
+
+def _chain_started(meter: Meter, details: Mapping[str, Any]) -> None:
+    """If the chain is a graph, hook it. If it is a task, see that it has a guard."""
+    if not is_task_start(details.get("tags")):
+        hook_starting_graph(before_step, lambda: scopes_around(meter, namespace_in(details.get("metadata"))))
+        return
+    scope = place.get().scope  # A thread that was handed only the config has none.
+    caller = scope and (scope.running or caller_among(scopes_around(meter)))
+    if not caller or caller.nesting.graphs or details["metadata"]["langgraph_checkpoint_ns"].endswith(caller.task.id):
+        return
+    if caller.graph.innermost_net():
+        raise private.unsupported(
+            f"a graph in the node {caller.task.name!r} began a step that the budget had not been asked about. "
+            "If that graph is given a control= of its own, leave it out"
+        )
 
 
 def before_step(loop: Any, around: list[Scope]) -> None:
@@ -41,7 +72,9 @@ def before_step(loop: Any, around: list[Scope]) -> None:
         if not isinstance(channel, TallyChannel):
             channel = TallyChannel(dict, KEY)
             stored = add_channel(loop, KEY, channel)
-            channel.join_unasked(stored, Invocation(loop), caller.task, caller.account, around[0])
+            channel.join_unasked(
+                stored, Invocation(loop), caller.task, caller.account if caller.shares_run else None, around[0]
+            )
         assert channel.invocation
         gate = channel.observer = Gate(GraphRun(channel, channel.invocation, (), caller))
         gate.before_step()
@@ -52,41 +85,51 @@ class Gate:
 
     def __init__(self, graph: GraphRun) -> None:
         self._graph = graph
+        self._landing = Landing(graph)
         self._is_first_step = True
+        self._is_late = self._has_closed = False
+        """Whether it began after its run was stopped, and whether it has closed."""
+        self._landings_to_resume: dict[str, Stop] = {}
         self._notes_of_calls: resume.NotesByTask | None = None
         # These are about the current step.
         self._walk: Walk = {}
         self._rounds: Rounds | None = None
         self._task_lineages: dict[object, tuple[str, ...]] = {}
         if caller := graph.caller:
-            caller.nested_graphs.add(graph)
-        if graph.channel.meter:
-            graph.channel.meter.hear_chains(partial(hook_nested_graph, before_step))
+            caller.nesting.graphs.add(graph)
+        hook_nested_graphs(graph.channel)
         graph.invocation.on_exit(self._exit)
 
     def before_step(self) -> None:
         """Put a guard around each of the step's tasks, or replace them all by the closing."""
         graph = self._graph
         step = NextStep(graph, is_resumed=self._is_first_step and self._open())
-        self._walk, self._rounds, graph.has_closing_step = step.walk, None, False
-        graph.nets = [net for net in graph.nets if net in graph.own_nets or net.is_open]
+        was_cut_short, graph.has_closing_step = graph.has_closing_step, False
+        self._walk, self._rounds = step.walk, None
+        if graph.caller and not all(net.is_open for net in graph.base_nets if net not in graph.own_nets):
+            graph.nets = graph.base_nets = graph.own_nets  # It was started in the background, and has outlived its run.
         # Writing the input needs a guard only if a router may call a model, or if there are calls to answer.
         if step.is_input and not (graph.invocation.branches(START) or replies.abandoned_histories(graph, step.reader)):
             graph.steps.wrap_tasks(_unguarded)
             return
         for net in graph.own_nets:
-            net.begin_step(step.account, step.walk, partial(self._state_for, net, step), step.reader.runtime)
-        graph.deadline.find(graph.nets)
-        if "way_out" in step.walk:
-            self._keep_to_way_out(step)
+            net.begin_step(step.account, partial(self._state_for, net, step), step.reader.runtime)
+        if graph.caller and not (graph.is_node or step.is_input or "input" in step.walk):
+            self._note_input(step)
+        if was_cut_short and not any(net.stop for net in graph.base_nets) and (stop := graph.run.tally.get("stop")):
+            graph.base_nets[-1].end_with(stop)  # A nested graph was granted the budget again, too late for this one.
+        self._landing.begin_step(step)
         if step.nodes and not step.is_input and not graph.stopped_net():
             self._judge(step)
-        if not step.is_input and (stopped := graph.stopped_net()):
-            self._close(stopped, step)
-            graph.steps.wrap_tasks(_unguarded)
-        else:
+        if step.is_input or not (stopped := graph.stopped_net()):
             graph.tasks_to_end = len(step.to_run())
             graph.steps.wrap_tasks(self._guard)
+        elif any(task.id in self._landings_to_resume for task in step.to_run()):
+            closing.skip(graph, [task for task in step.to_run() if task.id not in self._landings_to_resume])
+            graph.steps.wrap_tasks(lambda task: task.proc if task.id in graph.steps.hidden else self._guard(task))
+        else:
+            self._close(stopped, step)
+            graph.steps.wrap_tasks(_unguarded)
 
     def _open(self) -> bool:
         """Begin a run or take up the stored one, and return whether its step had been begun before."""
@@ -94,35 +137,49 @@ class Gate:
         is_resumed = graph.steps.was_begun_before()
         # Work after the end of the stored run was begun by a `Command`, or by the graph without its budget.
         follows_the_end = "ended" in graph.run.tally and not (graph.channel.is_in_schema or graph.caller)
-        if graph.steps.has_new_input() or follows_the_end:
+        if is_new := graph.steps.has_new_input() or follows_the_end:
             self._refuse_needless_graph()
             graph.channel.begin()
             if grant := graph.channel.run.tally.get("grant"):  # It comes from a parent whose run this graph shares.
                 graph.channel.run.tally["walk"] = {"grant": grant}
         graph.channel.resume()
-        graph.run = graph.channel.run
+        run = graph.run = graph.channel.run
         subgraphs.recover_spend(graph)
-        graph.run.root.is_under_with_budget = True
+        run.root.is_under_with_budget = True
+        walk = run.tally.get("walk", {})
         if graph.invocation.is_checkpointed:
-            self._notes_of_calls = resume.NotesByTask(graph.run, graph.invocation, graph.steps.pending_notes())
-        stop = graph.run.current_tally().get("stop")
-        for net in graph.own_nets:
-            if stop and stop.get("net") == net.depth:
-                net.is_leaving = "way_out" in graph.run.tally.get("walk", {})
-                net.stop = None if net.is_leaving else stop
+            self._notes_of_calls = resume.NotesByTask(run, graph.invocation, graph.steps.pending_notes())
+            self._landings_to_resume = resume.kept_landings(graph.invocation)
+        stops = [] if is_new else [run.current_tally().get("stop"), *self._landings_to_resume.values()]
+        for net in graph.base_nets:
+            if net in graph.own_nets or "way_out" in walk:
+                net.stop = net.stop or next((stop for stop in stops if stop and stop.get("net") == net.depth), None)
+            if net in graph.own_nets and "grant" in walk:
+                net.granted = Totals(*walk["grant"])
         return is_resumed
 
     def _refuse_needless_graph(self) -> None:
-        """A loop inside a node must not go on calling graphs in a stopped run, nor a graph call itself without end."""
-        graph = self._graph
-        if not graph.caller:
+        """A graph must not call itself without end, nor a loop inside a node go on calling graphs in a stopped run.
+
+        The first few of those still return, since their node may hold the results of others.
+        """
+        graph, caller = self._graph, self._graph.caller
+        if not caller:
             return
-        depth = sum(caller.graph.steps.graph_key == graph.steps.graph_key for caller in graph.callers())
-        for net in graph.caller.graph.nets:
+        depth = sum(each.graph.steps.graph_key == graph.steps.graph_key for each in graph.callers())
+        for net in caller.graph.nets:
             if limits.is_too_deep(net.budget, depth + 1):
-                net.halt("attempts", graph.calling_tool() or graph.caller.task.name)
-            if net.stop:
-                raise net.refusal(graph.caller.task, graph.caller.account)
+                net.halt("attempts", graph.calling_tool() or caller.task.name)
+            if net.stop and not self._is_late:
+                count, since = caller.nesting.late_starts or (0, clock.monotonic())
+                caller.nesting.late_starts, self._is_late = (count + 1, since), True
+                if count >= _LATE_GRAPHS or clock.monotonic() > since + _LATE_SECONDS or graph.steps.is_entrypoint:
+                    raise net.refusal(caller.task, caller.account)
+
+    def _note_input(self, step: NextStep) -> None:
+        """Remember where a sub-agent's own messages begin, for its partial result."""
+        messages = self._graph.history(step.reader)[1]
+        step.walk["input"] = (field_of(messages[-1], "id") or str(len(messages) - 1)) if messages else ""
 
     def _state_for(self, net: Net, step: NextStep) -> Any:
         """What a budget function is called with. Before the input is written, that is the state which it will make."""
@@ -132,25 +189,18 @@ class Gate:
         writes = {root_key(): given} if root_key() in step.reader.channels else fields_of(given)
         return net.terms.read_state(step.reader, list(writes.items()) if step.is_input else ())
 
-    def _keep_to_way_out(self, step: NextStep) -> None:
-        """After a stop, only `on_exhausted` and the nodes that it leads to may run, and each of them once."""
-        waiting, have_run = step.walk.get("waiting", {}), step.walk["way_out"]
-        step.nodes = [node for node in step.nodes if node in waiting and node not in have_run]
-        step.walk["way_out"] = [*have_run, *step.nodes]
-        closing.skip(self._graph, [task for task in step.tasks if task.name not in step.nodes])
-        self._graph.steps.let_run_on()
-
     def _judge(self, step: NextStep) -> None:
         """Halt each net that has no room for the step, and count what the step does."""
         graph = self._graph
         rounds = self._rounds = Rounds(graph, step)
+        self._landing.trails = rounds.trails
         batches, graph.early_results = open_batches(graph, step), {}
         for net in graph.nets:
             require_prices(net.budget, net.account.run)
         with graph.run.lock:
             rounds.judge()
             if not step.is_resumed:
-                graph.deadline.halt_if_past()
+                deadline.halt_if_late(graph.nets)
             if batches:
                 self._admit(step, list(batches.values()))
             # With no steps left, LangGraph raises after this one even if it is the last.
@@ -187,7 +237,9 @@ class Gate:
         graph, caller = self._graph, self._graph.caller
         if graph.own_nets or not caller:
             return net in graph.own_nets
-        return graph.is_node and not caller.graph.steps.error_handler_of(caller.task.name) and net is graph.nets[-1]
+        return (
+            graph.is_node and not caller.graph.steps.error_handler_of(caller.task.name) and net is graph.innermost_net()
+        )
 
     def _close(self, net: Net, step: NextStep) -> None:
         graph, self._rounds = self._graph, None
@@ -198,12 +250,18 @@ class Gate:
         if not step.to_run():  # All had finished before a resume. One has led to a step that will close.
             graph.steps.let_run_on()
             return
-        exits = net.terms.on_exhausted if net in graph.own_nets and not net.is_leaving else {}
-        way_out = str(exits.get(net.stop["reason"], exits.get("default", END)))
-        closing.close(graph, step, net, None if way_out == END else way_out)
-        if way_out != END:
-            net.stop, net.is_leaving = None, True
-            self._walk = {"way_out": [], "waiting": {way_out: {}}}
+        landing, self._has_closed = self._landing, True
+        if landing.net and net is landing.net and not landing.net.is_landing:
+            net = landing.net.parent  # The graph had come to its named nodes by itself, and they have not started.
+        targets = [] if self._is_late else landing.targets(net, step)
+        if net.main in graph.own_nets and graph.closing_update is None:
+            graph.closing_update = {}
+        has_last_word = bool(targets) or landing.has_last_word
+        closing.ClosingStep(
+            graph, step, net, targets, has_last_word=has_last_word, may_wrap_up=not landing.has_begun
+        ).replace_tasks()
+        if targets:
+            self._walk = landing.begin(net, targets, step.walk)
 
     def _guard(self, task: Any) -> Guard:
         """LangGraph also adds tasks in mid-step, for error handlers and for each call of a `@task`."""
@@ -216,7 +274,15 @@ class Gate:
         runnable = task.proc
         if task.name in graph.tool_nodes.names:
             runnable = graph.steps.with_node_changed(task, _holding_tool_calls)
-        return Guard(runnable, Admission(graph, partial(rounds.used_by, task.name) if rounds else int, lineage))
+        return Guard(
+            runnable,
+            Admission(
+                graph,
+                partial(rounds.used_by, task.name) if rounds else int,
+                lineage,
+                task.id in self._landings_to_resume,
+            ),
+        )
 
     def step_ended(self, step: Step, tally: Tally) -> None:
         """Store the walk in the tally."""
@@ -225,10 +291,15 @@ class Gate:
         after = self._rounds.end(step, self._walk) if self._rounds else self._walk
         if tally.get("unfinished_at") == tally["steps"]:
             after["replier"] = next(task.name for task in step.tasks if reply_among(task.writes))
-        if "way_out" in after and "stop" not in tally:  # A `continue_node` on the way out has granted the budget again.
-            after = {"grant": tally["grant"]}
-            for net in graph.own_nets:
-                net.is_leaving = False
+        self._landing.step_ended(step, after)
+        if "way_out" in after and "stop" not in tally and (named := self._landing.net):
+            # A `continue_node` on the way out has granted the budget again.
+            after = {key: value for key, value in after.items() if key in ("ran", "input")}  # type: ignore[assignment]
+            named.parent.stop, named.main.stop, named.main.granted = None, None, Totals(*tally["grant"])
+            self._landing.end()
+        for net in graph.own_nets:
+            if net.granted:
+                after["grant"] = list(net.granted)
         tally["walk"] = after
 
     def run_ended(self, tally: Tally) -> Tally:
@@ -244,10 +315,20 @@ class Gate:
     def judges_ending(self) -> bool:
         return bool(self._graph.own_nets) and not self._graph.steps.is_entrypoint
 
+    def has_closed(self) -> bool:
+        return self._has_closed
+
+    def show_ending(self) -> None:
+        graph = self._graph
+        if graph.closing_update is None and any(net.stop for net in graph.own_nets):  # The landing was resumed.
+            graph.closing_update = {}
+        closing.show_stop(graph, graph.run.tally)
+
     def _exit(self, error: BaseException | None) -> None:
-        self._graph.deadline.cancel_timer()
         if caller := self._graph.caller:
-            caller.nested_graphs.discard(self._graph)
+            if caller.graph.stopped_net():
+                caller.nesting.landed_at = clock.monotonic()
+            caller.nesting.graphs.discard(self._graph)
             if error is None or isinstance(error, ParentCommand):
                 subgraphs.hand_over_verdict(self._graph)
         self._graph.channel.observer = None  # The two refer to each other.

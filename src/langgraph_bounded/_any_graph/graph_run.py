@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from langchain_core.messages import ToolMessage
 from langgraph.constants import START
@@ -19,23 +20,40 @@ from .._langgraph.steps import Steps
 from .._langgraph.task import Task
 from .._langgraph.tool_nodes import tool_nodes_of
 from .._shared.reach import reachable
-from .deadline import Deadline
 from .net import Net, Terms
 
 
-class Caller(Protocol):
-    """The running task in which a nested graph was called."""
+class Nesting:
+    """What a task knows of the graphs that it calls."""
 
-    graph: GraphRun
-    task: Task
-    account: Account
-    nested_graphs: set[GraphRun]
-    """Those that are running in it."""
+    landed_at = -math.inf
+    """When one of them last returned from a stopped run."""
+    passes_errors = False
+    """Whether a named node of one has raised. Its error must not pass for a result of the stop."""
+    is_stored = False
+    """Whether it has been stored that the task is waiting for a landing."""
+    late_starts: tuple[int, float] | None = None
+    """How many it has started since the stop, and when the first was."""
+
+    def __init__(self) -> None:
+        self.graphs: set[GraphRun] = set()
+        """Those that are running."""
+
+
+class Caller:
+    """The running task in which a nested graph is called.
+
+    Args:
+        shares_run: Whether such a graph takes part in the task's run, if it has no tally of its own.
+    """
+
+    def __init__(self, graph: GraphRun, task: Task, account: Account, nesting: Nesting, *, shares_run: bool) -> None:
+        self.graph, self.task, self.account, self.nesting, self.shares_run = graph, task, account, nesting, shares_run
 
 
 def caller_among(scopes: Sequence[Scope]) -> Caller | None:
     """The innermost task under `with_budget` that these scopes are in."""
-    return next(filter(None, (getattr(scope, "running", None) for scope in scopes)), None)
+    return next(filter(None, (scope.running for scope in scopes)), None)
 
 
 class GraphRun:
@@ -50,9 +68,10 @@ class GraphRun:
         outer_nets = caller.graph.nets if caller else []
         self.own_nets = [Net(each, depth) for depth, each in enumerate(terms, len(outer_nets))]
         """Those of the `with_budget` calls that wrapped this very graph."""
-        self.nets: list[Net] = outer_nets + self.own_nets
+        self.base_nets: list[Net] = outer_nets + self.own_nets
         """All that hold it, outermost first."""
-        self.deadline = Deadline()
+        self.nets: list[Net] = self.base_nets
+        """The same for the current step, in which one may have given way to that of the named nodes."""
         self.state_keys: list[str] = []
         """The keys of the user's state, once `repeats` has needed them."""
         self.is_node = bool(caller and caller.graph.invocation.is_subgraph(caller.task.name))
@@ -63,6 +82,8 @@ class GraphRun:
         self.tasks_to_end = 0
         """How many of the current step's tasks have yet to end well."""
         self.has_notice = False
+        self.closing_update: dict[str, Any] | None = None
+        """By history, what the closing has added, until the `updates` stream has been told."""
         self.wrote_messages = False
         """Whether the last step wrote a list to `messages`, which makes that the history without a search."""
         self.has_closing_step = False
@@ -74,6 +95,10 @@ class GraphRun:
             if net.stop:
                 return net
         return None
+
+    def innermost_net(self) -> Net | None:
+        """That of the nearest `with_budget` call."""
+        return next((net for net in reversed(self.nets) if not net.is_of_middleware), None)
 
     def callers(self) -> Iterator[Caller]:
         """The task that called this graph, the one that called that task's graph, and so on."""
@@ -92,6 +117,11 @@ class GraphRun:
         """For a stop's detail: the tool that runs a nested graph, or else where its node is."""
         outer = [caller.task.name for caller in self.callers()]
         return None if self.own_nets else self.calling_tool() or "/".join([*reversed(outer), node])
+
+    def path_from(self, net: Net) -> str:
+        """The nodes that this graph was called in, down from the net's own graph, with a slash after each."""
+        inside = [caller.task.name for caller in self.callers() if len(caller.graph.nets) > net.depth]
+        return "".join(f"{name}/" for name in reversed(inside))
 
     def leads_to_tools(self, node: str) -> bool:
         """Whether the node is a `ToolNode`, or its edges can lead to one."""

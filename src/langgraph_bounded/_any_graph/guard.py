@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,40 +13,16 @@ from langgraph.constants import START
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, GraphRecursionError, ParentCommand
 
 from .._engine import resume
-from .._engine.meter import Meter
-from .._engine.scope import Scope, place, scopes_around
+from .._engine.scope import Scope
 from .._errors import BoundedError, BudgetExceeded, UsageError
-from .._langgraph import private
-from .._langgraph.namespaces import namespace_in
-from .._langgraph.steps import hook_starting_graph, is_task_start, with_task_calls
+from .._langgraph.steps import with_task_calls
 from .._langgraph.task import Task
+from .._shared import clock
 from .._shared.log import log_event
-from . import replies
-from .graph_run import GraphRun, caller_among
-from .net import Net, NetEnforcer
+from . import closing, deadline, replies
+from .graph_run import Caller, GraphRun, Nesting
+from .net import NamedNet, Net, NetEnforcer
 from .task_calls import TaskCalls
-
-# How long a task may outlast the deadline while a graph that is nested in it closes.
-_SECONDS_TO_CLOSE = 1.0
-
-
-def hook_nested_graph(before_step: Callable[[Any, Any], None], meter: Meter, details: Mapping[str, Any]) -> None:
-    """As a chain starts: if it is a graph, hook it. If it is a task, see that it has a guard."""
-
-    if not is_task_start(details.get("tags")):
-        hook_starting_graph(before_step, lambda: scopes_around(meter, namespace_in(details.get("metadata"))))
-        return
-    scope = place.get().scope  # A thread that was handed only the config has none.
-    caller = scope and (getattr(scope, "running", None) or caller_among(scopes_around(meter)))
-    if (
-        caller
-        and not caller.nested_graphs
-        and not details["metadata"]["langgraph_checkpoint_ns"].endswith(caller.task.id)
-    ):
-        raise private.unsupported(
-            f"a graph in the node {caller.task.name!r} began a step that the budget had not been asked about. "
-            "If that graph is given a control= of its own, leave it out"
-        )
 
 
 class Admission(NamedTuple):
@@ -57,6 +33,8 @@ class Admission(NamedTuple):
     """Gives the rounds that the loops around the task have ended."""
     lineage: tuple[str, ...]
     """For a `@task`: the names of those that it was called from, and its own."""
+    resumes_landing: bool
+    """Whether the task runs again although the run is stopped, because a graph in it was landing."""
 
 
 class Guard(NamedTuple):
@@ -74,8 +52,9 @@ class Guard(NamedTuple):
     async def ainvoke(self, input: Any, config: RunnableConfig, work: Any = None) -> Any:
         task = RunningTask(self.admission, input, config)
         call = partial(work or self.runnable.ainvoke, input, task.config)
-        if task.graph.deadline.net:
-            call = partial(task.until_deadline, call)
+        if found := deadline.nearest(task.graph.nets):
+            refusal = partial(found[0].refusal, task.task, task.account)
+            call = partial(deadline.until_deadline, call, *found, task.nesting, refusal)
         with task:
             task.require_time()
             return await task.scope().acall(call)
@@ -99,19 +78,19 @@ class Guard(NamedTuple):
         work.result()
 
 
-class RunningTask:
-    """One attempt of a task. It is the `Caller` of the graphs that are nested in it."""
+class RunningTask(Caller):
+    """One attempt of a task."""
 
     def __init__(self, admission: Admission, input: Any, config: RunnableConfig) -> None:
+        graph, task = admission.graph, Task(config)
+        super().__init__(graph, task, graph.run.account(task.id, task.name), Nesting(), shares_run=True)
         self.admission, self._input = admission, input
-        self.graph = admission.graph
-        self.task = Task(config)
-        self.account = self.graph.run.account(self.task.id, self.task.name)
         self.config = with_task_calls(config, self._call_task)
-        self.nested_graphs: set[GraphRun] = set()
         self._task_calls: TaskCalls | None = None
         # An `@entrypoint` and a `@task` return values, so they cannot end with no update.
-        self._is_node = self.graph.invocation.has_node(self.task.name) and not self.graph.steps.is_entrypoint
+        self._is_node = task.name in graph.invocation.node_names and not graph.steps.is_entrypoint
+        if admission.resumes_landing:
+            self.nesting.landed_at, self.nesting.is_stored = clock.monotonic(), True
 
     def _call_task(self, *args: Any, **options: Any) -> Any:
         self._task_calls = self._task_calls or TaskCalls(self, self.admission.lineage)
@@ -121,39 +100,39 @@ class RunningTask:
         """An enforcer for each budget that wraps this very graph. Those of outer graphs are around it already."""
         graph, rounds_used = self.graph, self.admission.rounds_used
         scope: Any = None
-        for net in graph.own_nets:
+        for net in graph.nets[len(graph.nets) - len(graph.own_nets) :]:
             inner = NetEnforcer(self.task, self.account, net, rounds_used)
             inner.outer, scope = scope or inner.outer, inner
         if scope is None:
-            scope = Scope(self.task, self.account, graph.nets[-1].budget if graph.nets else None, rounds_used)
+            held_by = graph.innermost_net()
+            scope = Scope(self.task, self.account, held_by.budget if held_by else None, rounds_used)
+        if graph.nets is not graph.base_nets:
+            scope.stand_ins = self._stand_ins(scope)
         scope.shares_run, scope.running = True, self
         return scope  # type: ignore[no-any-return]
 
+    def _stand_ins(self, scope: Scope) -> dict[Scope, Scope]:
+        """In a nested graph's named node, the enforcer of the whole task around it gives way to one that may land."""
+        named = {net.depth: net for net in self.graph.nets if net not in self.graph.base_nets}
+        found: dict[Scope, Scope] = {}
+        while outer := scope.outer:
+            if (
+                isinstance(outer, NetEnforcer)
+                and outer.task
+                and (net := named.get(outer.net.depth))
+                and outer.net is not net
+            ):
+                found[outer] = NetEnforcer(outer.task, outer.account, net, outer.rounds_used)
+                found[outer].running = outer.running
+            scope = outer
+        return found
+
     def require_time(self) -> None:
-        """The gate has admitted the step, but a retry or a task that had to queue can start much later."""
-        if self.task.name != START and (net := self.graph.deadline.halt_if_past()):
-            raise net.refusal(self.task, self.account)
-
-    async def until_deadline(self, work: Callable[[], Awaitable[Any]]) -> Any:
-        deadline, timeout = self.graph.deadline, asyncio.timeout(None)
-        net = deadline.net
-        assert net
-
-        def expire() -> None:
-            if net.is_open:
-                net.halt("deadline")
-                timeout.reschedule(asyncio.get_running_loop().time() + (_SECONDS_TO_CLOSE if self.nested_graphs else 0))
-
-        try:
-            async with timeout:
-                deadline.add_listener(expire)
-                return await work()
-        except TimeoutError:
-            if not timeout.expired():
-                raise
-        finally:
-            deadline.remove_listener(expire)
-        raise net.refusal(self.task, self.account)
+        """The gate has admitted the step, but a retry or a task that had to queue can start after a stop."""
+        if self.task.name != START and not self.admission.resumes_landing:
+            deadline.halt_if_late(self.graph.nets)
+            if net := self.graph.stopped_net():
+                raise net.refusal(self.task, self.account)
 
     def __enter__(self) -> None:
         pass
@@ -164,13 +143,25 @@ class RunningTask:
         if error is None or isinstance(error, ParentCommand):  # A handoff ends a task well, by way of an exception.
             self._end()
             return False
-        if not (isinstance(error, Exception) and (net := self._net_that_absorbs(error))):
+        if not isinstance(error, Exception):
+            return False
+        if not (net := self._net_that_absorbs(error)):
+            self._let_through(error)
             return False
         if not isinstance(error, BudgetExceeded | GraphRecursionError):
             fields = {"node": self.task.name, "error": type(error).__name__}
             log_event(logging.WARNING, "error_after_stop", "A task of a stopped run failed", **fields)
         self._end(net)
         return True
+
+    def _let_through(self, error: Exception) -> None:
+        """The error or the interrupt of a named node comes out as any node's does, although the run is stopped."""
+        graph = self.graph
+        if graph.nets is not graph.base_nets:
+            for caller in graph.callers():
+                caller.nesting.passes_errors = True
+            if isinstance(error, GraphInterrupt):
+                closing.show_stop(graph, self.account.view())
 
     def _net_that_absorbs(self, error: Exception) -> Net | None:
         """The stopped net, if the error is a result of its stop.
@@ -181,10 +172,12 @@ class RunningTask:
         is_control_flow = isinstance(error, GraphBubbleUp) and not isinstance(error, BoundedError | GraphInterrupt)
         if not nets or is_control_flow or isinstance(error, UsageError):
             return None
+        if self.nesting.passes_errors and not isinstance(error, BudgetExceeded):
+            return None
         is_unhandled = (self._is_node or graph.steps.is_entrypoint) and not graph.steps.error_handler_of(self.task.name)
-        if isinstance(error, GraphRecursionError) and is_unhandled:
-            nets[-1].halt("steps", self.task.name)
-        elif isinstance(error, BudgetExceeded) and nets[-1].is_leaving:
+        if isinstance(error, GraphRecursionError) and is_unhandled and (net := graph.innermost_net()):
+            net.halt("steps", self.task.name)
+        elif isinstance(error, BudgetExceeded) and isinstance(nets[-1], NamedNet) and nets[-1].is_landing:
             nets[-1].halt(error.report.reason or "attempts")
         return graph.stopped_net()
 
@@ -196,15 +189,17 @@ class RunningTask:
             replies.after_task(graph, task)
             replies.fail_if_no_answer(graph, task)
         if net := absorbed_by or graph.stopped_net():
-            if not self._is_node:
-                net.mark(task, self.account)
+            net.mark(task, self.account)
+            if self._is_node:
+                self._lead_to_closing(is_cut_short=absorbed_by is not None)
+            elif absorbed_by or not self.admission.lineage:  # A `@task` that has finished keeps its result.
                 raise BudgetExceeded(self.account.report()) from None
-            self._lead_to_closing(net)
         resume.save(self.account, task)
 
-    def _lead_to_closing(self, net: Net) -> None:
+    def _lead_to_closing(self, *, is_cut_short: bool) -> None:
         graph, task = self.graph, self.task
-        net.mark(task, self.account)
+        if is_cut_short:
+            graph.steps.hide(task.id)
         graph.steps.let_run_on()
         graph.steps.ignore_breakpoints()
         if not graph.has_closing_step:

@@ -2,41 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from langchain_core.messages import AIMessage
+from langchain_core.runnables import Runnable
 
 from .._budget import limits
 from .._budget.budget import Budget, BudgetSource, resolved
 from .._budget.labels import Progress
-from .._budget.tally import Stop, Totals, Walk
-from .._engine.closing import Notice
+from .._budget.tally import Stop, Totals
+from .._engine.closing import Notice, for_landing, with_reserve
 from .._engine.enforcer import Enforcer
 from .._engine.run import Account
 from .._engine.scope import Scope
 from .._engine.stopping import failure_stop, keep_from_caches, limit_stop, mark_stopped
-from .._errors import BudgetExceeded, UncaughtBudgetExceeded
+from .._errors import BudgetExceeded, UncaughtBudgetExceeded, WriteRefused
 from .._langgraph.nodes import Write
 from .._langgraph.task import Task
 from .._shared import clock
 from .._shared.context import given_runtime
 from .cut_off import CutOffCalls
+from .exits import Exits
 
 
 class Terms(NamedTuple):
     """The checked arguments of one `with_budget` call."""
 
     budget: BudgetSource
-    on_exhausted: Mapping[str, Hashable]
+    exits: Exits
     message: Notice | None
+    wrap_up: Runnable[Any, Any] | None
     progress: Progress | None
     read_state: Callable[[Task, Sequence[Write]], Any]
     """Gives the graph's state as its nodes get it, after some more writes."""
 
 
+NO_TERMS = Terms(Budget(), Exits(), None, None, None, lambda task, more: None)
+
+
 class Net:
-    """Holds one run to one budget. Once it has a `stop`, every graph in it closes at its next step.
+    """Holds one run to one budget. Once it has a `stop`, every graph in it lands at its next step.
 
     Args:
         depth: How many nets are around this one.
@@ -45,47 +51,58 @@ class Net:
     budget: Budget
     account: Account
     """An account of the current step of the net's own graph, whose totals the budget is held against."""
-    _granted: Totals | None
+    granted: Totals | None = None
+    """The totals when a person last granted this budget again."""
+    stop: Stop | None = None
+    is_of_middleware = False
+    _logged_stop: Stop | None = None
 
     def __init__(self, terms: Terms, depth: int) -> None:
-        self.terms, self.depth = terms, depth
-        self.stop: Stop | None = None
-        self._logged_stop: Stop | None = None
+        self.terms, self.exits, self.depth = terms, terms.exits, depth
         self.cut_off_calls = CutOffCalls()
-        self.is_leaving = False
-        """Whether the run has been stopped, and is going through `on_exhausted` and the nodes after it."""
 
-    def begin_step(self, account: Account, walk: Walk, state: Callable[[], Any], runtime: object) -> None:
+    @property
+    def main(self) -> Net:
+        """The net of the `with_budget` call, which this one is or stands in for."""
+        return self
+
+    def begin_step(self, account: Account, state: Callable[[], Any], runtime: object) -> None:
+        self.account = account
         token = given_runtime.set(runtime)
         try:
-            budget = resolved(self.terms.budget, state)
+            self.budget = resolved(self.terms.budget, state)
         finally:
             given_runtime.reset(token)
-        # On the way out only a quota refuses a call, but a loop in a nested graph must still end.
-        self.budget = limits.for_loops_only(budget) if self.is_leaving else budget
-        self.account = account
-        self._granted = Totals(*walk["grant"]) if "grant" in walk else None
+
+    @property
+    def has_last_word(self) -> bool:
+        """Whether the wrapped graph has a named node or a wrap-up, for which nested graphs must leave something."""
+        reason = self.stop["reason"] if self.stop else None
+        return bool(self.terms.wrap_up or self.exits.nodes("", self.account.run.invocation.node_names, reason))
 
     @property
     def is_open(self) -> bool:
         """False once its graph has returned. A background task that is still at work is left alone then."""
-        return self.account.run.is_open
+        return self.main.account.run.is_open
 
     def used(self) -> Totals:
         """What counts against this budget. A person's "continue" to a budget inside the graph does not refill it."""
-        return self.account.run.totals().since(self._granted)
+        main = self.main
+        return main.account.run.totals().since(main.granted)
 
-    def seconds_left(self) -> float | None:
-        worked = self.account.run.seconds() - (self._granted.seconds if self._granted else 0)
-        return limits.seconds_left(self.budget, worked, clock.now())
+    def seconds_left(self, budget: Budget | None = None) -> float | None:
+        budget = budget or self.budget
+        return None if budget.deadline is None else limits.seconds_left(budget, self.used().seconds, clock.now())
 
     def halt(self, reason: str, detail: str | None = None) -> None:
         """Stop the run, unless it has been stopped already."""
-        self.stop = self.stop or limit_stop(reason, detail) | {"net": self.depth}
-        self.account.run.wake_waiters()
+        self.end_with(limit_stop(reason, detail))
 
     def fail(self, reason: str, detail: str) -> None:
-        self.stop = self.stop or failure_stop(reason, detail) | {"net": self.depth}
+        self.end_with(failure_stop(reason, detail))
+
+    def end_with(self, stop: Stop) -> None:
+        self.stop = self.stop or stop | {"net": self.depth}
         self.account.run.wake_waiters()
 
     def mark(self, task: Task | None, account: Account) -> None:
@@ -104,14 +121,41 @@ class Net:
         return UncaughtBudgetExceeded(account.report())
 
 
+class NamedNet(Net):
+    """Holds the named nodes of one graph, and all that they call. The stop of its `parent` does not end them."""
+
+    def __init__(self, parent: Net) -> None:
+        self.parent, self.terms, self.depth = parent, parent.terms, parent.depth
+        self.is_landing = parent.stop is not None
+        self.exits = NO_TERMS.exits if self.is_landing else parent.exits
+        self.cut_off_calls = parent.cut_off_calls
+
+    @property
+    def main(self) -> Net:
+        return self.parent.main
+
+    def find_budget(self, *, is_nested: bool) -> None:
+        main = self.main
+        self.account, left_for_last_word = main.account, 0.5 if is_nested and main.has_last_word else 0.0
+        self.budget = (for_landing if self.is_landing else with_reserve)(main.budget, left_for_last_word)
+
+    def end_with(self, stop: Stop) -> None:
+        self.parent.end_with(stop)
+        super().end_with(stop)
+
+    def mark(self, task: Task | None, account: Account) -> None:
+        """The run keeps its first reason, unless it has failed since."""
+        self.parent.mark(task, account)
+        if self.stop and self.stop["outcome"] == "failed":
+            super().mark(task, account)
+
+
 class NetEnforcer(Enforcer):
     """Admits the model calls of one task of the net's own graph, at any depth. A refusal stops the whole net."""
 
     shares_run = holds_tools = True
-    running: Any = None
-    """The task's `RunningTask`, on the innermost of its scopes."""
 
-    def __init__(self, task: Task, account: Account, net: Net, rounds_used: Callable[[], int]) -> None:
+    def __init__(self, task: Task, account: Account, net: Net, rounds_used: Callable[[], int] | None) -> None:
         super().__init__(task, account, net.budget, rounds_used)
         self.net = net
 
@@ -143,6 +187,14 @@ class NetEnforcer(Enforcer):
         if cause := self.net.cut_off_calls.cause_for(name, call_id, arguments):
             self.net.fail("no_answer", cause)
             raise self.net.refusal(self.task, self.account)
+
+    def stop_run(self, stop: Stop) -> bool:
+        self.net.end_with(stop)
+        return True
+
+    def admit_write(self) -> None:
+        if self.net.stop:
+            raise WriteRefused(self.net.refusal(self.task, self.account).report)
 
     def standing_stop(self) -> Stop | None:
         return self.net.stop

@@ -64,8 +64,13 @@ def block_calls_if_cut_off(graph: GraphRun, tasks: Sequence[Any], key: str, batc
 def after_task(graph: GraphRun, task: Task) -> None:
     """Look at what a node has written, while its writes can still be changed."""
     reply = reply_among(task.writes)
-    if reply and graph.invocation.remaining_steps() < 2 and is_out_of_steps_reply(reply):
-        graph.nets[-1].halt("steps", graph.path_of(task.name))
+    if (
+        reply
+        and graph.invocation.remaining_steps() < 2
+        and is_out_of_steps_reply(reply)
+        and (net := graph.innermost_net())
+    ):
+        net.halt("steps", graph.path_of(task.name))
         key, messages = graph.history(task)
         _set_history(task, key or "messages", messages[:-1])
     elif "unfinished_at" in graph.run.tally and task.name in graph.tool_nodes.names:
@@ -88,7 +93,7 @@ def _answer_unfinished(graph: GraphRun, task: Task, is_wanted: Callable[[history
 
 def fail_if_no_answer(graph: GraphRun, task: Task) -> None:
     """Stop a run that is about to end without an answer, so that it can take the way out that is named for that."""
-    nets = [net for net in graph.own_nets if "no_answer" in net.terms.on_exhausted and not net.is_leaving]
+    nets = [net for net in graph.own_nets if net.exits.names_no_answer and not net.stop]
     if not nets:
         return
     with graph.run.lock:

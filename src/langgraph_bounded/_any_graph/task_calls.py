@@ -93,8 +93,9 @@ class TaskCalls:
         """A reply that is replayed from a checkpoint or a cache comes from no model call that a meter could hear."""
         # The class's method, because the future's own would count as the caller's reading of the result.
         result = None if future.cancelled() or future.exception() else type(future).result(future)
-        for net in self._caller.graph.nets if isinstance(result, AIMessage) else ():
-            net.cut_off_calls.note(result)  # type: ignore[arg-type]
+        if isinstance(result, AIMessage):
+            for net in self._caller.graph.nets:
+                net.cut_off_calls.note(result)
 
     def _begin_round(self, name: str, loop: _Loop) -> None:
         graph, account = self._caller.graph, self._caller.account

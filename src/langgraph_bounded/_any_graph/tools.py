@@ -10,6 +10,8 @@ from .._engine.roles import AGENT_KEY
 from .._engine.scope import scopes_around
 from .._engine.tool_call import ToolCall
 from .._engine.wiring import bounded_loops
+from .._errors import BudgetExceeded
+from .._history.calls import CUT_SHORT, error_answer
 from .graph_run import Caller, caller_among
 
 
@@ -25,6 +27,12 @@ class HeldToolCall(ToolCall):
         if isinstance(result := super().returned(result), ToolMessage):
             self._caller.graph.early_results[result.tool_call_id] = result
         return result
+
+    def raised(self, error: BaseException) -> Any:
+        """A refusal ends this call alone, so that the others can finish with what their sub-agents have found."""
+        if isinstance(error, BudgetExceeded) and self._caller.graph.stopped_net() and not self._unknown_writes:
+            return error_answer(self._call, CUT_SHORT)
+        return super().raised(error)
 
     def stop_run(self, write: str) -> None:
         """A graph that has a router or the middleware closes its own run. Any other is closed by its gate."""

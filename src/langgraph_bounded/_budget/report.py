@@ -10,7 +10,7 @@ from langgraph.types import StateSnapshot
 
 from .._errors import BudgetExceeded, RunFailed, UsageError
 from .._shared.fields import field_of
-from .tally import KEY, SEVERITY, Outcome, Tally, fresh, opened
+from .tally import KEY, SEVERITY, STOP_UPDATE, Outcome, Tally, fresh, opened
 
 MIXINS = "BoundedState (or BoundedPydanticState, or BoundedDataclassState)"
 
@@ -198,6 +198,10 @@ def _from_question(source: Any) -> Report | None:
     return None
 
 
+# Where a snapshot, the result of `invoke(..., version="v2")` and a chunk of the `updates` stream have the state.
+_HOLDERS = ("values", "value", STOP_UPDATE)
+
+
 def _holds_tally(state: Any) -> bool:
     return KEY in state if isinstance(state, Mapping) else hasattr(state, KEY)
 
@@ -206,8 +210,8 @@ def report(state_or_snapshot: Any) -> Report:
     """Say how a run ended, and what it spent.
 
     Args:
-        state_or_snapshot: The result of `invoke`, a node's state, the snapshot from `get_state`, or the JSON of
-            one of these from LangGraph's server.
+        state_or_snapshot: The result of `invoke`, a node's state, the snapshot from `get_state`, the
+            `bounded_stop` update of a stream, or the JSON of one of these from LangGraph's server.
 
     Raises:
         UsageError: The state has no tally, or one of a newer format.
@@ -221,8 +225,7 @@ def report(state_or_snapshot: Any) -> Report:
     source = state_or_snapshot
     if isinstance(source, StateSnapshot) and not source.values:
         raise UsageError("This thread has no state to report on. Check its thread_id.")
-    # A snapshot has `values`, and the result of `invoke(..., version="v2")` has `value`.
-    state = next(filter(_holds_tally, (source, field_of(source, "values"), field_of(source, "value"))), None)
+    state = next(filter(_holds_tally, (source, *(field_of(source, part) for part in _HOLDERS))), None)
     if state is None:
         raise UsageError(
             f"There is no tally in this {type(source).__name__}. Run the copy that with_budget(graph, budget) returns, "

@@ -13,6 +13,8 @@ from .._errors import UsageError
 
 KEY = "bounded_tally"
 VERSION = 1
+# The name of the update that tells a stream of a stop.
+STOP_UPDATE = "bounded_stop"
 
 Outcome = Literal["completed", "running", "limit_reached", "failed"]
 SEVERITY: dict[Outcome, int] = {"completed": 0, "running": 1, "limit_reached": 2, "failed": 3}
@@ -120,10 +122,10 @@ class Walk(TypedDict, total=False):
     replier: str
     # After a stop with `on_exhausted`: the nodes that have run since.
     way_out: list[str]
-    # The nodes that have run in this run, where `on_exhausted` names any.
-    ran: list[str]
-    # While the graph lands: the stop that it lands for, and whether a named node has been reached.
-    landing: dict[str, Any]
+    # Those that `on_exhausted` names and that have run, each with the step at which it last did.
+    ran: dict[str, int]
+    # In a sub-agent: the id of the last message of its input.
+    input: str
     # The `Totals` when its own budget was last granted.
     grant: list[Any]
 
@@ -184,8 +186,8 @@ class Tally(TypedDict, total=False):
     # The detail of a completed run. Only 0.2.0 wrote it.
     detail: str
     walk: Walk
-    # By remote graph's node: the run and the totals of its tally, as far as they are in this one.
-    remote: dict[str, list[Any]]
+    # The same through all of the run's resumes.
+    run_id: str
 
 
 # The counts that are added up over a whole run, and that a subgraph's `Parent` has too.
@@ -300,7 +302,7 @@ def _loops_of_one_step(first: dict[str, LoopRecord], second: dict[str, LoopRecor
 # How a field of an entry joins one that is there. In any other field, the later value wins.
 _JOIN: dict[str, Callable[[Any, Any], Any]] = {
     **dict.fromkeys(("handled", "warned"), _union),
-    **dict.fromkeys(("last_calls", "quotas", "admitted", "remote"), operator.or_),
+    **dict.fromkeys(("last_calls", "quotas", "admitted"), operator.or_),
     **dict.fromkeys(("seconds", "grant"), max),
     "started": operator.add,
     "stop": worse_stop,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, Protocol, Self, cast
+from uuid import uuid4
 
 from langgraph.channels import BaseChannel
 from langgraph.constants import START
@@ -22,7 +23,7 @@ from .._langgraph.invocation import (
     require_no_loop,
     step_being_applied,
 )
-from .._langgraph.namespaces import namespace_in
+from .._langgraph.namespaces import is_in_tool_call, namespace_in
 from .._langgraph.task import Task, current_task
 from .._shared import clock
 from . import replies, resume
@@ -32,6 +33,7 @@ from .run import Account, Run
 from .scope import Scope, place, scopes_around
 from .stopping import as_last_report, ended_tally, log_run_end
 from .stuck_calls import let_routers_follow_refusals
+from .tools import running_tool
 
 
 class StepObserver(Protocol):
@@ -40,6 +42,8 @@ class StepObserver(Protocol):
     def step_ended(self, step: Step, tally: Tally) -> None: ...
     def run_ended(self, tally: Tally) -> Tally: ...
     def judges_ending(self) -> bool: ...
+    def has_closed(self) -> bool: ...
+    def show_ending(self) -> None: ...
 
 
 class TallyChannel(BaseChannel[Any, Any, Any]):
@@ -61,6 +65,9 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
     _parent: Account | None = None
     """The account that a graph without the tally in its state takes part in, under `with_budget`."""
     meter: Meter | None = None
+    is_in_tool = False
+    """Whether the graph was called by a tool, as a sub-agent."""
+    _is_first_step = True
     _has_begun = False
     _is_exiting = False
     _has_finished = False
@@ -100,6 +107,7 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         self.run, self.invocation, self.caller = Run(stored, invocation), invocation, caller
         self._opened_at = clock.monotonic()
         self.run.around = around
+        self.is_in_tool = bool(running_tool() or is_in_tool_call(invocation.caller_metadata()))
         self._is_nested = bool(around and not around.account.is_closed)
         invocation.on_exit(self._close)
         let_routers_follow_refusals(invocation)
@@ -107,9 +115,9 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
             self.run.join(parent, caller)
 
     def join_unasked(
-        self, checkpoint: Any, invocation: Invocation, caller: Task, parent: Account, around: Scope
+        self, checkpoint: Any, invocation: Invocation, caller: Task, parent: Account | None, around: Scope
     ) -> None:
-        """Make a nested graph whose state has no tally take part in its caller's run, for `with_budget`."""
+        """Give a nested graph a tally that its state lacks. With a `parent`, it takes part in that run."""
         self._parent, self.is_in_schema = parent, False
         self.open(checkpoint, invocation, caller, around)
         if not self.run.parent:
@@ -120,7 +128,7 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         if self._has_begun:
             return
         self._has_begun = True
-        replaced, self.run = self.run, Run(fresh(), self.invocation or NO_INVOCATION)
+        replaced, self.run = self.run, Run(fresh() | {"run_id": uuid4().hex[:16]}, self.invocation or NO_INVOCATION)
         self.run.around = replaced.around
         replaced.close()
         if self.invocation:
@@ -181,6 +189,9 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         if step.ran and not self.invocation:
             resume.load_finished_tasks(self.run, step)
         run, is_node_step = self.run, step.ran and not step.begins_run
+        if self.invocation and self._is_first_step:
+            self._is_first_step = False
+            resume.keep_writes_beside_mending(self.invocation, step)
         self._abandon_calls()
         with run.lock:
             has_odd_reply, admitted = is_node_step and replies.note_replies(run, step), run.tally.get("admitted", {})
@@ -212,6 +223,8 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         label = replies.label_at_the_end(run, state)
         run.tally = ended_tally(run, replies.missing_at_the_end(run, state, judges_reply=is_judged), label)
         self.show_ending(invocation)
+        if self.observer:
+            self.observer.show_ending()
         if self._parent:
             run.rejoins_on_resume = False  # It is joined before its first step, and a resume finds none left.
         if run.parent and run.parent.run.invocation.is_subgraph(run.parent.node):
@@ -219,7 +232,12 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         return True
 
     def show_ending(self, invocation: Invocation) -> None:
-        invocation.emit_final_values(KEY)
+        """A stopped graph that has written none of its output would return `None`."""
+        if invocation.has_output(KEY) or self._is_stopped():
+            invocation.emit_final_values()
+
+    def _is_stopped(self) -> bool:
+        return "stop" in self.run.tally or bool(self.observer and self.observer.has_closed())
 
     def _keep_unfinished_step(self, error: BaseException | None) -> None:
         self._is_exiting = True
@@ -279,6 +297,11 @@ def account_of(task: Task) -> Account | None:
 def caller_of(task: Task) -> Task | None:
     """The task of another graph in which the graph of `task`, which has the tally, was called."""
     return cast("TallyChannel", task.channels[KEY]).caller
+
+
+def is_in_tool(task: Task) -> bool:
+    """Whether the graph of `task`, which has the tally, is a sub-agent that a tool has called."""
+    return cast("TallyChannel", task.channels[KEY]).is_in_tool
 
 
 def missing_mixin(feature: str, node: str) -> str:

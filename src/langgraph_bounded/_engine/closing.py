@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import logging
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from itertools import takewhile
 from typing import Any
 
-from langchain_core.messages import AIMessage, HumanMessage
-from langchain_core.runnables import RunnableBinding, RunnableConfig
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig
 from langgraph.constants import TAG_NOSTREAM
 from langgraph.errors import GraphBubbleUp
 
+from .._budget import limits
+from .._budget.budget import Budget, share, whole_of
 from .._budget.report import Report
-from .._errors import LedgerError
+from .._errors import BudgetExceeded, LedgerError
 from .._history.blocks import with_text
-from .._history.calls import NOT_RUN, UNKNOWN, batches_backwards
+from .._history.calls import CUT_SHORT, NOT_RUN, UNKNOWN, batches_backwards, is_warning, kind_of
 from .._history.loose_ends import without_signed_thinking
 from .._history.repair import repaired
 from .._history.unfinished import why_unfinished
+from .._langgraph.task import Task
 from .._shared.log import log_event
 from .batches import admitted_ids
+from .enforcer import Enforcer, WrapUpEnforcer
 from .run import Account
 
 Notice = str | Callable[[Report], str]
@@ -42,6 +50,9 @@ _WHY = {
     "write_unknown": "an action may or may not have taken effect, and needs to be checked",
 }
 
+PARTIAL = "This part of the work was not finished, so this result is partial."
+_FINDINGS_CHARACTERS = 8000
+
 _WRAP_UP = (
     "The work has been stopped because {why}. You cannot call any more tools. "
     "Answer as well as you can from what you know so far, and say what is missing or uncertain."
@@ -62,6 +73,13 @@ def settings_without_tools(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if "tool" not in name}
 
 
+def checked_wrap_up(argument: str, model: Any) -> Any:
+    """The user's model for a last message, without the tools that were bound to it."""
+    if model is not None and not isinstance(model, Runnable):
+        raise TypeError(f"{argument} must be a chat model, not {type(model).__name__}")
+    return without_tools(model)
+
+
 def without_tools(model: Any) -> Any:
     """The model without the tools that were bound to it."""
     if not isinstance(model, RunnableBinding):
@@ -69,16 +87,70 @@ def without_tools(model: Any) -> Any:
     return model.model_copy(update={"kwargs": settings_without_tools(model.kwargs)})
 
 
+def with_reserve(budget: Budget, left_over: float = 0.0) -> Budget:
+    """The budget with its reserve, but for the share `left_over` of that."""
+    whole = whole_of(budget)
+    return share(whole, 1 - whole.reserve * left_over) if whole.reserve else whole
+
+
+def for_landing(budget: Budget, left_over: float = 0.0) -> Budget:
+    """What holds a last word after a stop: the limits that have a reserve, quotas, and those that end a loop."""
+    if not whole_of(budget).reserve:
+        return limits.for_loops_only(budget)
+    budget = with_reserve(budget, left_over)
+    return replace(budget, tool_calls=None, deadline=None if isinstance(budget.deadline, datetime) else budget.deadline)
+
+
+class HeldWrapUp(Enforcer):
+    """Holds the call for a stopped run's last message. A refusal leaves the run the reason that it has."""
+
+    def refuse(self, reason: str, detail: str | None = None) -> BudgetExceeded:
+        return self._error()
+
+
+def wrap_up_enforcer(task: Task, account: Account, budget: Budget) -> Enforcer:
+    """For the wrap-up of a `stop_node` or an agent."""
+    if whole_of(budget).reserve:
+        return HeldWrapUp(task, account, for_landing(budget))
+    return WrapUpEnforcer(task, account, budget)
+
+
+def partial_result(messages: Sequence[Any], own: Sequence[Any] | None = None) -> str:
+    """What a stopped sub-agent tells its caller: that it has not finished, and the newest of what it has found.
+
+    Args:
+        own: The messages of this call. By default they are those after the last user's message.
+    """
+    if own is None:
+        own = list(takewhile(lambda m: kind_of(m) != "human" or is_warning(m), reversed(messages)))[::-1]
+    parts = []
+    for message in own:
+        text = str(message.text).strip() if isinstance(message, AIMessage | ToolMessage) else ""
+        if text and text not in (NOT_RUN, UNKNOWN, CUT_SHORT):
+            parts.append(text if isinstance(message, AIMessage) else textwrap.indent(text, "> "))
+    found = "\n\n".join(parts)[-_FINDINGS_CHARACTERS:]
+    return f"{PARTIAL} Here is the latest of it, with the results of tools quoted:\n\n{found}" if found else PARTIAL
+
+
 class Closing:
     """The end of one stopped run's history.
 
     For a wrap-up, enter it around the model's call on `prompt()`, and set `answer`. Then take `history()`.
+
+    Args:
+        is_in_tool: Whether the run is a sub-agent's, whose caller gets only the last message.
     """
 
     def __init__(
-        self, account: Account, messages: Sequence[Any], notice: Notice | None, report: Report | None = None
+        self,
+        account: Account,
+        messages: Sequence[Any],
+        notice: Notice | None,
+        report: Report | None = None,
+        *,
+        is_in_tool: bool = False,
     ) -> None:
-        self._account, self._notice = account, notice
+        self._account, self._notice, self._is_in_tool = account, notice, is_in_tool
         self._report = report or account.report()
         self.answer: Any = None
         # Calls that a router let through, or that a failure cut short, may have run.
@@ -131,7 +203,10 @@ class Closing:
             last.response_metadata |= mark
             return last
         notice = self._notice(self._report) if callable(self._notice) else self._notice
-        return AIMessage(notice or f"I stopped before finishing, because {self._why}.", response_metadata=mark)
+        if not notice:
+            notice = f"I stopped before finishing, because {self._why}."
+            notice += f" {partial_result(self._messages)}" if self._is_in_tool else ""
+        return AIMessage(notice, response_metadata=mark)
 
 
 def _is_usable(answer: AIMessage) -> bool:

@@ -15,7 +15,7 @@ from .._history.unfinished import ended_early, is_cut_off_text, why_unfinished
 from .._langgraph.agents import MODEL_NODE
 from .._langgraph.graphs import asks_for_structured_response
 from .._langgraph.invocation import MaybeInvocation, Step
-from .._langgraph.nodes import function_of, is_from_create_agent
+from .._langgraph.nodes import function_of, inner_nodes, is_from_create_agent
 from .._langgraph.task import Task
 from .._langgraph.tool_nodes import tool_nodes_of
 from .roles import AGENT_KEY
@@ -93,7 +93,8 @@ def note_replies(run: Run, step: Step) -> bool:
 
 def _stands_in_for_error(invocation: MaybeInvocation, node: str, reply: AIMessage) -> bool:
     """Whether an agent's middleware wrote this reply in its own words, after the model's call had failed."""
-    return node == MODEL_NODE and _is_from_no_model(reply) and is_from_create_agent(function_of(invocation.node(node)))
+    nodes = inner_nodes(invocation.node(node)) or [invocation.node(node) if node == MODEL_NODE else None]
+    return _is_from_no_model(reply) and any(is_from_create_agent(function_of(each)) for each in nodes)
 
 
 def _is_from_no_model(reply: AIMessage) -> bool:

@@ -10,9 +10,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 from .._budget import tally as tallies
-from .._budget.tally import KEY, SPEND, VERSION, Tally, add_spend
+from .._budget.tally import KEY, SPEND, VERSION, Stop, Tally, add_spend
 from .._langgraph.invocation import Invocation, Step
+from .._langgraph.rewrites import apply_again
 from .._langgraph.task import Task
+from . import roles
 from .run import NO_TASK, Account, Run
 
 # The verdicts that still hold if their task runs again.
@@ -82,6 +84,20 @@ def keep_unfinished_step(run: Run, invocation: Invocation, earlier_exits: int) -
     invocation.keep(note)
 
 
+def keep_landing(account: Account, stop: Stop) -> None:
+    """Store that the task is waiting for a graph which is landing after `stop`."""
+    invocation = account.run.invocation
+    if isinstance(invocation, Invocation) and invocation.is_checkpointed:
+        with account.run.lock:
+            invocation.keep({"version": VERSION, "landing": account.task_id, "stop": stop})
+
+
+def kept_landings(invocation: Invocation) -> dict[str, Stop]:
+    """By id, the tasks of this step that an earlier invocation left waiting for a landing, each with its stop."""
+    notes = [note for note in invocation.kept_notes() if isinstance(note, dict) and "landing" in note]
+    return {note["landing"]: note["stop"] for note in notes if note["landing"] in invocation.tasks()}
+
+
 def _latest(kept: Iterable[Any]) -> Mapping[str, Any]:
     """The last note that was kept under no task."""
     notes = [note for note in kept if isinstance(note, dict) and "accounts" in note and tallies.opened(note)]
@@ -104,6 +120,15 @@ def resume_step(run: Run, invocation: Invocation) -> int:
                 account.memory = dict(for_resume or ())
     load_finished_tasks(run, step)
     return int(latest["exits"])
+
+
+def keep_writes_beside_mending(invocation: Invocation, step: Step) -> None:
+    """For a resumed step: a node that rewrote a history before the pause must not drop what others wrote after it."""
+    for task in step.tasks:
+        if len(step.tasks) > 1 and roles.mends_history(invocation.node(task.name)):
+            for key, update in task.writes:
+                writes = [value for each in step.tasks for written, value in each.writes if written == key]
+                apply_again(Task(task.config).channels.get(key), update, writes)
 
 
 class NotesByTask:

@@ -21,8 +21,8 @@ AGENT_KEY = "bounded_agent"
 
 
 def with_roles(target: T, **roles: Any) -> T:
-    """Give `target` these roles. Whatever has one also needs the tally in the state."""
-    for name, value in (roles | {"needs_tally": True}).items():
+    """Give `target` these roles. It also needs the tally in the state, unless they say otherwise."""
+    for name, value in ({"needs_tally": True} | roles).items():
         setattr(target, f"_bounded_{name}", value)
     return target
 
@@ -78,3 +78,8 @@ def stops_the_run(runnable: object) -> bool:
 
 def is_stop_node(runnable: object) -> bool:
     return bool(_role(runnable, "closes"))
+
+
+def mends_history(runnable: object) -> bool:
+    """Whether it is a `stop_node` or a `start_node`."""
+    return bool(_role(runnable, "mends"))

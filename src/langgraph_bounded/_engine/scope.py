@@ -12,6 +12,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage
 
 from .._budget.budget import Budget
+from .._budget.tally import Stop
 from .._errors import BoundedError, BudgetExceeded
 from .._langgraph.callbacks import handler_of_running_code, running_namespace
 from .._langgraph.namespaces import nodes_in, task_ids_in
@@ -55,6 +56,10 @@ class Scope:
     """An error that the scope raises when it ends, even if the code inside has caught it."""
     has_returned = False
     """Whether the code has ended by itself. Work that it started is then counted only while the run goes on."""
+    stand_ins: dict[Scope, Scope] | None = None
+    """For scopes further out, those that take their place for the code inside this one."""
+    running: Any = None
+    """What holds the graphs that are called inside, if anything does."""
     _was_cancelled = False
 
     def __init__(
@@ -137,6 +142,13 @@ class Scope:
     def heard_reply(self, reply: AIMessage) -> None:
         """A model inside has asked for tool calls."""
 
+    def stop_run(self, stop: Stop) -> bool:
+        """End the whole run that this scope holds, if it holds one, and return whether it does."""
+        return False
+
+    def admit_write(self) -> None:
+        """Raise if no guarded write may begin inside."""
+
     def admit_tool(self, name: str, call_id: str | None, arguments: object) -> None:
         """Raise if this tool must not start inside."""
 
@@ -164,10 +176,13 @@ def scopes_around(listener: Listener | None = None, namespace: str | None = None
 
 
 def _outwards(scope: Scope | None) -> list[Scope]:
-    scopes = []
+    scopes: list[Scope] = []
+    stand_ins: dict[Scope, Scope] = {}
     while scope:
         if not scope.has_returned or scope.account.run.is_open:
-            scopes.append(scope)
+            scopes.append(stand_ins.get(scope, scope))
+        if scope.stand_ins:
+            stand_ins = scope.stand_ins | stand_ins
         scope = scope.outer
     return scopes
 
@@ -200,7 +215,10 @@ def one_for_each_run(scopes: list[Scope]) -> list[Account]:
 
 def _note_write(identity: str, name: str, state: WriteState) -> None:
     """Keep each run around a guarded write informed of it, so that none ends as completed while it is in doubt."""
-    for account in one_for_each_run(scopes_around()):
+    scopes = scopes_around()
+    for scope in scopes if state == "running" else ():
+        scope.admit_write()
+    for account in one_for_each_run(scopes):
         with account.run.lock:
             if state == "settled":
                 account.run.open_writes.pop(identity, None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from .._budget.budget import Budget
+from .._budget.budget import Budget, for_work
 from .._budget.labels import Routing
 from .._langgraph.invocation import MaybeInvocation
 from .._langgraph.tool_nodes import tool_nodes_of
@@ -81,7 +81,7 @@ def _all_bounded_loops(invocation: MaybeInvocation) -> list[tuple[str, Routing]]
 def loops_around(run: Run, node: str) -> dict[str, Budget]:
     """By node, the budget of each router whose loop `node` is in. A budget function's is known once it was asked."""
     budgets = {
-        source: routing.budget if isinstance(routing.budget, Budget) else run.router_budgets.get(source)
+        source: for_work(routing.budget) if isinstance(routing.budget, Budget) else run.router_budgets.get(source)
         for source, routing in bounded_loops(run.invocation)
         if run.invocation.remembered(is_in_loop, node, source)
     }

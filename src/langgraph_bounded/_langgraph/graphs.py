@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from langchain_core.messages import AIMessage
 from langgraph.channels import BaseChannel
 from langgraph.graph import StateGraph
+from langgraph.pregel import Pregel
 
 from . import private
 from .agents import MODEL_NODE
@@ -63,6 +65,37 @@ def state_reader(graph: Any) -> Callable[[Task, Sequence[Write]], Any]:
         return values.get(root_key()) if keys == [root_key()] else mapper(values) if mapper else values
 
     return read
+
+
+@fails_closed
+def graphs_in_nodes(graph: Any) -> Iterator[tuple[str, Any]]:
+    """The graphs that each node is or names. LangGraph itself finds only the first that a function names."""
+    for name, node in graph.nodes.items():
+        found = {id(each): each for each in (*node.subgraphs, *_graphs_named_by(function_of(node.bound), set()))}
+        yield from ((name, each) for each in found.values() if isinstance(each, Pregel))
+
+
+def _graphs_named_by(value: Any, seen: set[object]) -> Iterator[Any]:
+    """The graphs in a function's closure and globals, also by way of a container or of a function of its module."""
+    if isinstance(value, Pregel):
+        yield value
+    elif type(value) in (dict, list, tuple):
+        yield from (part for part in (value.values() if isinstance(value, dict) else value) if isinstance(part, Pregel))
+    elif isinstance(value, functools.partial):
+        for part in (value.func, *value.args, *value.keywords.values()):
+            yield from _graphs_named_by(part, seen)
+    elif inspect.isfunction(value) and (value := inspect.unwrap(value)) not in seen and inspect.isfunction(value):
+        seen.add(value)
+        codes = [value.__code__]
+        for code in codes:  # A comprehension or an inner function has code of its own.
+            codes += filter(inspect.iscode, code.co_consts)
+        named = [value.__globals__.get(name) for code in codes for name in code.co_names]
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # The variable has not been set yet.
+                named.append(cell.cell_contents)
+        for part in named:
+            if not inspect.isfunction(part) or inspect.unwrap(part).__module__ == value.__module__:
+                yield from _graphs_named_by(part, seen)
 
 
 @functools.cache

@@ -239,10 +239,19 @@ class Invocation(MaybeInvocation):
         return any(key in keys for task in step.tasks for key, _ in task.writes)
 
     @fails_closed
-    def emit_final_values(self, key: str) -> None:
+    def has_output(self, key: str) -> bool:
+        return key in self.loop.output_keys
+
+    @fails_closed
+    def is_served(self) -> bool:
+        """Whether LangGraph's server runs it, whose clients get a copy of each state as it is streamed."""
+        return getattr(self.loop.config["configurable"][private.CONFIG_KEY_RUNTIME], "server_info", None) is not None
+
+    @fails_closed
+    def emit_final_values(self) -> None:
         """Stream the state once more if the last step did not, since `invoke` returns the last one streamed."""
         loop = self.loop
-        if key in loop.output_keys and not self.streams_state_after(self.step()):
+        if not self.streams_state_after(self.step()):
             loop._emit("values", private.map_output_values, loop.output_keys, True, loop.channels)
 
     @fails_closed

@@ -107,6 +107,11 @@ def channel_of(loop: Any, key: str) -> object:
 def add_channel(loop: Any, key: str, channel: BaseChannel[Any, Any, Any]) -> Any:
     """Give one invocation a channel that its graph lacks, and return what its checkpoint has stored under `key`."""
     loop.channels[key] = channel
+    if loop.interrupt_before or loop.interrupt_after:
+        # A resume passes a breakpoint only if it has seen every change. It cannot see a channel that is added later.
+        versions = loop.checkpoint["channel_versions"].values()
+        never_newer = "~" if any(isinstance(version, str) for version in versions) else sys.maxsize
+        loop.checkpoint["versions_seen"].setdefault(private.INTERRUPT, {})[key] = never_newer
     return loop.checkpoint["channel_values"].get(key, private.MISSING)
 
 
@@ -155,6 +160,7 @@ class Steps:
     @fails_closed
     def __init__(self, invocation: Invocation) -> None:
         loop = self._loop = invocation.loop
+        self.hidden: set[str] = set()
         self.graph_key = id(loop.nodes)
         """The same for every invocation of one graph."""
         self.is_entrypoint = START not in loop.nodes and all(node.triggers == [START] for node in loop.nodes.values())
@@ -191,9 +197,9 @@ class Steps:
         return _changed_nodes[node] if task.proc is node.node else task.proc
 
     @fails_closed
-    def replace(self, task: Any, node: Callable[[Any], Any], *, keeps_edges: bool) -> None:
+    def replace(self, task: Any, node: Callable[[Any], Any], anode: Any = None, *, keeps_edges: bool) -> None:
         """Run `node` in place of the task's own. The step still uses up the task's triggers and `Send`s."""
-        stand_in: Runnable[Any, Any] = RunnableLambda(node)
+        stand_in: Runnable[Any, Any] = RunnableLambda(node, anode)
         if keeps_edges:
             stand_in = RunnableSequence(stand_in, *task.writers)
         for field, value in (("proc", stand_in), ("cache_key", None), ("timeout", None)):
@@ -206,9 +212,29 @@ class Steps:
             yield from (value.node,) if channel == private.TASKS else triggered.get(channel, ())
 
     @fails_closed
-    def write_to_run(self, node: str) -> Write:
-        """The write by which an edge leads to `node`."""
-        return self._loop.nodes[node].triggers[0], None
+    def writes_to_run(self, node: str, replaced: Sequence[Any]) -> list[Write]:
+        """The writes that lead to `node`: by an edge, or by the `Send`s of its tasks that have been replaced."""
+        sent = [task for task in replaced if task.path[0] == private.PUSH and task.input is not None]
+        return [(private.TASKS, Send(node, task.input)) for task in sent] or [
+            (self._loop.nodes[node].triggers[0], None)
+        ]
+
+    @fails_closed
+    def hide(self, task_id: str) -> None:
+        """Keep a task out of the `updates` stream, since its node has not run, or has not ended."""
+        if not self.hidden:
+            emit, loop, hidden = private.PregelLoop._emit, self._loop, self.hidden
+
+            def emit_shown(mode: str, values: Any, *args: Any, **kwargs: Any) -> None:
+                if not (values is private.map_output_updates and args[1][0][0].id in hidden):
+                    emit(loop, mode, values, *args, **kwargs)
+
+            loop._emit = emit_shown
+        self.hidden.add(task_id)
+
+    @fails_closed
+    def send_update(self, name: str, update: Any) -> None:
+        self._loop._emit("updates", lambda: iter([{name: update}]))
 
     @fails_closed
     def write_for_one_more_step(self, node: str, node_input: Any) -> Write:

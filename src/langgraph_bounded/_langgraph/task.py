@@ -92,18 +92,3 @@ def current_task() -> Task | None:
     task_ids = task_ids_in(namespace_in(config.get("metadata")))
     own_config = config_of_task(task_ids[-1]) if task_ids else None
     return Task(own_config) if own_config else None
-
-
-@fails_closed
-def has_resumed_interrupt() -> bool:
-    """Whether the running task has gone on from an interrupt: its own, or one in a subgraph or `@task`."""
-    config = var_child_runnable_config.get() or {}
-    if not namespace_in(config.get("metadata")) and not config.get("configurable"):
-        return False
-    configurable = config.get("configurable", {})
-    if private.CONFIG_KEY_READ not in configurable:
-        return False
-    scratchpad = configurable[private.CONFIG_KEY_SCRATCHPAD]
-    # The flag is set in the first step of any resume, and on a retry. A counter is made at its first use.
-    has_nested_work = any(counter._counter for counter in (scratchpad.subgraph_counter, scratchpad.call_counter))
-    return bool(scratchpad.resume or (configurable.get(private.CONFIG_KEY_RESUMING) and has_nested_work))

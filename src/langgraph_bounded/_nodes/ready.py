@@ -10,27 +10,27 @@ from langgraph.errors import NodeError
 from langgraph.types import Command
 
 from .._budget import limits
-from .._budget.budget import Budget
+from .._budget.budget import Budget, whole_of
 from .._budget.labels import unknown_label
 from .._budget.tally import has_router
 from .._engine import resume
 from .._engine.batches import admit_batch
-from .._engine.channel import current
-from .._engine.closing import UNSTREAMED, Closing, Notice, checked_notice, without_tools
+from .._engine.channel import current, is_in_tool
+from .._engine.closing import UNSTREAMED, Closing, Notice, checked_notice, checked_wrap_up, wrap_up_enforcer
 from .._engine.continuing import ask_for_grant, require_checkpointer
-from .._engine.enforcer import WrapUpEnforcer
 from .._engine.preparing import prepare
 from .._engine.roles import runs_tools, with_roles
 from .._engine.run import Account
 from .._engine.scope import Scope
 from .._engine.stopping import error_stop, mark_stopped
-from .._engine.wiring import bounded_loops, may_lead_to
+from .._engine.wiring import loops_around, may_lead_to
 from .._errors import BudgetExceeded, UsageError
 from .._history.calls import batches_backwards
 from .._history.in_state import messages_of, update_for
 from .._history.repair import repaired
 from .._langgraph.nodes import as_instant_node, as_runnable
-from .._langgraph.task import current_task
+from .._langgraph.rewrites import apply_first
+from .._langgraph.task import Task, current_task
 from .._shared.wrapping import declare_return
 
 if TYPE_CHECKING:
@@ -59,11 +59,17 @@ def _budget_behind_stop(account: Account) -> Budget | None:
     """The budget that last admitted a call, or after a resume that of the router which stopped the run."""
     tally = account.run.tally
     # Where no call is admitted, no prompt has been measured, and there is nothing to compare a wrap-up with.
-    if account.run.root.enforced_budget or not ("last_calls" in tally or "stop" in tally):
-        return account.run.root.enforced_budget
-    stopped = _stopped_loops(account)
-    budgets = (routing.budget for node, routing in bounded_loops(account.run.invocation) if node in stopped)
-    return next((budget for budget in budgets if isinstance(budget, Budget)), None)
+    is_measured = "last_calls" in tally or "stop" in tally
+    budgets = [budget for node in _stopped_loops(account) for budget in loops_around(account.run, node).values()]
+    return account.run.root.enforced_budget or next(
+        (each for each in budgets if is_measured or whole_of(each).reserve), None
+    )
+
+
+def _mending(task: Task, key: str, old: Sequence[Any], new: list[Any]) -> dict[str, Any]:
+    update = update_for(task, key, old, new)
+    apply_first(task.channels.get(key), update)
+    return {key: update}
 
 
 class _Stopping:
@@ -72,15 +78,15 @@ class _Stopping:
     def __init__(self, notice: Notice | None) -> None:
         self._task, self._account = current("stop_node")
         self._key, self._messages = messages_of(self._task)
-        self.closing = Closing(self._account, self._messages, notice)
+        self.closing = Closing(self._account, self._messages, notice, is_in_tool=is_in_tool(self._task))
         self.may_wrap_up = limits.may_wrap_up(self._account.report().reason)
 
     def scope(self) -> Scope:
         budget = _budget_behind_stop(self._account)
-        return WrapUpEnforcer(self._task, self._account, budget) if budget else Scope(self._task, self._account)
+        return wrap_up_enforcer(self._task, self._account, budget) if budget else Scope(self._task, self._account)
 
     def update(self) -> dict[str, Any]:
-        update = {self._key: update_for(self._task, self._key, self._messages, self.closing.history())}
+        update = _mending(self._task, self._key, self._messages, self.closing.history())
         resume.save(self._account, self._task)
         return update
 
@@ -104,11 +110,8 @@ def stop_node(*, message: Notice | None = None, model: Runnable[Any, Any] | None
         ```
     """
     notice = checked_notice(message)
-    if model is not None and not isinstance(model, Runnable):
-        raise TypeError(f"model must be a chat model, not {type(model).__name__}")
-    if model is not None:
-        model = without_tools(model)
-        prepare()
+    model = checked_wrap_up("model", model)
+    prepare()
 
     def stop(state: Any) -> dict[str, Any]:
         stopping = _Stopping(notice)
@@ -127,7 +130,7 @@ def stop_node(*, message: Notice | None = None, model: Runnable[Any, Any] | None
         return stopping.update()
 
     node: Runnable[Any, Any] = as_runnable(stop, astop, "stop")
-    return with_roles(node, closes=True)
+    return with_roles(node, closes=True, mends=True)
 
 
 def continue_node(*, goto: str, otherwise: str) -> Callable[..., Command[Any]]:
@@ -229,9 +232,9 @@ def start_node() -> Callable[..., dict[str, Any] | None]:
             raise UsageError("start_node works only inside a running graph. Add it after START.")
         key, messages = messages_of(task)
         mended = repaired(messages)
-        return {key: update_for(task, key, messages, mended)} if mended else None
+        return _mending(task, key, messages, mended) if mended else None
 
-    return as_instant_node(start)
+    return as_instant_node(with_roles(start, mends=True, needs_tally=False))
 
 
 def tool_node(tools: Sequence[Any], **kwargs: Any) -> "ToolNode":

@@ -66,11 +66,12 @@ class Attempt:
         self.token = token
         self._proof = proof
         self.holds_failed_write = False
+        self._began_at = time.perf_counter_ns()
 
     def __enter__(self) -> None:
         self.is_open = True
         self.outer = _innermost()
-        self._began_at, self._handled_before = time.perf_counter_ns(), sys.exception()
+        self._handled_before = sys.exception()
         self._entered = open_guard.set(self)
 
     def __exit__(self, *error: object) -> None:

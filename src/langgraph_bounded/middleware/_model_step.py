@@ -16,10 +16,10 @@ from .._budget.budget import BudgetSource, resolved
 from .._budget.labels import Progress
 from .._budget.tally import KEY, LoopRecord, Stop, reopened
 from .._engine import resume
-from .._engine.channel import current
-from .._engine.closing import Closing, Notice, settings_without_tools, without_tools
+from .._engine.channel import current, is_in_tool
+from .._engine.closing import Closing, Notice, settings_without_tools, without_tools, wrap_up_enforcer
 from .._engine.continuing import ask_for_grant, require_checkpointer
-from .._engine.enforcer import Enforcer, WrapUpEnforcer
+from .._engine.enforcer import Enforcer
 from .._engine.remaining import agent_rounds
 from .._engine.replies import NO_STRUCTURED_RESPONSE, missing_answer
 from .._engine.roles import AGENT_KEY
@@ -244,7 +244,9 @@ class ModelStep:
     def _stop_or_ask(self, stop: Stop) -> None:
         """Close the run, unless a person is asked and grants the budget again."""
         if not self._ask_to_continue(stop):
-            self.closing = Closing(self._account, self._messages(), self._settings.message)
+            self.closing = Closing(
+                self._account, self._messages(), self._settings.message, is_in_tool=is_in_tool(self._task)
+            )
             return
         if self._last_round:
             self._last_round = reopened(self._last_round) | {"open": True}
@@ -286,7 +288,7 @@ class ModelStep:
         return self._settings.wrap_up and limits.may_wrap_up(self._account.report().reason)
 
     def wrap_up_scope(self) -> Enforcer:
-        self._wrap_up_enforcer = WrapUpEnforcer(self._task, self._account, self._budget)
+        self._wrap_up_enforcer = wrap_up_enforcer(self._task, self._account, self._budget)
         return self._wrap_up_enforcer
 
     def wrap_up(self, handler: Callable[[ModelRequest[Any]], Any]) -> Runnable[None, ModelResponse[Any]]:
