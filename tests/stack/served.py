@@ -5,17 +5,18 @@ import os
 import sqlite3
 import sys
 from collections import Counter, defaultdict
-from typing import TypedDict
 from uuid import uuid4
 
 from langchain.agents import create_agent
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import tool
 from langgraph.config import get_config
-from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import tools_condition
+from langgraph.types import interrupt
 from langgraph_runtime_inmem.ops import Runs
 from langgraph_sdk import Auth
+from typing_extensions import TypedDict
 
 import langgraph_bounded as lb
 from langgraph_bounded.middleware import BoundedMiddleware, TransientRetryMiddleware
@@ -91,6 +92,39 @@ async_agent = create_agent(
 helper = create_agent(model, [refund])
 team = StateGraph(MessagesState).add_node("helper", helper).add_edge(START, "helper").compile()
 wrapped = lb.with_budget(team, budget)
+
+
+class Answer(TypedDict):
+    answer: str
+
+
+class Looking(MessagesState, Answer): ...
+
+
+remote_model = ScriptedModel(["Looking."])
+
+
+async def look(state: Looking):
+    return {"messages": [await remote_model.ainvoke(state["messages"])]}
+
+
+async def check(state: Looking):
+    """It spends, and writes nothing. The first message says whether to go on for ever, or to ask a person first."""
+    await remote_model.ainvoke("Is it enough?")
+    if state["messages"][0].text == "Ask." and count("asked") == 1:
+        interrupt("Go on?")
+
+
+def onward(state: Looking):
+    return "look" if state["messages"][0].text == "Go on for ever." else END
+
+
+def remote_child(**schemas):
+    child = StateGraph(Looking, **schemas).add_sequence([look, check]).add_edge(START, "look")
+    return lb.with_budget(child.add_conditional_edges("check", onward).compile(), lb.Budget(attempts=2))
+
+
+child, child_with_output = remote_child(), remote_child(output_schema=Answer)
 
 
 auth = Auth()

@@ -10,11 +10,16 @@ from uuid import uuid4
 
 import httpx
 import pytest
+from langchain_core.tools import tool
+from langgraph.graph import START, StateGraph
+from langgraph.pregel.remote import RemoteGraph
+from langgraph.types import Command
 from langgraph_sdk import get_sync_client
 
-from langgraph_bounded import open_ledger, report
+from langgraph_bounded import Budget, open_ledger, report, with_budget
+from langgraph_bounded.testing import ScriptedModel, tool_call
 
-from ..support.loops import figures
+from ..support.loops import State, as_agent, as_graph, as_wrapped, figures
 from ..support.servers import Server
 from .environments import ROOT, run, samples, variables
 
@@ -56,7 +61,16 @@ class DevServer(Server):
         # By module, not by file: the server would run a file once for each graph.
         config["graphs"] |= {
             name: f"served:{name}"
-            for name in ("async_graph", "async_agent", "wrapped", "search", "effects", "blocking")
+            for name in (
+                "async_graph",
+                "async_agent",
+                "wrapped",
+                "child",
+                "child_with_output",
+                "search",
+                "effects",
+                "blocking",
+            )
         }
         config["auth"] = {"path": "served:auth"}
         (self.directory / "langgraph.json").write_text(json.dumps(config))
@@ -245,3 +259,51 @@ def test_cached_results_are_shared_by_one_tenants_threads_and_with_nobody_else(s
     assert [sorted(result[key] for result in others) for key in ("by_tool", "by_policy")] == [[2, 3, 4]] * 2
     assert search("ann read", {"config": {"configurable": acme["context"]}}) == first
     assert "Not cached" not in server.log
+
+
+@pytest.fixture
+def remote(server, mode):
+    """Makes a `RemoteGraph`, and closes its sync client. An async one ends with its event loop."""
+    graphs = []
+    yield lambda name: graphs.append(RemoteGraph(name, url=server.url, api_key=None)) or graphs[-1]
+    for graph in graphs:
+        graph.sync_client.close()
+
+
+def calling_remote(child, checkpointer=None):
+    builder = (
+        StateGraph(State).add_node("child", child).add_node("after", lambda state: {"messages": [("ai", "After.")]})
+    )
+    return with_budget(builder.add_edge(START, "child").add_edge("child", "after").compile(checkpointer), Budget())
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+class TestRemoteGraphs:
+    @pytest.mark.parametrize("name", ["child", "child_with_output"])
+    @pytest.mark.parametrize(
+        ("text", "expected"),
+        [("Once.", ("completed", None, 200, True)), ("Go on for ever.", ("limit_reached", "attempts", 400, False))],
+    )
+    def test_a_node_adds_its_spend_and_its_stop(self, mode, remote, name, text, expected):
+        ended = report(result := mode.invoke(calling_remote(remote(name)), {"messages": text}))
+        assert (ended.outcome, ended.reason, ended.tokens, result["messages"][-1].text == "After.") == expected
+        assert (ended.nodes["child"].tokens, ended.models["scripted"].calls) == (ended.tokens, ended.tokens // 100)
+
+    @pytest.mark.parametrize("form", [as_graph, as_agent, as_wrapped])
+    def test_inside_a_tool_its_stop_is_a_result(self, mode, remote, form):
+        child = remote("child")
+        ask = tool("ask", description="Ask.")(
+            lambda: child.invoke({"messages": "Go on for ever."})["messages"][-1]["content"]
+        )
+        result = mode.invoke(form(mode, ScriptedModel([tool_call("ask"), "Done."]), Budget(), [ask]), QUESTION)
+        assert (report(result).outcome, report(result).tokens) == ("completed", 600)
+
+    def test_its_spend_counts_once_over_a_resume(self, mode, remote):
+        child, own_thread = remote("child"), {"configurable": {"thread_id": str(uuid4())}}
+
+        def ask_then_resume(state):
+            child.invoke({"messages": "Ask."}, own_thread)
+            child.invoke(Command(resume=True), own_thread)
+
+        # The node that asks runs twice, and pays each time.
+        assert report(mode.invoke(calling_remote(ask_then_resume), QUESTION)).tokens == 300
