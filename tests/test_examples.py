@@ -26,6 +26,7 @@ def outcomes(name, **variables):
 
 EXPECTED = {
     "handoffs": [f"{LIMIT}: no_progress"],
+    "research": [f"{LIMIT}: tokens"],
     "tool_loop": [f"{LIMIT}: attempts", "completed"],
     "draft_and_validate": ["completed", f"{LIMIT}: attempts", "failed: reject"],
     "retrieve_and_grade": ["completed", f"{LIMIT}: attempts", f"{LIMIT}: tokens", "failed: error"],
@@ -40,6 +41,7 @@ def test_with_the_scripted_model(name):
     assert found == EXPECTED[name]
     assert ("Paid: [('A-17', 25.0)]" in printed) == name.startswith("refund")
     assert ("Paid: ['A-17']" in printed) == (name == "handoffs")
+    assert ("Fact 1 about tides. Fact 2" in printed) == (name == "research")
 
 
 @pytest.mark.parametrize("name", EXPECTED)
