@@ -9,7 +9,7 @@ from typing import Literal
 
 from langgraph.graph import END, START, StateGraph
 
-from langgraph_bounded import BoundedState, Budget, bounded_router, metered, report
+from langgraph_bounded import BoundedState, Budget, bounded_router, report
 from langgraph_bounded.testing import ScriptedModel
 
 model = ScriptedModel(lambda messages: "Tea, but faster" if "Fix" in messages[-1].text else "Tea " * 20)
@@ -26,7 +26,6 @@ class State(BoundedState):
     error: str | None
 
 
-@metered
 def draft(state: State):
     feedback = f" Fix this: {state['error']}." if state.get("error") else ""
     return {"slogan": model.invoke(f"Write only a slogan for {state['product']}.{feedback}").text}

@@ -43,7 +43,6 @@ if {"OPENAI_BASE_URL", "OPENAI_API_KEY", "OPENAI_MODEL"} <= os.environ.keys():
     model = ChatOpenAI(model=os.environ["OPENAI_MODEL"], max_retries=0).bind_tools([refund])
 
 
-@lb.metered  # bounded
 def llm(state: State):
     return {"messages": [model.invoke(state["messages"])]}
 

@@ -15,7 +15,6 @@ from langgraph_bounded import (
     Budget,
     bounded_router,
     failure_handler,
-    metered,
     report,
     retry_policy,
 )
@@ -56,7 +55,6 @@ def grade(state: State):
     return {"answer": " ".join(sorted(state["evidence"])) if len(state["evidence"]) >= 2 else ""}
 
 
-@metered
 def rewrite(state: State):
     return {"query": model.invoke(f"Give only a better search word than: {state['query']}").text.strip()}
 

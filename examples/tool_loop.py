@@ -15,7 +15,6 @@ from langgraph_bounded import (
     Budget,
     bounded_command,
     bounded_router,
-    metered,
     report,
     stop_node,
     tool_node,
@@ -57,7 +56,6 @@ class State(MessagesState, BoundedState): ...
 budget = Budget(attempts=4, tokens=20_000, deadline=60)
 
 
-@metered
 def llm(state: State):
     return {"messages": [model.invoke(state["messages"])]}
 
