@@ -43,6 +43,9 @@ nav:
       - Comparison: comparison.md
       - Benchmarks: benchmarks.md
       - Architecture: architecture.md
+      - Stored formats: formats.md
+      - Exact rules: rules.md
+      - Writing a ledger: stores.md
 
 validation:
   omitted_files: warn
