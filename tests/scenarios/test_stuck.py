@@ -226,5 +226,5 @@ def test_the_tally_keeps_a_hundred_short_digests_and_no_content(mode):
     ]
     graph = FRONT_ENDS["router"](mode, ScriptedModel([*wide, ASK, "Done."]), [weather], BUDGET)
     tally = mode.invoke(graph, QUESTION, thread())["bounded_tally"]
-    assert len(tally["loops"]["model"]["known"]) == 500
+    assert len(tally["loops"]["model"]["known"]) == 400
     assert "secret" not in json.dumps(tally)

@@ -89,7 +89,7 @@ class LimitedCall:
             if use.call_id is None and waiting:  # A node that runs calls by hand may pass on only their arguments.
                 use.call_id = waiting[0]
             if use.is_repeat():
-                refusal = use.attempts.answer
+                refusal = use.attempts.get("answer")
             elif refusal := refusal_by(use.limits, waiting.index(use.call_id) if use.call_id in waiting else 0):
                 use.refuse(refusal)
                 if batch and use.is_in_own_task:
@@ -127,7 +127,7 @@ def _limited_call(tool: Any, options: dict[str, Any]) -> LimitedCall | None:
     part_of = caller.name if caller and namespace in ("", caller.namespace) else None
     if part_of == tool.name or not (limits := limits_for(tool.name, holders, or_any=part_of is None)):
         return None
-    use = ToolUse(scopes, tool.name, options.get("tool_call_id"), metadata)
+    use = ToolUse(scopes, tool.name, options.get("tool_call_id"), namespace, (metadata or {}).get("langgraph_step"))
     use.limits = limits
     return LimitedCall(tool, use, may_be_of_batch=part_of is None)
 

@@ -103,7 +103,8 @@ class Meter(Listener):
         if run_id in _tool_runs or not (scopes := scopes_around(self, namespace)):
             return
         name = (serialized or {}).get("name", "")
-        tool = _tool_runs[run_id] = ToolRun(scopes, name, namespace, details, limited_uses.pop(run_id, None))
+        use = limited_uses.pop(run_id, None) if limited_uses else None
+        tool = _tool_runs[run_id] = ToolRun(scopes, name, namespace, details, use)
         try:
             tool.admit()
         except BaseException as error:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import base64
 import re
+from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
@@ -20,8 +20,8 @@ from .stopping import limit_stop
 
 LONGEST_CYCLE = 5
 KNOWN_CALLS = 100
-# The characters of a known call's entry: a space, and 24 bits. A new call passes for a known one once in 170,000.
-_SHORT = 5
+# The characters of a known call's digest, which hold 24 bits. One new call in 40,000 is found among the known ones.
+_SHORT = 4
 
 # The rules. All but the first are the `detail` of their stop.
 SAME_ROUNDS, NOTHING_NEW, SAME_ERROR, CHANTING = "repeats", "nothing new", "the same error", "chanting"
@@ -68,13 +68,15 @@ class CallWatcher:
             return []
         outcomes = [[call["name"], self._arguments_of(call), _content_of(results.get(call["id"]))] for call in watched]
         # A round that begins at the tools has the results of the calls before it.
-        asked = {call["id"] for call in calls}
-        earlier = [result for id_, result in results.items() if id_ not in asked]
-        others += map(_content_of, earlier)
-        parts = Parts([*outcomes, *others] if outcomes or rest is None else [*others, rest])
-        earlier = [result for result in earlier if result.name not in self._ignore_tools]
-        parts.calls = [*outcomes, *map(_content_of, earlier)]
-        parts.errors = _errors_among([*earlier, *(results[call["id"]] for call in watched if call["id"] in results)])
+        answers = [results[call["id"]] for call in watched if call["id"] in results]
+        for id_ in results.keys() - {call["id"] for call in calls}:
+            if results[id_].name in self._ignore_tools:
+                others.append(_content_of(results[id_]))
+            else:
+                answers.append(results[id_])
+                outcomes.append(_content_of(results[id_]))
+        parts = Parts([*outcomes, *others] if calls or rest is None else [*outcomes, *others, rest])
+        parts.calls, parts.errors = outcomes, _errors_among(answers)
         return parts
 
     def parts_of_batch(self, batch: Batch) -> list[Any]:
@@ -162,19 +164,19 @@ def watch(before: LoopRecord, parts: list[Any], large: Known, mask: re.Pattern[s
     large.clear()
     large.update(digest.large)
     # A loop that is entered anew has lost its `recent`, and with that all that it knew.
-    before = before if "recent" in before else {}
+    had_errors, before = "errors" in before, before if "recent" in before else {}
     calls, errors = (parts.calls, parts.errors) if isinstance(parts, Parts) else ((), ())
-    return (
-        after_round(before, latest)
-        | _after_calls(before, [latest] if len(calls) == len(parts) == 1 else [digest.of([call]) for call in calls])
-        | _after_errors(before, {digest.of([error]) for error in errors})
-    )
+    digests = [latest] if len(calls) == len(parts) == 1 else [digest.of([call]) for call in calls]
+    changes = after_round(before, latest) | _after_calls(before, digests)
+    if errors or had_errors:
+        changes |= _after_errors(before, {digest.of([error]) for error in errors})
+    return changes
 
 
 def _after_calls(before: LoopRecord, digests: list[str]) -> LoopRecord:
     """The loop's `known` and `stale` after a round of calls with these digests."""
     known = before.get("known", "")
-    calls = [" " + base64.b64encode(bytes.fromhex(digest[:6])).decode() for digest in digests]
+    calls = [b64encode(bytes.fromhex(digest)).decode()[:_SHORT] for digest in digests]
     is_stale = bool(calls) and all(call in known for call in calls)
     for call in calls:
         known = known.replace(call, "") + call
@@ -184,7 +186,7 @@ def _after_calls(before: LoopRecord, digests: list[str]) -> LoopRecord:
 def _after_errors(before: LoopRecord, digests: set[str]) -> LoopRecord:
     """The loop's `error` and `errors` after a round whose results were all errors, with these digests."""
     if len(digests) != 1:
-        return {"errors": 0} if before.get("errors") else {}
+        return {"errors": 0}
     (error,) = digests
     return {"error": error, "errors": before.get("errors", 0) + 1 if error == before.get("error") else 1}
 

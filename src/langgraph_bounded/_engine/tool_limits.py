@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypedDict
 
 from .._budget.budget import Budget
 from .._budget.tally import ToolRecord
@@ -12,7 +12,7 @@ from .._budget.tool_limit import ANY_TOOL, ToolLimit
 from .._errors import UncaughtUsageError
 from .._history.calls import Batch, Call, batches_backwards
 from .._history.in_state import history_of
-from .._langgraph.namespaces import namespace_in, without_task_id
+from .._langgraph.namespaces import without_task_id
 from .._langgraph.task import current_task
 from .._langgraph.tool_nodes import runs_as_usual, tool_nodes_of
 from .enforcer import enforcers_of
@@ -64,27 +64,28 @@ def refusal_by(limits: Iterable[HeldLimit], ahead: int) -> str | None:
     return next(filter(None, (each.refusal(ahead) for each in limits)), None)
 
 
-class Attempts(NamedTuple):
+class Attempts(TypedDict, total=False):
     """What a task remembers of a call, so that neither a retry nor a resume counts it again."""
 
-    calls: int = 0
-    """How many calls with its id have started or been refused. Some hosts give several calls one id."""
-    has_started: bool = False
-    has_failed: bool = False
-    answer: str | None = None
-    """The refusal or the timeout that it got, and would get again."""
+    # How many calls with its id have started or been refused. Some hosts give several calls one id.
+    calls: int
+    has_started: bool
+    has_failed: bool
+    # The refusal or the timeout that it got, and would get again.
+    answer: str
 
 
-def _attempts_in_step(run: Run, call: Call, place: str = "") -> Attempts | None:
+def _attempts_in_step(run: Run, call: Call, place: str = "") -> Attempts:
     """The calls of one batch may each have a task of their own."""
     key = _key(place, call["name"], call["id"])
     for account in list(run.accounts.values()):
-        if key in account.memory:
-            return Attempts(*account.memory[key])
+        attempts: Attempts = account.memory.get(key, {})
+        if attempts:
+            return attempts
         # That is all that is left of a task which had finished before a crash.
         if not (place or account.memory) and call["id"] in account.entry.get("started", ()):
-            return Attempts(1, has_started=True)
-    return None
+            return {"has_started": True}
+    return {}
 
 
 def _key(place: str, name: str, call_id: str | None) -> str:
@@ -95,27 +96,23 @@ class ToolUse:
     """One call of a tool, in the counts of each run around it.
 
     Args:
-        metadata: That of the tool's config.
+        step: That of the graph which the tool runs in.
     """
 
     limits: Sequence[HeldLimit] = ()
     has_timed_out = False
     _is_open = _is_new = False
 
-    def __init__(self, scopes: list[Scope], name: str, call_id: str | None, metadata: Mapping[str, Any] | None) -> None:
+    def __init__(self, scopes: list[Scope], name: str, call_id: str | None, namespace: str, step: object) -> None:
         self.name, self.call_id, self._scopes, self.account = name, call_id, scopes, scopes[0].account
-        namespace = namespace_in(metadata)
         self.is_in_own_task = not namespace or namespace.endswith(self.account.task_id)
         # A sub-agent without a tally has all of its rounds in the account of the task around it.
-        step = (metadata or {}).get("langgraph_step")
         self._place = "" if self.is_in_own_task else f"{without_task_id(namespace)} {step}"
 
     @property
     def attempts(self) -> Attempts:
-        return Attempts(*self.account.memory.get(_key(self._place, self.name, self.call_id), ()))
-
-    def _remember(self, **changes: Any) -> None:
-        self.account.memory[_key(self._place, self.name, self.call_id)] = list(self.attempts._replace(**changes))
+        attempts: Attempts = self.account.memory.setdefault(_key(self._place, self.name, self.call_id), {})
+        return attempts
 
     def find_batch(self) -> Batch | None:
         """The reply that the running node is answering."""
@@ -130,34 +127,36 @@ class ToolUse:
 
     def is_repeat(self) -> bool:
         """Whether this is another attempt at a call that a reply has asked for once."""
-        if self.call_id is None or not (counted := self.attempts.calls) or not (batch := self.find_batch()):
+        if self.call_id is None or not (counted := self.attempts.get("calls")) or not (batch := self.find_batch()):
             return False
         return 0 < sum((call["name"], call["id"]) == (self.name, self.call_id) for call in batch.calls) <= counted
 
     def start(self) -> None:
-        self._is_open, self._is_new, before = True, not self.is_repeat(), self.attempts
+        attempts = self.attempts
+        self._is_open, self._is_new = True, not (attempts and self.is_repeat())
         if self._is_new:
             self._charge({"calls": 1})
-        elif before.has_failed:  # A call has the outcome of its last attempt.
+            attempts["calls"] = attempts.get("calls", 0) + 1
+        elif attempts.pop("has_failed", False):  # A call has the outcome of its last attempt.
             self._charge({"errors": -1})
             self._add_to_streaks(-1)
-        self._remember(calls=before.calls + self._is_new, has_started=True, has_failed=False)
+        attempts["has_started"] = True
 
     def withdraw(self) -> None:
         """Another limit has kept the call from starting after all."""
         if self._is_open and self._is_new:
             self._charge({"calls": -1})
-            self._remember(calls=self.attempts.calls - 1)
+            self.attempts["calls"] -= 1
         self._is_open = False
 
     def refuse(self, answer: str) -> None:
         self._charge({"refused": 1})
-        self._remember(calls=self.attempts.calls + 1, answer=answer)
+        self.attempts.update({"calls": self.attempts.get("calls", 0) + 1, "answer": answer})
 
     def time_out(self, answer: str) -> None:
         self.has_timed_out = True
         self.end(has_failed=True)
-        self._remember(answer=answer)
+        self.attempts["answer"] = answer
 
     def end(self, *, has_failed: bool) -> None:
         """Only the first call counts, so that a result which comes after its timeout changes nothing."""
@@ -165,7 +164,7 @@ class ToolUse:
         if was_open and has_failed:
             self._charge({"errors": 1})
             self._add_to_streaks(1)
-            self._remember(has_failed=True)
+            self.attempts["has_failed"] = True
         elif was_open and self.limits and not any(each.is_down() for each in self.limits):
             self._add_to_streaks(None)
 
@@ -192,7 +191,7 @@ def calls_that_fit(account: Account, calls: list[Call]) -> list[Call]:
     for call in calls:
         limits = limits_for(call["name"], holders)
         if attempts := limits and _attempts_in_step(run, call):
-            fitting += [call] * attempts.has_started
+            fitting += [call] * attempts.get("has_started", False)
         elif not refusal_by(limits, ahead[call["name"]]):
             fitting.append(call)
             ahead[call["name"]] += 1

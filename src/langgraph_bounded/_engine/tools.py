@@ -41,7 +41,8 @@ class ToolRun:
         self, scopes: list[Scope], name: str, namespace: str, details: Mapping[str, Any], use: ToolUse | None
     ) -> None:
         self.name, self.namespace, self.call_id, self._details = name, namespace, details.get("tool_call_id"), details
-        self.use = use or ToolUse(scopes, name, self.call_id, details.get("metadata"))
+        step = (details.get("metadata") or {}).get("langgraph_step")
+        self.use = use or ToolUse(scopes, name, self.call_id, namespace, step)
         self._scopes, self._account = scopes, scopes[0].account
         self._is_in_own_task = namespace.endswith(self._account.task_id)
         self._counted_in: list[Account] = []
@@ -131,9 +132,7 @@ class ToolRun:
         return error_that_tool_nodes_answer(NOT_RUN)
 
     def returned(self, output: Any) -> None:
-        messages = field_of(output.update, "messages") if isinstance(output, Command) else [output]
-        results = [each for each in messages if kind_of(each) == "tool"] if isinstance(messages, list) else []
-        self.use.end(has_failed=any(getattr(result, "status", "") == "error" for result in results))
+        self.use.end(has_failed=_is_error(output))
         self._end(has_returned=True)
 
     def raised(self, error: BaseException) -> None:
@@ -152,6 +151,13 @@ class ToolRun:
 
     def abandon(self) -> None:
         self.has_ended = True
+
+
+def _is_error(output: Any) -> bool:
+    if type(output) is not Command:
+        return kind_of(output) == "tool" and field_of(output, "status") == "error"
+    messages = field_of(output.update, "messages")
+    return isinstance(messages, list) and any(map(_is_error, messages))
 
 
 def running_tool() -> ToolRun | None:
