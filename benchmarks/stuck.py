@@ -57,7 +57,7 @@ def watch(text):
 
 
 def print_stream():
-    lengths = (40_000, 160_000, 640_000)
+    lengths = (20_000, 80_000, 320_000)
     print(f"\n| µs a chunk of {CHUNK} |", " | ".join(f"{n:,} characters" for n in lengths), "|\n|---|--:|--:|--:|")
     for kind in zip(*map(texts, lengths), strict=True):
         each = [min(timeit.repeat(lambda t=text: watch(t), number=1, repeat=2)) / len(text) * CHUNK for _, text in kind]
