@@ -21,6 +21,6 @@ def test_it_prints_every_table():
 
 
 def test_the_fan_out_benchmark_prints_every_shape():
-    code = "from benchmarks.fan_out import main; main(sizes=[3], turns=1)"
+    code = "from benchmarks.fan_out import main; main(sizes=[10], turns=1)"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1], text=True)
-    assert [row.count(" of ") for row in printed.splitlines()[2:]] == [2] * 6
+    assert [row.count(" of ") for row in printed.splitlines()[2:]] == [2] * 8 + [0] * 5

@@ -87,6 +87,21 @@ def test_steady_growth_never_passes_the_limit_and_stops_no_sooner_than_it_must(m
     assert model.tokens_served <= limit < model.tokens_served + 3_000 * model.calls + 100
 
 
+@pytest.mark.parametrize(("last_call", "calls"), [([5, 900, 0.0], 0), ([5, 100, 0.0], 1)])
+def test_a_last_call_that_version_0_2_stored_is_its_nodes_forecast(mode, last_call, calls):
+    model, saver, config = ScriptedModel(["Done."]), InMemorySaver(), thread()
+    builder = StateGraph(State).add_node(
+        "llm", bounded(Budget(tokens=1000), when_spent="skip")(model_node(mode, model))
+    )
+    graph = builder.add_edge(START, "llm").compile(saver, interrupt_before=["llm"])
+    mode.invoke(graph, QUESTION, config)
+    stored = saver.get_tuple(config)
+    stored.checkpoint["channel_values"]["bounded_tally"] |= {"tokens": 900, "last_calls": {"llm": last_call}}
+    saver.put(stored.parent_config, stored.checkpoint, stored.metadata, stored.checkpoint["channel_versions"])
+    mode.invoke(graph, None, config)
+    assert model.calls == calls
+
+
 @every_form
 def test_a_first_call_is_all_growth(mode, form):
     result = mode.invoke(form(mode, model := reader(), Budget(tokens=2_000)), {"messages": [("user", "x" * 40_000)]})

@@ -44,6 +44,16 @@ def logged(caplog):
     ]
 
 
+@pytest.mark.parametrize(
+    ("fields", "flags"),
+    [({}, (False, False)), ({"input_tokens": None}, (True, False)), ({"model_name": "unknown"}, (False, True))],
+)
+def test_a_calls_record_says_if_it_was_estimated_or_has_no_price(mode, logged, fields, flags):
+    set_price("known", input=1, output=1)
+    mode.invoke(as_agent(mode, ScriptedModel(["Rain."], **{"model_name": "known"} | fields), Budget()), QUESTION)
+    assert logged("model_call", "estimated", "unpriced") == [flags]
+
+
 def as_tool(function):
     return [tool("weather", description="Look up the weather.")(function)]
 

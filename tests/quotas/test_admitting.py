@@ -16,10 +16,12 @@ from langgraph_bounded import Budget, BudgetExceeded, Quota, bounded, explain, r
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
 from ..support.loops import QUESTION, is_valid, looping, runaway, thread
-from ..writes.support import eventually
+from ..support.pairs import in_pairs
+from ..writes.support import DURABLE_STORES, eventually
 from .support import (
     BUSY,
     COMPLETED,
+    FORMS,
     STOPPED,
     Service,
     SlowModel,
@@ -34,8 +36,9 @@ from .support import (
 )
 
 
+@in_pairs(service=FORMS)
 @pytest.mark.parametrize("limit", [{"tokens": 300}, {"tokens": 399}, {"calls": 3}, {"cost": 0.3}])
-def test_a_quota_lasts_over_runs(service, ledger, limit):
+def test_a_quota_lasts_over_runs(service, mode, ledger, limit):
     set_price("a dime a call", input=1000, output=1000)
     model, quota = answering(model_name="a dime a call"), daily(ledger, **limit)
     graph = service.graph(model, [quota])
@@ -44,7 +47,8 @@ def test_a_quota_lasts_over_runs(service, ledger, limit):
     assert (model.calls, status.tokens, status.cost, status.calls) == (3, 300, 0.3, 3)
 
 
-def test_a_stop_in_a_loop_is_graceful_and_the_thread_goes_on_after_a_reset(service, any_ledger):
+@in_pairs(service=FORMS, any_ledger=["memory", *DURABLE_STORES])
+def test_a_stop_in_a_loop_is_graceful_and_the_thread_goes_on_after_a_reset(service, mode, any_ledger):
     model, quota, config = runaway(), daily(any_ledger, tokens=350), thread()
     graph = service.graph(model, [quota], checkpointer=InMemorySaver())
     result = service.ask(graph, config)
@@ -59,6 +63,7 @@ def test_a_stop_in_a_loop_is_graceful_and_the_thread_goes_on_after_a_reset(servi
     assert (model.calls, spent(quota)) == (6, (300, 3))
 
 
+@in_pairs
 @pytest.mark.parametrize("form", ["bounded", "middleware"])
 @pytest.mark.parametrize("option", ["wrap_up", "ask"])
 def test_a_stop_has_no_wrap_up_and_no_question(form, mode, ledger, option):
@@ -82,8 +87,9 @@ def test_a_bounded_node_raises_by_default(mode, ledger):
     assert model.calls == 0
 
 
+@in_pairs(service=FORMS)
 @pytest.mark.parametrize(("size", "served"), [(100, 20), (700, 4), (1000, 3)])
-def test_concurrent_runs_get_all_that_fits_and_no_more(service, ledger, size, served):
+def test_concurrent_runs_get_all_that_fits_and_no_more(service, mode, ledger, size, served):
     model, quota = ScriptedModel([sized(size)]), daily(ledger, tokens=3000)
     endings = [ending(result) for result in service.ask_at_once(service.graph(model, [quota]), 20)]
     assert (endings.count(COMPLETED), endings.count(STOPPED)) == (served, 20 - served)
@@ -172,6 +178,7 @@ def test_a_first_call_needs_room_for_the_smallest_call_of_the_period(service, le
     assert ending(service.ask(service.graph(model, [daily(ledger, tokens=900)]))) == COMPLETED
 
 
+@in_pairs(service=FORMS)
 @pytest.mark.parametrize(
     ("characters", "limit", "expected"),
     [
@@ -182,14 +189,15 @@ def test_a_first_call_needs_room_for_the_smallest_call_of_the_period(service, le
         (8000, {"cost": 2.1}, COMPLETED),
     ],
 )
-def test_a_first_call_needs_room_for_a_large_prompt(service, ledger, characters, limit, expected):
+def test_a_first_call_needs_room_for_a_large_prompt(service, mode, ledger, characters, limit, expected):
     set_price("dear", input=1000, output=9000)
     graph = service.graph(answering(model_name="dear"), [daily(ledger, **limit)])
     assert ending(service.ask(graph, question={"messages": [("user", "x" * characters)]})) == expected
 
 
+@in_pairs(service=FORMS)
 @pytest.mark.parametrize(("limit", "expected"), [(3000, STOPPED), (3400, COMPLETED)])
-def test_a_later_call_needs_room_for_what_its_prompt_has_grown(service, ledger, limit, expected):
+def test_a_later_call_needs_room_for_what_its_prompt_has_grown(service, mode, ledger, limit, expected):
     @tool
     def fetch() -> str:
         """Fetch a long page."""
@@ -228,10 +236,10 @@ def test_a_call_waits_for_a_hold_that_is_in_its_way(service, ledger, busy, backg
 
 
 def test_a_wait_ends_at_the_deadline(service, ledger, busy):
-    graph = service.graph(model := answering(), Budget(quotas=[daily(ledger, tokens=1000)], deadline=1))
+    graph = service.graph(model := answering(), Budget(quotas=[daily(ledger, tokens=1000)], deadline=0.5))
     result = service.ask(graph)
     assert (ending(result), model.calls) == (BUSY, 0)
-    assert 0.5 < report(result).seconds < 30
+    assert 0.25 < report(result).seconds < 30
 
 
 @pytest.mark.parametrize(
@@ -241,7 +249,9 @@ def test_the_way_out_for_a_quota_serves_for_a_busy_one_too(mode, ledger, busy, k
     budget = Budget(quotas=[daily(ledger, tokens=1000)], deadline=0.2)
     exits = dict.fromkeys([*keys, "default"], "tools") | {taken: "stop"}
     graph = looping(mode, answering(), budget, meter=bounded(budget, when_spent="skip"), on_exhausted=exits)
-    assert ending(mode.invoke(graph, QUESTION)) == BUSY
+    updates = mode.stream(graph, QUESTION)
+    assert [list(update) for update in updates] == [["llm"], ["stop"]]
+    assert updates[-1]["stop"]["messages"][-1].response_metadata["bounded"]["reason"] == "quota_busy"
 
 
 def test_a_wait_ends_after_a_minute(service, ledger, advance, busy, background):
@@ -278,6 +288,7 @@ class Streaming(ScriptedModel):
         yield ChatGenerationChunk(message=AIMessageChunk("ny.", usage_metadata=reply.usage_metadata))
 
 
+@in_pairs
 @pytest.mark.parametrize("is_chain", [False, True])
 @pytest.mark.parametrize(("limit", "expected", "calls"), [({"tokens": 1000}, COMPLETED, 2), ({"calls": 1}, STOPPED, 1)])
 def test_a_call_does_not_wait_for_the_stream_that_its_node_is_reading(mode, ledger, is_chain, limit, expected, calls):

@@ -13,7 +13,8 @@ from langgraph_bounded import Budget, BudgetExceeded, bounded, metered, with_bud
 from langgraph_bounded.testing import ScriptedModel
 
 from ..support.loops import QUESTION, looping, runaway
-from .support import STOPPED, answering, daily, ending, sized, spent
+from ..support.pairs import in_pairs
+from .support import FORMS, STOPPED, answering, daily, ending, sized, spent
 
 
 class State(TypedDict):
@@ -98,8 +99,9 @@ def test_a_prompts_growth_is_measured_from_the_runs_last_call_in_any_node(mode, 
     assert model.calls == served
 
 
+@in_pairs(service=FORMS)
 @pytest.mark.parametrize(("outer", "inner"), [(3, 9), (9, 3)])
-def test_a_subgraph_with_a_run_of_its_own_is_charged_once_and_the_tighter_limit_wins(service, ledger, outer, inner):
+def test_a_subgraph_with_its_own_run_is_charged_once_and_the_tighter_limit_wins(service, mode, ledger, outer, inner):
     model, quota = runaway(), daily(ledger, calls=outer)
     builder = StateGraph(MessagesState).add_node("agent", service.graph(model, [daily(ledger, calls=inner)]))
     result = service.ask(with_budget(builder.add_edge(START, "agent").compile(), Budget(quotas=[quota])))

@@ -13,7 +13,9 @@ from langgraph_bounded import Budget, Quota, UsageError, bounded, cached, idempo
 from langgraph_bounded.testing import ScriptedModel
 
 from ..support.loops import QUESTION, looping, runaway
-from .support import COMPLETED, STOPPED, answering, daily, ending, of, one_node, spent, tenant
+from ..support.pairs import in_pairs
+from ..writes.support import DURABLE_STORES
+from .support import COMPLETED, FORMS, STOPPED, answering, daily, ending, of, one_node, spent, tenant
 
 
 async def later(value):
@@ -58,6 +60,7 @@ def test_a_budget_takes_a_list_of_quotas_with_names_of_their_own(ledger):
             Budget(quotas=wrong)
 
 
+@in_pairs(service=FORMS)
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
@@ -71,7 +74,7 @@ def test_a_budget_takes_a_list_of_quotas_with_names_of_their_own(ledger):
         ({"calls": lambda scope: "9"}, "'daily' must return a number"),
     ],
 )
-def test_a_scope_or_plan_that_cannot_be_used_starts_no_call(service, ledger, options, complaint):
+def test_a_scope_or_plan_that_cannot_be_used_starts_no_call(service, mode, ledger, options, complaint):
     graph = service.graph(model := answering(), [daily(ledger, **{"calls": 9} | options)])
     with pytest.raises(UsageError, match=complaint):
         service.ask(graph)
@@ -123,6 +126,7 @@ def test_a_price_under_the_name_in_the_replies_is_enough(service, ledger):
     assert (endings.count(COMPLETED), endings.count(STOPPED)) == (3, 3)
 
 
+@in_pairs
 @pytest.mark.parametrize("meter", ["none", "metered", "another budget", "another quota"])
 @pytest.mark.parametrize("script", [runaway, answering])
 def test_a_router_whose_quota_nothing_holds_names_the_fix(mode, ledger, meter, script):
@@ -138,7 +142,8 @@ def test_a_router_whose_quota_nothing_holds_names_the_fix(mode, ledger, meter, s
     assert model.calls == 1
 
 
-def test_a_tenants_name_stays_text(service, any_ledger):
+@in_pairs(service=FORMS, any_ledger=["memory", *DURABLE_STORES])
+def test_a_tenants_name_stays_text(service, mode, any_ledger):
     names = ["a'; DROP TABLE bounded_writes; --", "a", "A", " a", "a\0b", "*", "a\r\nFLUSHALL", "\ud800", "é" * 5000]
     names += [("a", "b"), '["a", "b"]', "a:b", UUID(int=1)]
     quota = daily(any_ledger, scope=tenant, calls=1)

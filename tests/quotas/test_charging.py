@@ -21,6 +21,7 @@ from langgraph_bounded.testing import ScriptedModel, tool_call
 
 from ..support.loops import ASK, QUESTION, runaway, thread, tool_that_runs, weather
 from ..support.modes import Mode
+from ..support.pairs import in_pairs
 from ..writes.relay import Relay
 from ..writes.support import events, eventually
 from .support import (
@@ -67,9 +68,10 @@ def test_a_sub_agent_spends_and_is_stopped_by_its_callers_quota(form, mode, ledg
     assert (model.calls, inner.calls, spent(quota)) == (1, 3, (400, 4))
 
 
+@in_pairs(service=FORMS)
 @pytest.mark.parametrize(("inner_limit", "outer_limit", "inner_calls"), [(3, 9, 2), (9, 4, 3)])
 def test_a_quota_that_a_caller_and_its_sub_agent_name_is_charged_once(
-    service, ledger, inner_limit, outer_limit, inner_calls
+    service, mode, ledger, inner_limit, outer_limit, inner_calls
 ):
     inner, own = runaway(), Quota("own", ledger=ledger, scope="global", calls=99)
     model, tools = delegating(service.graph(inner, [daily(ledger, calls=inner_limit), own]))
@@ -250,6 +252,7 @@ def test_what_a_tool_spends_stops_the_next_call(service, ledger):
     assert (quota.status().cost, quota.status().calls) == (1.0, 2)
 
 
+@in_pairs
 @pytest.mark.parametrize("form", ["bounded", "middleware"])
 @pytest.mark.parametrize(("limit", "calls"), [(9, 3), (2, 2)])
 def test_a_wrap_up_is_charged_and_is_left_out_if_it_does_not_fit(form, mode, ledger, limit, calls):
@@ -272,8 +275,9 @@ def test_a_record_names_the_scope_of_each_quota(service, ledger, caplog):
     ]
 
 
+@in_pairs(service=FORMS)
 @pytest.mark.parametrize("store", ["postgres", "redis"])
-def test_an_uncontended_call_takes_four_round_trips(service, new_url, store):
+def test_an_uncontended_call_takes_four_round_trips(service, mode, new_url, store):
     with Relay(new_url(store)) as relay, open_ledger(relay.url) as ledger:
         graph = service.graph(answering(), [daily(ledger, scope=tenant, tokens=9000)])
         service.ask(graph, of("warm-up"))

@@ -6,6 +6,7 @@ monthly period, and their expiry was taken away. Each has the hold of a worker t
 
 import json
 import sqlite3
+import threading
 from contextlib import closing
 from pathlib import Path
 from zoneinfo import ZoneInfo
@@ -19,9 +20,11 @@ from langgraph_bounded import Budget, LedgerError, Quota, Report, open_ledger, r
 from langgraph_bounded.testing import ScriptedModel
 
 from ..support.loops import runaway
+from ..support.pairs import in_pairs
+from ..writes.support import DURABLE_STORES, eventually
 from ..writes.test_format import execute, restore
 from . import parked
-from .support import COMPLETED, STOPPED, answering, daily, ending, of, spent, tenant
+from .support import COMPLETED, FORMS, STOPPED, SlowModel, answering, daily, ending, of, one_node, spent, tenant
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -35,7 +38,8 @@ def restore_counts(url):
         execute(url, (FORMATS / f"1.{url.partition(':')[0]}.sql").read_text())
 
 
-def test_an_older_ledger_gains_quotas_which_are_never_among_its_unfinished_rows(service, url):
+@in_pairs(service=FORMS, url=DURABLE_STORES)
+def test_an_older_ledger_gains_quotas_which_are_never_among_its_unfinished_rows(service, mode, url):
     """Version 0.1.0 lists its unknown writes from `unfinished` alone."""
 
     def reply(messages):
@@ -50,7 +54,8 @@ def test_an_older_ledger_gains_quotas_which_are_never_among_its_unfinished_rows(
         assert (len(unknown), ledger.unknown()) == (2, unknown)
 
 
-def test_counts_of_format_1_are_read(service, url):
+@in_pairs(service=FORMS, url=DURABLE_STORES)
+def test_counts_of_format_1_are_read(service, mode, url):
     restore(url)
     restore_counts(url)
     with open_ledger(url) as ledger:
@@ -66,8 +71,9 @@ def test_counts_of_format_1_are_read(service, url):
         assert spent(ever, ("acme", "ann")) == (1400, 3)
 
 
+@in_pairs(service=FORMS)
 @pytest.mark.parametrize(("body", "complaint"), [('{"format": 2}', "upgrade"), ("[", "damaged"), ("[]", "damaged")])
-def test_a_count_that_cannot_be_read_admits_nothing_and_is_left_alone(service, ledger, body, complaint):
+def test_a_count_that_cannot_be_read_admits_nothing_and_is_left_alone(service, mode, ledger, body, complaint):
     graph = service.graph(model := answering(), [quota := daily(ledger, calls=9)])
     service.ask(graph)
     [row] = ledger._rows.values()
@@ -76,6 +82,24 @@ def test_a_count_that_cannot_be_read_admits_nothing_and_is_left_alone(service, l
         with pytest.raises(LedgerError, match=complaint):
             use()
     assert (model.calls, ledger.get(row.id).body) == (1, body)
+
+
+def test_a_row_keeps_every_field_in_the_shape_that_version_0_2_reads(ledger, background):
+    """It reads these fields and ignores any other, so workers of both versions can share a count."""
+    release, quota = threading.Event(), daily(ledger, tokens=1000)
+    model = SlowModel(["Sunny."], gate=release.is_set)
+    graph = one_node(lambda state: model.invoke("Hi") and {}, Budget(quotas=[quota]))
+    runs = [background(graph.invoke, {}) for _ in range(2)]
+    try:
+        [row] = eventually(lambda: [row for row in list(ledger._rows.values()) if "waiters" in row.body])
+        body = json.loads(row.body)
+        [(_, last_change, held)] = body.pop("entries").values()
+        del body["waiters"]
+        assert (row.done, last_change, held) == (True, 0, [1000, 0, 1])
+        assert body == {"format": 1, "quota": "daily", "spent": [0, 0, 0], "smallest_call": [0, 0, 0], "ends_at": None}
+    finally:
+        release.set()
+    assert [ending(run.result()) for run in runs] == [COMPLETED] * 2
 
 
 @pytest.fixture

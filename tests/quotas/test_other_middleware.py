@@ -15,6 +15,7 @@ from langgraph_bounded.middleware import BoundedMiddleware
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
 from ..support.loops import QUESTION, is_valid, runaway, thread, weather
+from ..support.pairs import in_pairs
 from .support import COMPLETED, STOPPED, answering, daily, ending, spent
 from .test_charging import SlowLedger, stored
 
@@ -40,6 +41,7 @@ def calling(model, hook):
     return type("Moderates", (AgentMiddleware,), dict(zip((hook, f"a{hook}"), forms, strict=True)))()
 
 
+@in_pairs
 @pytest.mark.parametrize("is_first", [True, False])
 @pytest.mark.parametrize("limit", [5, 6])
 @pytest.mark.parametrize("kind", ["summary", "before_agent", "before_model", "wrap_model_call"])

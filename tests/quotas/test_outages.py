@@ -63,7 +63,16 @@ def server(request):
         yield server
 
 
-def test_a_server_that_goes_down_and_comes_back(service, server, request):
+@pytest.mark.parametrize(
+    ("server", "service", "mode"),
+    [
+        (PostgresServer, "middleware", "sync"),
+        (PostgresServer, "bounded", "async"),
+        (RedisServer, "with_budget", "async"),
+    ],
+    indirect=True,
+)
+def test_a_server_that_goes_down_and_comes_back(service, mode, server, request):
     def reply(messages):
         if model.calls == 1:
             server.stop()
@@ -95,6 +104,7 @@ RETRIES = {
 }
 
 
+@in_pairs
 @pytest.mark.parametrize("is_first", [True, False])
 @pytest.mark.parametrize("retry", RETRIES)
 def test_the_error_is_raised_past_retry_middleware(mode, flaky, retry, is_first):
@@ -184,10 +194,11 @@ def test_a_charge_waits_until_it_lands_or_the_ledger_closes(service, mode, comes
     assert spent(daily(flaky._store, scope=tenant, per=None, calls=9), "acme") == ((100, 1) if comes_back else (0, 0))
 
 
+@in_pairs(service=FORMS)
 @pytest.mark.parametrize("then", ["raises", "says no"])
 @pytest.mark.parametrize("seconds", [0, 3600])
 def test_a_charge_whose_reply_was_lost_counts_once_although_a_rival_wrote_since(
-    service, flaky, advance, caplog, then, seconds
+    service, mode, flaky, advance, caplog, then, seconds
 ):
     """A driver that sends the write again is told that its token is old. An hour later, no receipt is left."""
 
@@ -208,8 +219,9 @@ def test_a_charge_whose_reply_was_lost_counts_once_although_a_rival_wrote_since(
     assert (spent(quota), len(events(caplog, "quota_not_charged"))) == ((200, 2), bool(seconds))
 
 
+@in_pairs(service=FORMS)
 @pytest.mark.parametrize("seed", range(3))
-def test_workers_whose_replies_are_lost_at_random_serve_exactly_the_limit(service, background, seed):
+def test_workers_whose_replies_are_lost_at_random_serve_exactly_the_limit(service, mode, background, seed):
     chance, model, store = random.Random(seed), answering(), MemoryLedger()
 
     def sometimes_lost():

@@ -9,7 +9,9 @@ import pytest
 from langgraph_bounded._shared import clock
 from langgraph_bounded.testing import ScriptedModel
 
-from .support import COMPLETED, STOPPED, answering, daily, ending, spent
+from ..support.pairs import in_pairs
+from ..writes.support import DURABLE_STORES
+from .support import COMPLETED, FORMS, STOPPED, answering, daily, ending, spent
 
 OSLO = ZoneInfo("Europe/Oslo")
 
@@ -20,6 +22,7 @@ def go_to(advance):
     return lambda text: advance(datetime.fromisoformat(text).timestamp() - clock.now())
 
 
+@in_pairs(service=FORMS)
 @pytest.mark.parametrize(
     ("zone", "per", "now", "end"),
     [
@@ -41,7 +44,7 @@ def go_to(advance):
         ("America/Havana", "day", "2024-11-03T00:30-04:00", "2024-11-04T00:00-05:00"),
     ],
 )
-def test_a_period_ends_when_the_calendar_says(service, ledger, go_to, advance, zone, per, now, end):
+def test_a_period_ends_when_the_calendar_says(service, mode, ledger, go_to, advance, zone, per, now, end):
     quota, end = daily(ledger, per=per, timezone=ZoneInfo(zone), calls=1), datetime.fromisoformat(end)
     graph = service.graph(answering(), [quota])
     go_to(now)
@@ -78,7 +81,8 @@ def test_old_periods_expire_and_a_count_without_one_does_not(service, ledger, ad
     assert len(ledger._rows) == 1
 
 
-def test_a_workers_own_clock_does_not_begin_a_period(service, durable_ledger, advance):
+@in_pairs(service=FORMS, url=DURABLE_STORES)
+def test_a_workers_own_clock_does_not_begin_a_period(service, mode, url, durable_ledger, advance):
     quota = daily(durable_ledger, per="month", calls=1)
     graph = service.graph(answering(), [quota])
     service.ask(graph)

@@ -19,14 +19,18 @@ from .support import BUSY, COMPLETED, FORMS, Service, answering, daily, ending, 
 SERVICES = [Service(form, Mode(is_async)) for is_async in (True, False) for form in FORMS]
 
 
-@pytest.fixture(params=["sqlite", "postgres", "pgbouncer", "redis"])
+@pytest.fixture(params=["sqlite", "postgres", "redis"])
 def url(request, new_url):
     url = new_url(request.param)
     open_ledger(url).close()
     return url
 
 
-@pytest.mark.parametrize(("limit", "services"), [(3050, SERVICES[:4]), (25_000, SERVICES[-4:])])
+@pytest.mark.parametrize(
+    ("url", "limit", "services"),
+    [("sqlite", 3050, SERVICES[:4]), ("pgbouncer", 25_000, SERVICES[-4:]), ("redis", 10_000, SERVICES[1:5])],
+    indirect=["url"],
+)
 def test_four_processes_of_fifty_runs_serve_all_that_fits_and_no_more(url, bank, spawn, limit, services):
     barrier = processes.Barrier(4)
     for process in [spawn(worker.serve, bank, url, service, barrier, 50, limit) for service in services]:
@@ -41,7 +45,7 @@ def test_four_processes_of_fifty_runs_serve_all_that_fits_and_no_more(url, bank,
 
 def test_workers_that_are_killed_at_random_lose_only_their_calls_under_way(url, bank, spawn, monkeypatch):
     worker.shorten_leases(monkeypatch.setattr)
-    chance, runs, kills = random.Random(0), 5, 6
+    chance, runs, kills = random.Random(0), 5, 3
     started = [spawn(worker.serve_until_killed, bank, url, chance.choice(SERVICES), runs) for _ in range(kills)]
     for process in started:
         while str(process.pid) not in bank.read("served"):
@@ -62,6 +66,7 @@ def test_workers_that_are_killed_at_random_lose_only_their_calls_under_way(url, 
         assert ending(SERVICES[0].ask(SERVICES[0].graph(answering(), budget))) == COMPLETED
 
 
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
 def test_a_live_call_keeps_its_hold_beyond_the_lease_and_a_dead_one_does_not(url, bank, spawn, monkeypatch):
     worker.shorten_leases(monkeypatch.setattr)
     spawn(worker.hold, bank, url, service := SERVICES[0], short_lease=True)

@@ -132,7 +132,7 @@ class Line:
         if hold in self.granted:
             if not Limits(*hold.amount).allow(served):
                 ahead = Quantity(int(served.tokens * _GROWTH), int(served.cost * _GROWTH), served.calls)
-                self.resize(hold, Quantity(*map(max, hold.amount, ahead)))
+                self.resize(hold, hold.amount.at_least(ahead))
             if left.allow(self.held.plus(elsewhere)):
                 return True
         # Other streams count for what they have come to, as they can be cut too. Holds that overlap count once.
@@ -166,19 +166,18 @@ class Line:
     def _fit(self, hold: Hold, passed: set[Hold], elsewhere: Quantity, *, takes_what_is_free: bool = False) -> Verdict:
         """The `passed` holds count only for what they cannot do without."""
         needed, wanted = hold.claim()
-        left, sure, taken = hold.left(), NOTHING, self.held.plus(elsewhere)
+        left, sure, taken = hold.left(), NOTHING, self.held if elsewhere is NOTHING else self.held.plus(elsewhere)
         for other in passed:
-            sure, taken = sure.plus(other.sure), taken.less(other.amount)
-        hold.required = sure.plus(needed.or_least())
-        if not left.allow(hold.required):
+            sure, taken = sure.plus(other.sure), taken.less(other.amount).plus(other.sure)
+        room = left.less(sure) if passed else left
+        if not room.allow(needed.or_least()):
+            hold.required = sure.plus(needed.or_least())
             return "refused"
-        sizes = zip(needed, wanted, left.less(sure.plus(taken) if takes_what_is_free else sure), strict=True)
-        hold.amount = Quantity(*[_size(*each) for each in sizes])
-        hold.sure = NOTHING if hold.is_reservation else needed
-        hold.required = sure.plus(taken).plus(hold.amount)
+        hold.amount = Quantity(*map(_size, needed, wanted, left.less(taken) if takes_what_is_free else room))
+        hold.sure, hold.required = NOTHING if hold.is_reservation else needed, taken.plus(hold.amount)
         return "fits" if left.allow(hold.required) else "blocked"
 
 
 def _size(needed: int, wanted: float, left: float) -> int:
-    most = min(wanted, left)
-    return needed if most == math.inf else max(needed, int(most))
+    most = wanted if wanted < left else left
+    return int(most) if needed < most < math.inf else needed

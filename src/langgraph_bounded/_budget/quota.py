@@ -46,6 +46,9 @@ class Quantity(NamedTuple):
     def less(self, other: Quantity) -> Quantity:
         return Quantity(self.tokens - other.tokens, self.cost - other.cost, self.calls - other.calls)
 
+    def at_least(self, other: Quantity) -> Quantity:
+        return Quantity(*map(max, self, other))
+
     def or_least(self) -> Quantity:
         """Never nothing, so that no call starts under a limit that is used up."""
         return Quantity(self.tokens or 1, self.cost or 1, self.calls or 1)

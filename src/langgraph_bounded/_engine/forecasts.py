@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from .._budget.holds import Claim
@@ -44,38 +43,35 @@ class LastCall(NamedTuple):
 class Forecast:
     """The forecast of one call, which changes as other calls end."""
 
+    _limits_cost = False
+    _rates: tuple[float, float] | None = None
+
     def __init__(self, reader: UsageReader, prompt: Sequence[Any], node_path: str, details: Mapping[str, Any]) -> None:
         self._reader, self.node_path = reader, node_path
         self.key = f"{node_path}|{reader.models[-1]}"
         self.estimate = text_tokens(prompt)
-        given = [(details.get("metadata") or {}).get("ls_max_tokens"), *map(reader.setting, _MAX_TOKENS)]
-        self._max_tokens = min([each for each in given if type(each) is int and each > 0], default=math.inf)
-        self._limits_cost = False
+        settings, given = details.get("invocation_params") or {}, (details.get("metadata") or {}).get("ls_max_tokens")
+        given = given or next(filter(None, map(settings.get, _MAX_TOKENS)), None)
+        self._max_tokens = given if type(given) is int and given > 0 else math.inf
 
     def limit_cost(self) -> None:
         """Forecast the price too. Earlier replies may give the name that has one, which a cut stream never does."""
         self._limits_cost = True
-        if (
-            len(self._reader.models) == 1
-            and (served := _served_as.get(self._reader.models[0]))
-            and not self.is_priced()
-        ):
+        if (served := _served_as.get(self._reader.models[-1])) and not self.is_priced():
             self._reader.assume_name(served)
 
     def is_priced(self) -> bool:
         return prices.cost_of(Usage(1, 1), self._reader) is not None
 
-    @cached_property
-    def _rates(self) -> tuple[float, float] | None:
-        """The USD of a token of input, and of output. They are worked out once, since looking a price up is slow."""
-        size = max(self.estimate, LARGE_CHANGE)
-        sent, both = (prices.cost_of(Usage(size, output), self._reader) for output in (0, size))
-        return None if sent is None or both is None else (sent / size, (both - sent) / size)
-
     def price(self, input: float, output: float) -> float:
         """What so many tokens more, or fewer, would cost. It is 0 where that does not matter or is not known."""
-        rates = self._rates if self._limits_cost and (input or output) else None
-        return input * rates[0] + output * rates[1] if rates else 0.0
+        if not (self._limits_cost and (input or output)):
+            return 0.0
+        if not self._rates:  # They are worked out once, since looking a price up is slow.
+            size = max(self.estimate, LARGE_CHANGE)
+            sent, both = (prices.cost_of(Usage(size, reply), self._reader) or 0.0 for reply in (0, size))
+            self._rates = sent / size, (both - sent) / size
+        return input * self._rates[0] + output * self._rates[1]
 
     def last_in(self, run: Run) -> LastCall | None:
         calls = run.root.last_calls
@@ -102,25 +98,26 @@ class Forecast:
         needed, wanted = (Quantity.of(prompt.tokens + n, prompt.cost + self.price(0, n), 1) for n in replies)
         return Claim(needed, Limits(*wanted))
 
-    def first_claim(self, room: int | None = None, least: Quantity = NOTHING) -> Claim:
+    def first_claim(self, room: int | None = None, least: Quantity | None = None) -> Claim:
         """With no last call, it needs only a large prompt, or `least`. It holds its prompt and `room` for the rest."""
         if room == 0:
             return _RELAY
-        large = self.estimate if self.estimate > LARGE_CHANGE else 0
-        needed = Quantity(*map(max, Quantity.of(large, self.price(large, 0), 1), least))
+        needed = Quantity.of(self.estimate, self.price(self.estimate, 0), 1) if self.estimate > LARGE_CHANGE else _CALL
         room = room or int(min(self._max_tokens, _FIRST_REPLY_TOKENS))
-        wanted = Limits(*Quantity.of(self.estimate + room, self.price(self.estimate, room), 1))
-        return Claim(needed, wanted._replace(cost=math.inf) if self._limits_cost and not self._rates else wanted)
+        price = prices.cost_of(Usage(self.estimate, room), self._reader) if self._limits_cost else 0.0
+        wanted = Limits(self.estimate + room, math.inf if price is None else Quantity.of(0, price).cost, 1)
+        return Claim(needed.at_least(least) if least else needed, wanted)
 
     def after(self, run: Run, usage: Usage, price: float | None) -> list[Any]:
         """The `LastCall` that this call leaves for the next, once it has ended."""
         served, *requested = self._reader.models
-        if price is not None and requested and self._reader.has_replied:
+        if price is not None and requested and self._reader.has_replied and served != requested[0]:
             _served_as[requested[0]] = served
         largest = max(usage.output, last.largest_reply if (last := self.last_in(run)) else 0)
         return [self.estimate, usage.tokens, price or 0.0, usage.output, largest]
 
 
+_CALL = Quantity(calls=1)
 # A model that only passes on another's reply spends nothing itself.
 _RELAY = Claim(NOTHING, Limits(*NOTHING))
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
 from functools import partial
 from typing import Any
@@ -82,13 +81,25 @@ class ModelCall:
     def admit(self) -> None:
         """Take the call's holds, or raise if a budget or a quota around it does not let it start."""
         if holds := self._ask_budgets():
-            with self._taking(holds):
+            try:
                 holds.take()
+            except LedgerError as error:
+                raise self._ledger_failure(error) from error.__cause__
+            self._start(holds)
 
     async def aadmit(self) -> None:
         if holds := self._ask_budgets():
-            with self._taking(holds):
+            try:
                 await holds.atake()
+            except LedgerError as error:
+                raise self._ledger_failure(error) from error.__cause__
+            except asyncio.CancelledError:
+                if (
+                    holds.refusal
+                ):  # The deadline has cancelled its wait. The run gets the reason, and the error goes on.
+                    holds.refusal.error()
+                raise
+            self._start(holds)
             if self.owner:  # LangChain tells nobody of a cancellation, and others may be waiting for these holds.
                 self.owner.add_done_callback(self._owner_ended, context=Context())
 
@@ -130,17 +141,11 @@ class ModelCall:
         seen.update(now)
         return idle
 
-    @contextmanager
-    def _taking(self, holds: Holds) -> Iterator[None]:
-        try:
-            yield
-        except LedgerError as error:
-            assert self._quotas
-            raise self._quotas.fail(UncaughtLedgerError(*error.args)) from error.__cause__
-        except asyncio.CancelledError:
-            if holds.refusal:  # The deadline has cancelled its wait. The run gets the reason, and the error goes on.
-                holds.refusal.error()
-            raise
+    def _ledger_failure(self, error: LedgerError) -> BaseException:
+        assert self._quotas
+        return self._quotas.fail(UncaughtLedgerError(*error.args))
+
+    def _start(self, holds: Holds) -> None:
         self.holds = holds.granted
         self._act_on(holds.refusal)
 

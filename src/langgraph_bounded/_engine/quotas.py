@@ -174,8 +174,10 @@ class QuotaHold(HoldOfWork):
 
     def note_what_is_left(self) -> None:
         """For `remaining()`."""
+        tightest = Limits()
         for scope, _, allowance in self._named():
-            scope.account.run.root.quotas_left[allowance.count_key] = allowance.limits.less(self.line.spent)
+            tightest = tightest.tighter(allowance.limits)
+            scope.account.run.root.quotas_left[allowance.count_key] = tightest.less(self.line.spent)
 
     def _named(self) -> list[tuple[Scope, HeldQuotas, Allowance]]:
         """The holders of this count, outermost first."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import TYPE_CHECKING
 
 from .._budget import limits
@@ -29,16 +30,16 @@ class RunHold(HoldOfWork):
         self.line = self.run.line
 
     def left(self) -> Limits:
-        left = Limits()
-        for enforcer in self._enforcers:
-            left = left.tighter(limits.left_of(enforcer.budget, enforcer.used()))
-        return left
+        lefts = [limits.left_of(enforcer.budget, enforcer.used()) for enforcer in self._enforcers]
+        return reduce(Limits.tighter, lefts)
 
     def ask(self) -> None:
-        if self.own:
-            around = [own for own in self.own if isinstance(own, Reservation) and own.run is self.run]
-            self._reservation = max(around, key=lambda own: len(own.own), default=None)
-        self.goes_first = bool(self._reservation) or not (self.may_wait and all(own.is_reservation for own in self.own))
+        for own in self.own:
+            if not isinstance(own, Reservation):
+                self.goes_first = True
+            elif own.run is self.run and (not self._reservation or self._reservation in own.own):
+                self.goes_first, self._reservation = True, own
+        self.goes_first = self.goes_first or not self.may_wait
         self.may_wait = self.may_wait or self.is_reservation
         with self.run.lock:
             self.tell(self.line.arrive(self))
@@ -51,8 +52,8 @@ class RunHold(HoldOfWork):
 
     def add_tokens(self, tokens: int) -> None:
         """Hold so many more, or fewer. Hold the run's lock."""
-        if self in self.line.granted:
-            self.line.resize(self, self.amount._replace(tokens=max(self.amount.tokens + tokens, 0)))
+        if tokens and self in self.line.granted:
+            self.line.resize(self, Quantity(max(self.amount.tokens + tokens, 0)))
 
     def leave(self) -> None:
         """Hold the run's lock, and then have the line served."""
@@ -99,7 +100,7 @@ class CallHold(RunHold):
         if last and not self._enforcers[0].used().tokens:  # A budget that was just granted again allows one call.
             needed = Quantity(*map(min, needed, self._forecast.first_claim().needed))
         if self._reservation and (reserved := self._reservation.amount.tokens):
-            wanted = wanted._replace(tokens=min(wanted.tokens, reserved))
+            wanted = Limits(min(wanted.tokens, reserved), *wanted[1:])
         return Claim(needed, wanted)
 
     def refusal(self) -> Refusal:

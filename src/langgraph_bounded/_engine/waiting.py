@@ -21,6 +21,9 @@ from .run import Run
 # A waiter also looks up from time to time, to follow a clock that a test moves and to see whether it is in the way.
 _FIRST_LOOK_SECONDS, _LAST_LOOK_SECONDS = 0.25, 4.0
 
+Waits = Generator[tuple[Future[None], float], None, None]
+"""Yields each future to wait for, with the most seconds, so that sync and async callers share the steps."""
+
 
 class Refusal(NamedTuple):
     """The verdict that work may not start or go on. Nothing has happened until `error` is called."""
@@ -83,6 +86,8 @@ class Holds:
         idle_streams: Gives the holds of streams nearby that have not moved since it was last called.
     """
 
+    granted: Sequence[HoldOfWork] = ()
+    refusal: Refusal | None = None
     _woken: Future[None] | None = None
     _obstacle: HoldOfWork | None = None
     _loop: asyncio.AbstractEventLoop | None = None
@@ -96,61 +101,64 @@ class Holds:
         is_cancelled: Callable[[], bool],
         idle_streams: Callable[[], Iterable[HoldOfWork]] = tuple,
     ) -> None:
-        self._makers, self._own, self._watchers, self._runs = makers, set(own), watchers, runs
+        self._makers, self._own, self._watchers, self._runs = makers, frozenset(own), watchers, runs
         self._is_cancelled, self._idle_streams = is_cancelled, idle_streams
         self._open: dict[int, HoldOfWork] = {}
-        self.granted: list[HoldOfWork] = []
-        self.refusal: Refusal | None = None
 
     def take(self) -> None:
         """Set `granted` or `refusal`. On an event loop it does not wait for room, which would block the holders."""
-        with closing(self._taking(may_wait=not is_on_event_loop())) as waits:
-            for woken, seconds in waits:
-                try:
-                    woken.result(seconds)
-                except TimeoutError:
-                    self._replace_own_thread()
+        if not self._ask(may_wait := not is_on_event_loop()):
+            with closing(self._taking(may_wait)) as waits:
+                for woken, seconds in waits:
+                    try:
+                        woken.result(seconds)
+                    except TimeoutError:
+                        self._replace_own_thread()
 
     async def atake(self) -> None:
         self._loop = asyncio.get_running_loop()
-        with closing(self._taking(may_wait=True)) as waits:
-            for woken, seconds in waits:
-                await until_done(woken, seconds)
+        if not self._ask(may_wait=True):
+            with closing(self._taking(may_wait=True)) as waits:
+                for woken, seconds in waits:
+                    await until_done(woken, seconds)
 
     def wake(self) -> None:
         if woken := self._woken:
             with suppress(InvalidStateError):
                 woken.set_result(None)
 
-    def _taking(self, *, may_wait: bool) -> Generator[tuple[Future[None], float], None, None]:
-        """Yields what to wait for, and for how long."""
+    def _ask(self, may_wait: bool) -> bool:
+        """Join the lines that it is not in, up to one that has no room. Return whether it has all its holds now."""
+        has_all = True
+        for index, make in enumerate(self._makers):
+            if not (hold := self._open.get(index)):
+                hold = self._open[index] = make()
+                hold.wake, hold.own, hold.loop, hold.may_wait = self.wake, self._own, self._loop, may_wait
+                hold.ask()
+            if (verdict := hold.verdict) in ("blocked", "refused"):
+                return False
+            has_all = has_all and verdict is not None
+        if has_all:
+            self.granted = [self._open.pop(index) for index in range(len(self._makers))]
+            for hold in self.granted:
+                hold.wake = None
+        return has_all
+
+    def _taking(self, may_wait: bool) -> Waits:
         waited_for: set[int] = set()
         try:
-            while not self.refusal:
-                self._ask(may_wait)
-                if any(hold.verdict is None for hold in self._open.values()):
+            while True:
+                if not self.refusal and any(hold.verdict is None for hold in self._open.values()):
                     yield from self._until(lambda: all(hold.verdict or hold.error for hold in self._open.values()))
                 if not self.refusal and (index := self._find_obstacle()) is not None:
                     # It keeps a hold meanwhile only where it has had its turn, and would have to queue again.
                     self._release(keep={index, *(earlier for earlier in waited_for if earlier < index)})
                     waited_for.add(index)
                     yield from self._wait_for_turn(self._open[index], may_wait)
-                elif not self.refusal and len(self._open) == len(self._makers):
-                    self.granted = [self._open.pop(index) for index in sorted(self._open)]
+                elif self.refusal or self._ask(may_wait):
                     return
         finally:
             self._release(keep=())
-            for hold in self.granted:
-                hold.wake = None
-
-    def _ask(self, may_wait: bool) -> None:
-        for index, make in enumerate(self._makers):
-            if index not in self._open:
-                hold = self._open[index] = make()
-                hold.wake, hold.own, hold.loop, hold.may_wait = self.wake, frozenset(self._own), self._loop, may_wait
-                hold.ask()
-                if hold.verdict in ("blocked", "refused"):
-                    return
 
     def _find_obstacle(self) -> int | None:
         """Set `refusal` or raise if a line turns it away. Otherwise return the first in which it is blocked."""
@@ -167,7 +175,7 @@ class Holds:
         for index in [index for index in self._open if index not in keep]:
             self._open.pop(index).release()
 
-    def _wait_for_turn(self, hold: HoldOfWork, may_wait: bool) -> Generator[tuple[Future[None], float], None, None]:
+    def _wait_for_turn(self, hold: HoldOfWork, may_wait: bool) -> Waits:
         stalled = [*self._own, *(other for other in self._open.values() if other is not hold)] if may_wait else []
         for other in stalled:
             other.stalled_by.append(self)
@@ -188,9 +196,7 @@ class Holds:
         if len(self._own) > known:
             self._release(keep=())
 
-    def _until(
-        self, is_over: Callable[[], object], give_up_at: float = math.inf
-    ) -> Generator[tuple[Future[None], float], None, None]:
+    def _until(self, is_over: Callable[[], object], give_up_at: float = math.inf) -> Waits:
         """Wait, but set `refusal` at a stop, at a deadline or at `give_up_at`, and raise at a cancellation."""
         pause = _FIRST_LOOK_SECONDS
         try:
@@ -209,7 +215,7 @@ class Holds:
                 yield woken, max(min(pause, self._seconds_left(), give_up_at - clock.monotonic()), 0)
                 if not woken.done():
                     pause = min(pause * 2, _LAST_LOOK_SECONDS)
-                    self._own.update(self._idle_streams() if self._obstacle else ())
+                    self._own = self._own.union(self._idle_streams() if self._obstacle else ())
         finally:
             for run in self._runs:
                 run.waiters.discard(self)
