@@ -48,7 +48,7 @@ def test_the_room_for_a_first_reply_is_sized_anew_in_each_period(ledger, advance
 def test_a_fan_out_and_a_long_stream_in_several_processes_keep_to_the_limit(form, url, spawn):
     """A process that comes last knows nothing of the workers, so its first holds all that is left and may pass it."""
     open_ledger(url).close()
-    for job, limit, most in (("fan_out", 10_000, 11_900), ("stream", 24_000, 25_000)):
+    for job, limit, most in (("fan_out", 10_000, 11_900), ("stream", 14_000, 15_000)):
         barrier = processes.Barrier(2)
         jobs = [
             spawn(worker.crowd_or_stream, url, form, Mode(is_async), barrier, job, limit) for is_async in (True, False)

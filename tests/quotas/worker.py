@@ -42,7 +42,7 @@ def crowd_or_stream(url, form, mode, barrier, job, limit):
     if job == "fan_out":
         jobs = [asking(Slow([reply_of(100, 1800)], seconds=0.01))] * 50
     else:
-        jobs = [asking(Talker(25_000, pause=0.0001), stream=True)]
+        jobs = [asking(Talker(25_000, pause=0.0005), stream=True, max_tokens=100)]
     with open_ledger(url) as ledger:
         graph = crowd(form, mode, Budget(quotas=[daily(ledger, per=None, tokens=limit)]), jobs)
         barrier.wait(120)
