@@ -7,7 +7,9 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextvars import Context
 from typing import Any
 
+from .._budget import limits
 from .._budget.budget import whole_of
+from .._engine.trial import note_would_stop
 from .._shared import clock
 from .graph_run import Nesting
 from .net import Net
@@ -20,6 +22,8 @@ def halt_if_late(nets: Iterable[Net]) -> None:
     for net in nets:
         if net.budget.deadline is not None and (left := net.seconds_left()) is not None and left <= 0:
             net.halt("deadline")
+        elif net.budget._tried and limits.time_reason(net.budget._tried, net.used(), clock.now()):
+            note_would_stop(net.account, "deadline")
 
 
 def nearest(nets: Iterable[Net]) -> tuple[Net, float] | None:

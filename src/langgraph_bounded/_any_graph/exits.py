@@ -7,7 +7,7 @@ from typing import Any
 
 from langgraph.constants import END, START
 
-from .._budget.labels import by_reason, listed
+from .._budget.labels import by_reason, label_for, listed
 from .._langgraph.graphs import graphs_in_nodes
 
 OnExhausted = str | Sequence[str] | Mapping[str, str | Sequence[str]]
@@ -33,11 +33,7 @@ class Exits:
         Args:
             outer: The graph's path, with a slash after each node. It is empty for the wrapped graph.
         """
-        lists: Any = (
-            self._by_reason.values()
-            if reason is None
-            else [self._by_reason.get(reason, self._by_reason.get("default", ()))]
-        )
+        lists: Any = self._by_reason.values() if reason is None else [label_for(self._by_reason, reason) or ()]
         return [node for names in lists for name in names for node in nodes if _matches(name, outer, node)]
 
 

@@ -16,7 +16,9 @@ from .._engine.batches import admit_batch
 from .._engine.channel import TallyChannel
 from .._engine.enforcer import require_prices
 from .._engine.meter import Meter
+from .._engine.quotas import allowances_of
 from .._engine.scope import Scope, place, scopes_around
+from .._engine.trial import held_to, is_too_deep
 from .._errors import BudgetExceeded
 from .._history.calls import Batch
 from .._history.in_state import reply_among
@@ -114,6 +116,8 @@ class Gate:
             return
         for net in graph.own_nets:
             net.begin_step(step.account, partial(self._state_for, net, step), step.reader.runtime)
+            if not graph.run.root.tenants:  # The record of a stop before any node says whose run it was, too.
+                allowances_of(step.reader, step.account, net.budget)
         if graph.caller and not (graph.is_node or step.is_input or "input" in step.walk):
             self._note_input(step)
         if was_cut_short and not any(net.stop for net in graph.base_nets) and (stop := graph.run.tally.get("stop")):
@@ -168,7 +172,8 @@ class Gate:
             return
         depth = sum(each.graph.steps.graph_key == graph.steps.graph_key for each in graph.callers())
         for net in caller.graph.nets:
-            if limits.is_too_deep(net.budget, depth + 1):
+            account = graph.account_under(net, caller.account)
+            if not net.is_of_middleware and is_too_deep(net.budget, account, depth + 1):
                 net.halt("attempts", graph.calling_tool() or caller.task.name)
             if net.stop and not self._is_late:
                 count, since = caller.nesting.late_starts or (0, clock.monotonic())
@@ -198,7 +203,7 @@ class Gate:
         for net in graph.nets:
             require_prices(net.budget, net.account.run)
         with graph.run.lock:
-            rounds.judge()
+            rounds.judge(step)
             if not step.is_resumed:
                 deadline.halt_if_late(graph.nets)
             if batches:
@@ -226,7 +231,8 @@ class Gate:
                 # A sub-agent with a budget of its own has its own run. The others count its tools as they start.
                 is_same_run = net.account.run.root is graph.run.root
                 calls = new_calls if is_same_run else sum(len(batch.open) for batch in batches)
-                if reason := limits.batch_reason(net.budget, net.used(), calls):
+                rule = partial(limits.batch_reason, used=net.used(), tool_calls=calls)
+                if reason := held_to(net.budget, graph.account_under(net, step.account), rule):
                     net.halt(reason, graph.path_of(step.nodes[0]))
             return next((net.stop["reason"] for net in graph.nets if net.stop), None)
 

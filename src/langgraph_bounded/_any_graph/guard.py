@@ -102,6 +102,8 @@ class RunningTask(Caller):
         scope: Any = None
         for net in graph.nets[len(graph.nets) - len(graph.own_nets) :]:
             inner = NetEnforcer(self.task, self.account, net, rounds_used)
+            if scope:  # Only the innermost is entered.
+                scope.time_trial()
             inner.outer, scope = scope or inner.outer, inner
         if scope is None:
             held_by = graph.innermost_net()

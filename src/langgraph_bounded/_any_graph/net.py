@@ -11,12 +11,14 @@ from langchain_core.runnables import Runnable
 from .._budget import limits
 from .._budget.budget import Budget, BudgetSource, resolved
 from .._budget.labels import Progress
-from .._budget.tally import Stop, Totals
+from .._budget.tally import LoopRecord, Stop, Totals
 from .._engine.closing import Notice, for_landing, with_reserve
 from .._engine.enforcer import Enforcer
+from .._engine.loops import judge_round
 from .._engine.run import Account
 from .._engine.scope import Scope
 from .._engine.stopping import failure_stop, keep_from_caches, limit_stop, mark_stopped
+from .._engine.trial import held_to, note_attempts, note_would_stop
 from .._errors import BudgetExceeded, UncaughtBudgetExceeded, WriteRefused
 from .._langgraph.nodes import Write
 from .._langgraph.task import Task
@@ -94,8 +96,19 @@ class Net:
         budget = budget or self.budget
         return None if budget.deadline is None else limits.seconds_left(budget, self.used().seconds, clock.now())
 
+    def judge_round(
+        self, budget: Budget, account: Account, rounds: int, loop: LoopRecord, needed: Totals
+    ) -> Stop | None:
+        """The stop that forbids a loop another round. `account` is one of the net's run."""
+        stop = held_to(budget, account, lambda budget: judge_round(budget, self.used(), rounds, loop, needed))
+        if not (stop or self.is_of_middleware):
+            note_attempts(account, rounds + 1)
+        return stop
+
     def halt(self, reason: str, detail: str | None = None) -> None:
         """Stop the run, unless it has been stopped already."""
+        if self.budget._tried:
+            note_would_stop(self.account, reason)
         self.end_with(limit_stop(reason, detail))
 
     def fail(self, reason: str, detail: str) -> None:
@@ -175,6 +188,8 @@ class NetEnforcer(Enforcer):
         outer = self.outer
         while isinstance(outer, NetEnforcer) and outer.task is self.task:
             outer.has_returned = self.has_returned
+            if outer.trial_timer:
+                outer.trial_timer.cancel()
             if error is None:
                 outer.require_prices()
             outer = outer.outer
@@ -200,7 +215,7 @@ class NetEnforcer(Enforcer):
         return self.net.stop
 
     def refuse(self, reason: str, detail: str | None = None) -> BudgetExceeded:
-        if reason in ("quota", "quota_busy") and self.net.stop and self.net.stop["reason"] == "deadline":
+        if reason == "quota_busy" and self.net.stop and self.net.stop["reason"] == "deadline":
             self.net.stop = None  # The time ran out while the call was waiting for room in the quota.
         self.net.halt(reason, detail)
         return self.net.refusal(self.task, self.account)

@@ -93,7 +93,7 @@ def _answer_unfinished(graph: GraphRun, task: Task, is_wanted: Callable[[history
 
 def fail_if_no_answer(graph: GraphRun, task: Task) -> None:
     """Stop a run that is about to end without an answer, so that it can take the way out that is named for that."""
-    nets = [net for net in graph.own_nets if net.exits.names_no_answer and not net.stop]
+    nets = [net for net in graph.own_nets if net.exits.names_no_answer and net.budget.enforce and not net.stop]
     if not nets:
         return
     with graph.run.lock:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from .._budget import limits
+from .._budget.budget import counted
 from .._budget.tally import KEY, LoopRecord, Totals, Walk, has_router
 from .._engine import repeats
 from .._engine.forecasts import round_of_held_calls, unheld_spend
-from .._engine.loops import judge_round
 from .._engine.wiring import may_reach
 from .._langgraph.graphs import root_key
 from .._langgraph.invocation import Step
@@ -27,7 +27,9 @@ class Rounds:
         self.trails, self._new_rounds = walk.enter(step.walk, step.nodes, graph.run.step_count)
         self._watching: Net | None = None
         for net in graph.nets:
-            self._watching = net if net.budget.repeats else self._watching
+            # There is one watch, so a budget that is only tried must not take it from one that is enforced.
+            if counted(net.budget).repeats and (net.budget.enforce or not self._watching):
+                self._watching = net
         # What the graph had spent before this step. A resume has loaded the step's own spend beside the tally.
         self._mark: list[Any] = [graph.run.tally.get("tokens", 0), graph.run.tally.get("cost", 0.0)]
         if any(unheld := unheld_spend(graph.run)):
@@ -60,7 +62,7 @@ class Rounds:
         parts = watching.parts_of_round(self._state, before.get("seen", ""), watcher)
         return repeats.watch(before, parts, large, watcher.mask)
 
-    def judge(self) -> None:
+    def judge(self, step: NextStep) -> None:
         """Halt each net that has no room for one of the new rounds. Hold the run's lock."""
         graph = self._graph
         for node, rounds, body in self._new_rounds:
@@ -72,7 +74,8 @@ class Rounds:
             for net in graph.nets:
                 # A step that is resumed was admitted before, and has since spent some of what it was forecast to.
                 budget = limits.for_loops_only(net.budget) if self._is_resumed else net.budget
-                if stop := judge_round(budget, net.used(), rounds, self._visits[node], needed):
+                account = graph.account_under(net, step.account)
+                if stop := net.judge_round(budget, account, rounds, self._visits[node], needed):
                     net.halt(stop["reason"], stop["detail"] or graph.path_of(node))
 
     def used_by(self, node: str) -> int:

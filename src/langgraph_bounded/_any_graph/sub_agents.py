@@ -10,12 +10,12 @@ from collections.abc import Awaitable, Callable
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from .._budget.budget import Budget
+from .._budget.budget import Budget, changed
 from .._budget.tally import KEY, Stop, Totals
+from .._engine.enforcer import ToolEnforcer
 from .._engine.run import Account
 from .._engine.scope import Scope
 from .._engine.stopping import keep_from_caches, mark_stopped
-from .._engine.stuck_calls import WatchingEnforcer
 from .._errors import BudgetExceeded
 from .._langgraph.task import Task
 from .deadline import until_deadline
@@ -31,7 +31,8 @@ class _MiddlewareNet(Net):
 
     def __init__(self, task: Task | None, account: Account, budget: Budget, depth: int) -> None:
         super().__init__(NO_TERMS, depth)
-        self._task, self.account, self.budget = task, account, _only_deadline(budget.deadline)
+        self._task, self.account = task, account
+        self.budget = changed(budget, lambda each: _only_deadline(each.deadline))
 
     def used(self) -> Totals:
         return self.account.used()
@@ -51,7 +52,7 @@ def _only_deadline(deadline: Any) -> Budget:
     return Budget(attempts=None, deadline=deadline)
 
 
-class SubAgentEnforcer(WatchingEnforcer):
+class SubAgentEnforcer(ToolEnforcer):
     """Holds one tool call of an agent. It is the `Caller` of the graphs that the tool runs."""
 
     def __enter__(self) -> None:

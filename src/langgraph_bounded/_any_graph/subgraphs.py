@@ -9,6 +9,7 @@ from .._budget import tally as tallies
 from .._budget.tally import Stop, Tally
 from .._engine import resume
 from .._engine.run import Account
+from .._engine.trial import note_would_stop
 from .graph_run import GraphRun
 
 
@@ -32,3 +33,5 @@ def hand_over_verdict(graph: GraphRun) -> None:
         if stop := entry.get("stop"):
             verdict["stop"] = Stop(outcome=stop["outcome"], reason=stop["reason"], detail=stop["detail"])
         account.add(verdict)
+        if would_stop := entry.get("would_stop"):
+            note_would_stop(account, would_stop[1])

@@ -8,11 +8,11 @@ from typing import Any
 
 from langchain_core.messages import AIMessage
 
-from .._budget import limits
+from .._budget.budget import counted
 from .._budget.tally import LoopRecord, Totals
 from .._engine import repeats
 from .._engine.forecasts import round_of_held_calls, unheld_spend
-from .._engine.loops import judge_round
+from .._engine.trial import is_too_deep
 from .._history.fresh_ids import messages_in
 from .._langgraph.namespaces import namespace_in, node_path
 from .._shared.callables import name_of
@@ -77,13 +77,14 @@ class TaskCalls:
         if not loop.calls or any(call.was_read for call in loop.calls):
             self._begin_round(name, loop)
         for each in caller.graph.nets if name in self._lineage else ():
-            if limits.is_too_deep(each.budget, self._lineage.count(name) + 1):
+            account = caller.graph.account_under(each, caller.account)
+            if not each.is_of_middleware and is_too_deep(each.budget, account, self._lineage.count(name) + 1):
                 each.halt("attempts", name)
         if net := caller.graph.stopped_net():
             raise net.refusal(caller.task, caller.account)
         call = _Call(name, arguments, start(function, arguments, **options))
         loop.calls.append(call)
-        if any(net.budget.repeats for net in caller.graph.nets):
+        if any(counted(net.budget).repeats for net in caller.graph.nets):
             for other in self._loops.values():
                 other.all_calls.append(call)
         call.future.add_done_callback(self._note_reply)
@@ -106,7 +107,8 @@ class TaskCalls:
         if read := [call for call in loop.all_calls if call.was_read]:
             loop.watched |= repeats.watch(loop.watched, [call.outcome() for call in read], graph.run.large_values[name])
         for net in graph.nets if loop.rounds else ():
-            if stop := judge_round(net.budget, net.used(), loop.rounds, loop.watched, needed):
+            under_net = graph.account_under(net, account)
+            if stop := net.judge_round(net.budget, under_net, loop.rounds, loop.watched, needed):
                 net.halt(stop["reason"], stop["detail"] or name)
         if loop.rounds:
             is_admitted = graph.stopped_net() is None

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from fractions import Fraction
-from typing import Any
+from typing import Any, ClassVar
 
 from .._errors import UsageError
 from .._shared.checks import amount, whole_number
@@ -86,7 +86,19 @@ class Budget:
     quotas: Sequence[BaseQuota] = ()
     """Limits that last over many runs, each a `Quota`. `with_budget`, the middleware and `@bounded` hold them."""
 
+    enforce: bool = True
+    """`False` tries the budget on live traffic: all is counted, and `Report.would_stop` says what it would have done.
+
+    No call is refused, delayed or cut, and the model gets no warning. Quotas are charged. The stop before
+    `recursion_limit`, the rule for tool calls that were cut off, and other budgets still hold.
+    """
+
+    _tried: ClassVar[Budget | None] = None
+    """On the stand-in for a budget that is not enforced: its limits."""
+
     def __post_init__(self) -> None:
+        if not isinstance(self.enforce, bool):
+            raise TypeError(f"enforce must be True or False, not {type(self.enforce).__name__}")
         object.__setattr__(self, "quotas", checked_quotas(self.quotas))
         object.__setattr__(self, "tools", checked_tools(self.tools))
         for name, least in (("attempts", 1), ("tokens", 0), ("tool_calls", 0), ("repeats", 1)):
@@ -142,10 +154,30 @@ def whole_of(budget: Budget) -> Budget:
 
 def for_work(budget: Budget) -> Budget:
     """What ordinary work may use: all but the reserve. It is worked out once for each budget."""
-    if not budget.reserve:
+    if (budget.enforce and not budget.reserve) or budget._tried:
         return budget
-    work: Budget = vars(budget).get("_work") or vars(budget).setdefault("_work", share(budget, 1 - budget.reserve))
-    return work
+    if "_work" not in vars(budget):
+        is_held = budget.enforce
+        work = share(budget, 1 - budget.reserve) if is_held else _stand_in(for_work(replace(budget, enforce=True)))
+        vars(budget)["_work"] = work
+    return vars(budget)["_work"]  # type: ignore[no-any-return]
+
+
+def _stand_in(tried: Budget) -> Budget:
+    """A budget without limits, for one that is not enforced."""
+    unlimited = Budget(attempts=None, reserve_steps=tried.reserve_steps, enforce=False)
+    vars(unlimited)["_tried"] = tried
+    return unlimited
+
+
+def counted(budget: Budget) -> Budget:
+    """The limits that say what has to be measured, whether they are enforced or tried."""
+    return budget._tried or budget
+
+
+def changed(budget: Budget, change: Callable[[Budget], Budget]) -> Budget:
+    """The budget with a change to its limits, whether they are enforced or tried."""
+    return _stand_in(change(budget._tried)) if budget._tried else change(budget)
 
 
 BudgetSource = Budget | Callable[[Any], Budget] | Callable[[Any, Any], Budget]

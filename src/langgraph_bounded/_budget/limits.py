@@ -9,7 +9,7 @@ import math
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from .budget import FEW_ATTEMPTS, Budget, DefaultAttempts
+from .budget import FEW_ATTEMPTS, Budget, DefaultAttempts, changed
 from .quota import Limits, Quantity
 from .tally import Totals
 
@@ -54,13 +54,19 @@ def limits_spend(budget: Budget) -> bool:
 
 def for_loops_only(budget: Budget) -> Budget:
     """The budget without its limits on what a run spends, but with those that end a loop, and its quotas."""
-    return replace(budget, deadline=None, tokens=None, cost=None, tool_calls=None)
+    return changed(budget, lambda each: replace(each, deadline=None, tokens=None, cost=None, tool_calls=None))
 
 
 def left_of(budget: Budget, used: Totals) -> Limits:
     """The tokens and the cost that are left, in the units of a hold."""
     tokens = math.inf if budget.tokens is None else budget.tokens - used.tokens
     return Limits(tokens, math.inf if budget.cost is None else Quantity.of(0, budget.cost - used.cost).cost)
+
+
+def room_reason(budget: Budget, used: Totals, required: Quantity) -> str | None:
+    """The limit that has no room for a hold."""
+    left = left_of(budget, used)
+    return None if left.allow(required) else "tokens" if required.tokens > left.tokens else "cost"
 
 
 def exceeds_alone(budget: Budget, spend: Totals) -> bool:

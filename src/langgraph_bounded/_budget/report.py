@@ -109,6 +109,10 @@ class Report:
     """By the name of the model that served the calls. What `spend` adds is in none of them."""
     tools: dict[str, ToolReport] = field(default_factory=dict)
     """By name, each LangChain tool that was called, at any depth."""
+    longest_loop: int = 1
+    """The least `attempts` under which the run would have come as far."""
+    would_stop: str | None = None
+    """Under `Budget(enforce=False)`: the reason of the first limit that would have stopped the run."""
 
     def __str__(self) -> str:
         verdict = f"{self.outcome}: {self.reason}" if self.reason else self.outcome
@@ -118,6 +122,7 @@ class Report:
             f"{'about ' * self.estimated}{self.tokens:,} tokens",
             *([f"${self.cost:.4f}"] if self.cost else []),
             f"{self.seconds:.1f} s",
+            *([f"would stop: {self.would_stop}"] if self.would_stop else []),
         ]
         return ", ".join(parts)
 
@@ -167,6 +172,8 @@ def report_of(tally: Tally) -> Report:
             name: ToolReport(tool.get("calls", 0), tool.get("errors", 0), tool.get("refused", 0))
             for name, tool in tally.get("tools", {}).items()
         },
+        longest_loop=tally.get("longest_loop", 1),
+        would_stop=tally["would_stop"][1] if "would_stop" in tally else None,
     )
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, cast
 
 from .._errors import UsageError
@@ -188,6 +189,10 @@ class Tally(TypedDict, total=False):
     walk: Walk
     # The same through all of the run's resumes.
     run_id: str
+    # The least `attempts` that would have let the run come this far, if that is more than 1.
+    longest_loop: int
+    # The run's seconds and the reason, when a budget that is not enforced would first have stopped it.
+    would_stop: list[Any]
 
 
 # The counts that are added up over a whole run, and that a subgraph's `Parent` has too.
@@ -196,7 +201,7 @@ _RECORDS = ("nodes", "models", "tools")
 # What is added to a run at once. The other fields of an entry wait for the end of the step.
 SPEND = frozenset({*COUNTERS, *_RECORDS, "estimated", "unpriced"})
 # What a subgraph takes over from its parent, and hands back.
-SHARED = ("admitted", "stop", "grant", "warned")
+SHARED = ("admitted", "stop", "grant", "warned", "longest_loop", "would_stop")
 
 
 def fresh() -> Tally:
@@ -303,7 +308,8 @@ def _loops_of_one_step(first: dict[str, LoopRecord], second: dict[str, LoopRecor
 _JOIN: dict[str, Callable[[Any, Any], Any]] = {
     **dict.fromkeys(("handled", "warned"), _union),
     **dict.fromkeys(("last_calls", "quotas", "admitted"), operator.or_),
-    **dict.fromkeys(("seconds", "grant"), max),
+    **dict.fromkeys(("seconds", "grant", "longest_loop"), max),
+    "would_stop": partial(min, key=operator.itemgetter(0)),
     "started": operator.add,
     "stop": worse_stop,
     "loops": _loops_of_one_step,

@@ -16,7 +16,7 @@ from langgraph.constants import TAG_NOSTREAM
 from langgraph.errors import GraphBubbleUp
 
 from .._budget import limits
-from .._budget.budget import Budget, share, whole_of
+from .._budget.budget import Budget, changed, counted, share, whole_of
 from .._budget.report import Report
 from .._errors import BudgetExceeded, LedgerError
 from .._history.blocks import with_text
@@ -89,8 +89,8 @@ def without_tools(model: Any) -> Any:
 
 def with_reserve(budget: Budget, left_over: float = 0.0) -> Budget:
     """The budget with its reserve, but for the share `left_over` of that."""
-    whole = whole_of(budget)
-    return share(whole, 1 - whole.reserve * left_over) if whole.reserve else whole
+    reserve = whole_of(counted(budget)).reserve
+    return changed(budget, lambda each: share(each, 1 - reserve * left_over)) if reserve else budget
 
 
 def for_landing(budget: Budget, left_over: float = 0.0) -> Budget:

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import Context
 from functools import partial
 from typing import Any, cast
 
 from .._budget import limits
 from .._budget.budget import Budget
+from .._budget.labels import Progress
 from .._budget.tally import Stop, Totals
 from .._errors import BudgetExceeded
 from .._langgraph.callbacks import error_hidden_by_handler
 from .._langgraph.task import Task
 from .._metering import prices
 from .._shared import clock
+from .._shared.threads import is_on_event_loop
 from .forecasts import LARGE_CHANGE, Forecast, LastCall
 from .quotas import HeldQuotas, allowances_of, note_holder
 from .run import Account, Run
 from .run_holds import Reservation
 from .scope import Scope, scopes_around
 from .stopping import limit_stop, mark_stopped
+from .trial import held_to, note_would_stop, warn_of_no_price
 from .waiting import Holds, Refusal
 
 
@@ -28,6 +32,9 @@ def require_prices(budget: Budget, run: Run) -> None:
     """Raise if the budget limits cost, and the run has called a model that has no price."""
     if budget.cost is not None and "unpriced" in run.root_spent:
         prices.require_prices(run.root_spent["unpriced"])
+    elif budget._tried and budget._tried.cost is not None:
+        for model in run.root_spent.get("unpriced", ()):
+            warn_of_no_price(run, model)
 
 
 def enforcers_of(scopes: Sequence[Scope]) -> list[Enforcer]:
@@ -59,11 +66,14 @@ class Enforcer(Scope):
     """Whether it is `@bounded` around a compiled graph."""
     holds_calls = True
     """Whether model calls take holds on the budget's `tokens` and `cost`."""
+    progress: Progress | None = None
+    """What `repeats` is to watch in the sub-agents inside."""
     has_started = False
     has_refused = False
     reserved = 0
     """What the code has yet to spend of its reservation."""
     reservation: Reservation | None = None
+    trial_timer: asyncio.TimerHandle | None = None
 
     def __init__(
         self,
@@ -77,8 +87,8 @@ class Enforcer(Scope):
     ) -> None:
         super().__init__(task, account, budget, rounds_used)
         self._reserve, self.is_caught = reserve, is_caught
-        self._allowances = allowances_of(task, budget) if budget.quotas else []
-        if self._allowances:
+        self._allowances = allowances_of(task, account, budget)
+        if budget.quotas:
             note_holder(budget, [self, *scopes_around()])
 
     def held_quotas(self) -> HeldQuotas | None:
@@ -98,7 +108,23 @@ class Enforcer(Scope):
         return limits.seconds_left(self.budget, self.used().seconds, clock.now())
 
     def is_past_deadline(self) -> bool:
+        if self.budget._tried:
+            self.held_to(lambda budget: limits.time_reason(budget, self.used(), clock.now()))
         return (seconds := self.seconds_left()) is not None and seconds <= 0
+
+    def held_to(self, rule: Callable[[Budget], str | None]) -> str | None:
+        return held_to(self.budget, self.account, rule)
+
+    def batch_reason(self, tool_calls: int) -> str | None:
+        return self.held_to(lambda budget: limits.batch_reason(budget, self.used(), tool_calls))
+
+    def time_trial(self) -> None:
+        """Note when a deadline that is tried would cancel async code. Sync code would be left to finish."""
+        tried = self.budget._tried
+        seconds = tried and is_on_event_loop() and limits.seconds_left(tried, self.used().seconds, clock.now())
+        if seconds:
+            loop = asyncio.get_running_loop()
+            self.trial_timer = loop.call_later(seconds, note_would_stop, self.account, "deadline", context=Context())
 
     def objection(self) -> Refusal | None:
         """The stop or the deadline that forbids a model call, however much room there is."""
@@ -126,7 +152,14 @@ class Enforcer(Scope):
                 raise
         raise self.refuse("deadline")
 
+    def __enter__(self) -> None:
+        super().__enter__()
+        if self.budget._tried:
+            self.time_trial()
+
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self.trial_timer:
+            self.trial_timer.cancel()
         try:
             super().__exit__(kind, error, traceback)
         finally:
@@ -147,7 +180,7 @@ class Enforcer(Scope):
         self.require_prices()
         if reason := self._reason_not_to_start(self._reserve):
             raise self.refuse(reason)
-        if not self._reserve:
+        if not (self._reserve and self.budget.enforce):
             self.has_started = True
             return None
         around = enforcers_of(scopes := scopes_around())
@@ -156,7 +189,7 @@ class Enforcer(Scope):
         return Holds([partial(Reservation, self, self._reserve)], own, around, runs, partial(is_cancelled, around))
 
     def _reason_not_to_start(self, tokens: int) -> str | None:
-        return limits.spent_reason(self.budget, self.used(), clock.now(), tokens)
+        return self.held_to(lambda budget: limits.spent_reason(budget, self.used(), clock.now(), tokens))
 
     def _start(self, holds: Holds) -> None:
         if holds.refusal:
@@ -179,7 +212,8 @@ class Enforcer(Scope):
         if objection := self.objection():
             return objection
         self.require_prices()
-        self.account.run.root.enforced_budget = self.budget
+        if self.budget.enforce:
+            self.account.run.root.enforced_budget = self.budget
         return None
 
     def require_prices(self) -> None:

@@ -14,7 +14,8 @@ from langchain_core.messages import AIMessage
 from langchain_core.outputs import LLMResult
 
 from .._budget import limits
-from .._budget.quota import Quantity
+from .._budget.budget import counted
+from .._budget.quota import NOTHING, Quantity
 from .._budget.tally import ModelRecord, Tally, Totals
 from .._errors import LedgerError, UncaughtLedgerError
 from .._history.unfinished import ended_early
@@ -106,11 +107,11 @@ class ModelCall:
     def _ask_budgets(self) -> Holds | None:
         """Raise if the call may not even ask for room. Otherwise return the holds that it needs, if any."""
         self.scopes[0].calls_under_way.add(self)
-        limiting = [each for each in self.enforcers if limits.limits_spend(each.budget)]
+        limiting = [each for each in self.enforcers if limits.limits_spend(counted(each.budget))]
         quotas = self._quotas = Quotas.around(self.scopes)
         if limiting or quotas:
             self._forecast = Forecast(self.usage_reader, self._prompt, node_path(self.namespace), self._details)
-            if (quotas and quotas.on_cost) or any(each.budget.cost is not None for each in limiting):
+            if (quotas and quotas.on_cost) or any(counted(each.budget).cost is not None for each in limiting):
                 self._forecast.limit_cost()
         for enforcer in self.enforcers:
             self._act_on(enforcer.objection_to(self._forecast))
@@ -118,10 +119,13 @@ class ModelCall:
             return None
         by_run: dict[Run, list[Enforcer]] = {}
         for enforcer in limiting:
-            if enforcer.holds_calls:
+            if enforcer.budget._tried:
+                _try_room(enforcer, CallHold([enforcer], forecast).claim().needed.or_least())
+            elif enforcer.holds_calls:
                 by_run.setdefault(enforcer.account.run.root, []).append(enforcer)
         makers: list[Callable[[], HoldOfWork]] = [partial(CallHold, each, forecast) for each in by_run.values()]
         if quotas:
+            quotas.begin_call(forecast)
             quotas.require_price(self.usage_reader.models[-1], forecast)
             makers += quotas.hold_makers(forecast)
         # A stream that has begun goes on only when its reader does, which may be the code that makes this call.
@@ -270,6 +274,9 @@ class ModelCall:
         ):
             note_unheld_spend(account, spent)  # Other middleware has made the call.
         _charge_runs(self.scopes, self.enforcers, spent, more, self.holds)
+        for enforcer in self.enforcers if self.has_streamed else ():
+            if enforcer.budget._tried:  # A stream that has passed a limit would have been cut.
+                _try_room(enforcer, NOTHING)
         if (quotas := self._quotas) and self._forecast:
             room = max(usage.tokens - self._forecast.estimate, usage.output, 1)
             quotas.charge(spent, figures["calls"], self.holds, (self._forecast.key, room))
@@ -282,6 +289,10 @@ class ModelCall:
                 with account.run.lock:
                     last = account.run.root.last_calls[forecast.key] = forecast.after(account.run, usage, price)
                     account.add({"last_calls": {forecast.key: last}})
+
+
+def _try_room(enforcer: Enforcer, required: Quantity) -> None:
+    enforcer.held_to(lambda budget: limits.room_reason(budget, enforcer.used(), required))
 
 
 def charge_spend(scopes: list[Scope], spent: Totals) -> None:
@@ -319,6 +330,7 @@ def _log(
 ) -> None:
     if logger.isEnabledFor(logging.INFO):
         threads = (scope.account.run.invocation.thread_id() for scope in reversed(scopes))
+        identity = scopes[-1].account.run.identity() | {"thread_id": next(filter(None, threads), None)}
         log_event(
             logging.INFO,
             "model_call",
@@ -328,6 +340,5 @@ def _log(
             tokens=tokens,
             **figures,
             **flags,
-            scopes=quotas.tenants if quotas else {},
-            thread_id=next(filter(None, threads), None),
+            **identity | {"scopes": quotas.tenants if quotas else {}},
         )

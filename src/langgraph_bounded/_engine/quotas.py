@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from langchain_core.runnables.config import ensure_config
 
 from .._budget import limits
-from .._budget.budget import Budget, resolved
+from .._budget.budget import Budget, counted, resolved
 from .._budget.holds import Claim, Verdict
 from .._budget.quota import Limits, Quantity, picodollars
 from .._budget.tally import Totals
@@ -26,10 +27,11 @@ from .._quotas.quota import Quota
 from .._shared import clock
 from .._shared.context import given_config, given_runtime
 from . import roles
-from .forecasts import Forecast
+from .forecasts import Forecast, LastCall
 from .run import Account
 from .scope import Scope
 from .state import state_for
+from .trial import note_would_stop, warn_of_no_price, warn_once
 from .waiting import HoldOfWork, Refusal
 from .wiring import bounded_loops, is_in_loop
 
@@ -44,14 +46,29 @@ class HeldQuotas(NamedTuple):
     refuse: Callable[[str, str], BaseException] | None
     """From a reason and a detail to the error that stops the call. Without it, the quotas are only charged."""
 
+    @property
+    def can_refuse(self) -> bool:
+        return bool(self.refuse) and self.budget.enforce
 
-def allowances_of(task: Task | None, budget: Budget) -> list[Allowance]:
+
+def allowances_of(task: Task | None, account: Account, budget: Budget) -> list[Allowance]:
     """Find the scope and the limits of each quota, from the task's config and runtime."""
-    if not budget.quotas:
+    if not (quotas := counted(budget).quotas):
         return []
     config = task.config if task else ensure_config(given_config.get())
-    with runtime_of(task):
-        return [cast("Quota", quota)._allowance_in(config) for quota in budget.quotas]
+    allowances = []
+    for quota in cast("Sequence[Quota]", quotas):
+        try:
+            with runtime_of(task):
+                allowance = quota._allowance_in(config)
+        except UsageError:
+            if budget.enforce:
+                raise
+            warn_once(account.run, "no_scope", "A quota is being tried, but this run has no scope", quota=quota.name)
+        else:
+            allowances.append(allowance if budget.enforce else allowance._replace(is_enforced=False))
+            account.run.root.tenants[allowance.name] = allowance.logged_scope
+    return allowances
 
 
 @contextmanager
@@ -88,7 +105,7 @@ def _of_routers(task: Task | None, account: Account) -> Iterator[Allowance]:
         ):
             with runtime_of(task):
                 budget = resolved(routing.budget, lambda: state_for(task, None))
-            yield from allowances_of(task, budget)
+            yield from allowances_of(task, account, budget)
 
 
 def _quotas_around(scopes: Sequence[Scope]) -> tuple[list[tuple[Scope, HeldQuotas]], list[Allowance]]:
@@ -98,14 +115,15 @@ def _quotas_around(scopes: Sequence[Scope]) -> tuple[list[tuple[Scope, HeldQuota
     of_routers = [allowance for account, task in tasks.items() for allowance in _of_routers(task, account)]
     allowances = [allowance for _, held in holders for allowance in held.allowances] + of_routers
     for allowance in of_routers:
-        _hand_to_holder(allowance, holders)
+        if allowance.is_enforced:
+            _hand_to_holder(allowance, holders)
     return holders, distinct(allowances)
 
 
 def _hand_to_holder(of_router: Allowance, holders: list[tuple[Scope, HeldQuotas]]) -> None:
     """The innermost holder of a quota's name holds a router's too, which may have another scope or a tighter limit."""
     for index, (scope, held) in enumerate(holders):
-        if held.refuse and any(allowance.name == of_router.name for allowance in held.allowances):
+        if held.can_refuse and any(allowance.name == of_router.name for allowance in held.allowances):
             holders[index] = scope, held._replace(allowances=[*held.allowances, of_router])
             return
 
@@ -188,11 +206,15 @@ class QuotaHold(HoldOfWork):
 class Quotas:
     """The quotas around one model call or `spend`."""
 
+    _tried_call: tuple[Forecast, LastCall | None, list[float]] | None = None
+    """What was known when the call began, and the seconds of each run that tries a quota."""
+
     def __init__(self, scopes: Sequence[Scope], holders: list[tuple[Scope, HeldQuotas]], charged: list[Allowance]):
         self._scopes, self._charged = scopes, charged
-        self._holders = [(scope, held) for scope, held in holders if held.refuse]
+        self._holders = [(scope, held) for scope, held in holders if held.can_refuse]
+        self._tried = [(scope, each) for scope, held in holders for each in held.allowances if not each.is_enforced]
         self.tenants = {allowance.name: allowance.logged_scope for allowance in charged}
-        self.on_cost = [allowance for allowance in charged if allowance.limits.cost < math.inf]
+        self.on_cost = [each for each in (*charged, *(each for _, each in self._tried)) if each.limits.cost < math.inf]
         """Those that need the model's price."""
 
     @classmethod
@@ -202,6 +224,38 @@ class Quotas:
 
     def holders(self) -> list[Scope]:
         return [scope for scope, _ in self._holders]
+
+    def begin_call(self, forecast: Forecast) -> None:
+        if self._tried:
+            runs = [scope.account.run for scope, _ in self._tried]
+            self._tried_call = forecast, forecast.last_in(runs[-1]), [run.seconds() for run in runs]
+
+    def _judge_tried(self, change: Change) -> Future[None]:
+        """A quota that is tried is not asked before a call. The charge finds out whether there had been room."""
+        judged = Future[None]()
+
+        def judge(answer: Future[Any]) -> None:
+            try:
+                for number, (scope, tried) in enumerate(self._tried):
+                    if tried.count_key == change.allowance.count_key:
+                        self._note_verdict(scope.account, tried, number, change.found if answer.result() else None)
+            finally:
+                judged.set_result(None)
+
+        judged.set_running_or_notify_cancel()
+        change.answer.add_done_callback(judge)
+        return judged
+
+    def _note_verdict(
+        self, account: Account, tried: Allowance, number: int, found: tuple[Quantity, Quantity] | None
+    ) -> None:
+        if not found:
+            warn_once(account.run, "no_ledger", "A quota is being tried, but its ledger is down", quota=tried.name)
+        elif self._tried_call:
+            (forecast, last, seconds), (spent, smallest_call) = self._tried_call, found
+            claim = forecast.claim(last) if last else forecast.first_claim(least=smallest_call)
+            if not tried.limits.less(spent).allow(claim.needed.or_least()):
+                note_would_stop(account, "quota", seconds[number])
 
     def hold_makers(self, forecast: Forecast) -> list[Callable[[], HoldOfWork]]:
         """One for each count. A global one comes last, so that it is not held while a tenant's is waited for."""
@@ -217,7 +271,7 @@ class Quotas:
             if (hold := by_count.get(allowance.count_key)) or any(amount):
                 change = Change(hold.allowance if hold else allowance, amount, room=room)
                 clerk_of(change.allowance.ledger).submit(change, ending=hold)
-                self._scopes[0].charges_under_way.append(change.answer)
+                self._scopes[0].charges_under_way.append(self._judge_tried(change) if self._tried else change.answer)
             if hold:
                 hold.note_what_is_left()
 
@@ -239,6 +293,9 @@ class Quotas:
             raise failure
 
     def _require_price(self, allowance: Allowance, model: str) -> None:
+        if not allowance.is_enforced:
+            warn_of_no_price(self._scopes[-1].account.run, model)
+            return
         try:
             prices.require_prices([model], f"The quota {allowance.name!r}")
         except UsageError as error:

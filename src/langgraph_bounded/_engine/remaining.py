@@ -57,11 +57,11 @@ def _budgets_in_view(scopes: list[Scope]) -> list[_InView]:
     found = [
         _InView(each.budget, each.account, each.rounds_used and each.rounds_used(), *enforcers_of([each]))
         for each in scopes
-        if each.budget
+        if each.budget and each.budget.enforce
     ]
     if task and not any(view.account is account and view.rounds is not None for view in found):
-        found = [*_of_agent(task, account), *found]
-    if not found and account.budget:
+        found = [view for view in _of_agent(task, account) if view.budget.enforce] + found
+    if not found and account.budget and account.budget.enforce:
         found = [_InView(account.budget, account, None)]
     loops = [view for each in dict.fromkeys(scope.account for scope in scopes) for view in _of_loops(each)]
     if not found:

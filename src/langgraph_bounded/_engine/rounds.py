@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from .._budget import limits
-from .._budget.budget import Budget
+from .._budget.budget import Budget, counted
 from .._budget.labels import Progress
 from .._budget.tally import SEVERITY, LoopRecord, Outcome, Stop, Totals
 from .._history.calls import Batch, batches_backwards
@@ -20,6 +21,7 @@ from .forecasts import round_of_held_calls, unheld_spend
 from .loops import judge_round, other_subgraphs, rest_of_step
 from .run import Account
 from .stopping import keep_from_caches, limit_stop, log_stop
+from .trial import held_to, note_attempts
 from .wiring import longest_round, loop_body
 
 _SHORTEST_ROUND = 2
@@ -76,7 +78,7 @@ class Round:
         self.has_open_calls = bool(self.batch and self.batch.open)
         require_prices(budget, run)
         with run.lock:
-            self._rest_of_step = rest_of_step(account) if limits.limits_spend(budget) else Totals()
+            self._rest_of_step = rest_of_step(account) if limits.limits_spend(counted(budget)) else Totals()
             self._measure()
 
     def _measure(self) -> None:
@@ -93,7 +95,7 @@ class Round:
             rest = self._rest_of_step
             mark = self.record["mark"] = [spent.get("tokens", 0) + rest.tokens, spent.get("cost", 0.0) + rest.cost]
             self.record["last"] = [max(mark[0] - tokens, 0), max(mark[1] - cost, 0.0)]
-            if self._is_agent and limits.limits_spend(self._budget):  # It admits its calls one by one.
+            if self._is_agent and limits.limits_spend(counted(self._budget)):  # It admits its calls one by one.
                 unheld, path = unheld_spend(self._run), node_path(namespace_in(self._task.config.get("metadata")))
                 mark += unheld[:2] if any(unheld) else ()
                 last, unheld = Totals(*self.record["last"]), unheld.since(Totals(*unheld_before))
@@ -128,7 +130,7 @@ class Round:
             shortest: The fewest steps that a round can take, until one is measured.
             exit_steps: The steps that leaving takes, where `reserve_steps` may not cover them.
         """
-        if self._budget.repeats and self._is_new:
+        if counted(self._budget).repeats and self._is_new:
             self._watch(watched, state)
         invocation, destinations = self._run.invocation, tuple(dict.fromkeys(destinations))
         spare_steps = invocation.remaining_steps()
@@ -139,26 +141,29 @@ class Round:
             # Rounds inside one task take no step. They count as if they did, so that they end with no other limit.
             spare_steps -= length * max(self.record["rounds"], 1) + max(0, exit_steps - self._budget.reserve_steps)
 
-        def objection(calls: int) -> Stop | None:
-            stop = self._judge(calls, spare_steps)
+        def objection(calls: int, budget: Budget) -> Stop | None:
+            stop = self._judge(budget, calls, spare_steps)
             if stop and stop["reason"] in ("tokens", "cost") and self._is_new and not self._follows_a_round:
                 self._leave_out_earlier_work(destinations)
-                return self._judge(calls, spare_steps)
+                return self._judge(budget, calls, spare_steps)
             return stop
 
-        return self._go_on(objection, destinations)
+        if not (stop := self._go_on(objection, destinations)):
+            note_attempts(self._account, self.record["count"] + 1)
+        return stop
 
     def run_last_batch(self) -> Stop | None:
         """Run tool calls after which the loop ends. They need no further round, only room for themselves."""
-        budget, account = self._budget, self._account
-        return self._go_on(
-            lambda calls: limit_stop("tool_calls") if limits.batch_reason(budget, account.used(), calls) else None, ()
-        )
+
+        def objection(calls: int, budget: Budget) -> Stop | None:
+            return limit_stop("tool_calls") if limits.batch_reason(budget, self._account.used(), calls) else None
+
+        return self._go_on(objection, ())
 
     def let_through(self, destinations: Sequence[str]) -> None:
         """Go round whatever the budget says, because a person has just granted it again."""
         self.record["count"] = 0
-        self._go_on(lambda calls: None, destinations)
+        self._go_on(lambda calls, budget: None, destinations)
 
     def _watch(self, watched: Progress | None, state: Callable[[], Any]) -> None:
         """Add this round's digest to the record, for `repeats`."""
@@ -170,13 +175,13 @@ class Round:
         else:
             self.record |= repeats.watch(self.record, [watched(state())], self._run.large_values[self._account.node])
 
-    def _judge(self, calls: int, spare_steps: int | None) -> Stop | None:
+    def _judge(self, budget: Budget, calls: int, spare_steps: int | None) -> Stop | None:
         """The limit that forbids these calls and one more round like the last, beside the work that is under way."""
         (tokens, cost), rest = self.record["last"], self._rest_of_step
         needed = Totals(tokens + rest.tokens, cost + rest.cost, calls + self._calls_unseen)
         if self._run.parent and not self._is_agent:
             needed = needed.plus(other_subgraphs(self._run, Totals(tokens, cost)))
-        return judge_round(self._budget, self._account.used(), self.record["count"], self.record, needed, spare_steps)
+        return judge_round(budget, self._account.used(), self.record["count"], self.record, needed, spare_steps)
 
     def _leave_out_earlier_work(self, destinations: Sequence[str]) -> None:
         """Count only what the loop's own nodes spent. A first round is measured from before the loop began."""
@@ -189,8 +194,12 @@ class Round:
         cost = max(sum(node["cost"] for node in own) / rounds, latest.cost) + rest.cost
         self.record["last"] = list(map(min, self.record["last"], (tokens, cost)))
 
-    def _go_on(self, objection: Callable[[int], Stop | None], destinations: Sequence[str]) -> Stop | None:
-        """Admit the open calls and record that the loop goes round, or stop for the objection."""
+    def _go_on(self, rule: Callable[[int, Budget], Stop | None], destinations: Sequence[str]) -> Stop | None:
+        """Admit the open calls and record that the loop goes round, unless `rule` finds a stop for so many calls."""
+
+        def objection(calls: int) -> Stop | None:
+            return held_to(self._budget, self._account, partial(rule, calls))
+
         with self._run.lock:  # Parallel loops go round one by one, so that each sees the calls admitted before it.
             if self.batch and self.has_open_calls:
                 stop = admit_batch(self._account, [self.batch], objection)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from .._budget.budget import Budget, resolved
+from .._budget.budget import Budget, for_work, resolved
 from .._budget.labels import Progress, Routing
 from .quotas import runtime_of
 from .scope import Scope
@@ -33,7 +33,7 @@ def routers_around(scopes: Sequence[Scope]) -> Iterator[Router]:
 
 def _budget_of(routing: Routing, source: str, scope: Scope) -> Budget | None:
     if isinstance(routing.budget, Budget):
-        return routing.budget
+        return for_work(routing.budget)
     known, task = scope.account.run.router_budgets, scope.task
     if task and source not in known:
         # Before the router's first turn, its function may miss a key that this round has yet to write.

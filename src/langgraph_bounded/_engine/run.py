@@ -182,6 +182,10 @@ class Run:
         """On the `root`: the `Holds` that wait for room, in this run or in a quota."""
         self.quotas_left: dict[object, Limits] = {}
         """On the `root`: what each count had left when it was last asked."""
+        self.tenants: dict[str, object] = {}
+        """On the `root`: by the name of each quota, its scope value as it is logged."""
+        self.warnings: set[str] = set()
+        """On the `root`: those that have been logged."""
         self._stopped_at = None if self.is_open or not tally["steps"] else tally["seconds"]
         self._clock_zero = clock.monotonic() - tally["seconds"]
         self._begin_step()
@@ -195,6 +199,15 @@ class Run:
     def root(self) -> Run:
         """The outermost graph's run, which this one is or takes part in."""
         return self._root or self
+
+    def identity(self) -> dict[str, Any]:
+        """The fields of a log record that say whose run this is. A nested graph's run goes by the outermost."""
+        outer = self.around.account.run.identity() if self.around else {}
+        return {
+            "thread_id": outer.get("thread_id") or self.invocation.thread_id(),
+            "run_id": outer.get("run_id") or self.root.tally.get("run_id"),
+            "scopes": self.root.tenants | outer.get("scopes", {}),
+        }
 
     @cached_property
     def line(self) -> Line:

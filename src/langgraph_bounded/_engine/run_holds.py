@@ -81,9 +81,8 @@ class RunHold(HoldOfWork):
     def _tightest(self) -> Refusal:
         """The innermost enforcer that has no room for what was required."""
         for enforcer in self._enforcers:
-            left = limits.left_of(enforcer.budget, enforcer.used())
-            if not left.allow(self.required):
-                return Refusal(enforcer.refuse, "tokens" if self.required.tokens > left.tokens else "cost")
+            if reason := limits.room_reason(enforcer.budget, enforcer.used(), self.required):
+                return Refusal(enforcer.refuse, reason)
         return Refusal(enforcer.refuse, "cost" if enforcer.budget.tokens is None else "tokens")
 
 

@@ -109,7 +109,9 @@ def log_stop(run: Run, node: str | None, stop: Stop, task: Task | None = None) -
         tokens=spent.tokens,
         cost=spent.cost,
         seconds=spent.seconds,
-        thread_id=run.invocation.thread_id(),
+        longest_loop=spent.longest_loop,
+        would_stop=spent.would_stop,
+        **run.identity(),
         state={key: _size(value) for key, value in state.items()},
     )
 
@@ -148,5 +150,7 @@ def log_run_end(run: Run, error: BaseException | None) -> None:
         tool_calls=spent.tool_calls,
         seconds=spent.seconds,
         estimated=spent.estimated,
-        thread_id=run.invocation.thread_id(),
+        longest_loop=spent.longest_loop,
+        would_stop=spent.would_stop,
+        **run.identity(),
     )

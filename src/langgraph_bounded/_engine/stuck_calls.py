@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from langgraph.constants import START
 
-from .._budget.budget import Budget
+from .._budget.budget import Budget, counted
 from .._budget.labels import Progress
 from .._budget.tally import LoopRecord
 from .._errors import UncaughtBudgetExceeded
@@ -26,36 +26,37 @@ from .run import Account
 from .scope import Scope
 from .stopping import limit_stop, mark_stopped
 from .tools import running_tool
+from .trial import note_would_stop
 from .wiring import bounded_loops, tool_runners
-
-
-class WatchingEnforcer(ToolEnforcer):
-    """Holds an agent's tool call, and knows what `repeats` is to watch in its sub-agents."""
-
-    progress: Progress | None = None
 
 
 class _Watch(NamedTuple):
     """A budget with `repeats` that a model call is under."""
 
     repeats: int
+    is_enforced: bool
     progress: Progress | None
     account: Account
     refuse: Callable[[str, str | None], Exception]
     sees_sub_agents: bool
     """False where the rounds of sub-agents are judged elsewhere, as `with_budget` does at each of their steps."""
 
+    def stop(self, detail: str | None) -> None:
+        if self.is_enforced:
+            raise self.refuse("no_progress", detail)
+        note_would_stop(self.account, "no_progress")
+
 
 def _watches(scopes: Sequence[Scope], namespace: str) -> list[_Watch]:
     found = [
-        _Watch(times, getattr(each, "progress", None), each.account, each.refuse, isinstance(each, WatchingEnforcer))
+        _Watch(times, each.budget.enforce, each.progress, each.account, each.refuse, isinstance(each, ToolEnforcer))
         for each in enforcers_of(scopes)
-        if (times := each.budget.repeats)
+        if (times := counted(each.budget).repeats)
     ]
     return found + [
-        _Watch(times, progress, scope.account, partial(_refusal_of_router, scope, namespace), sees_sub_agents=True)
+        _Watch(times, budget.enforce, progress, scope.account, partial(_refusal_of_router, scope, namespace), True)
         for budget, progress, scope in routers_around(scopes)
-        if (times := budget.repeats)
+        if (times := counted(budget).repeats)
     ]
 
 
@@ -76,19 +77,20 @@ def refuse_stuck_sub_agent(scopes: Sequence[Scope], namespace: str, prompt: Sequ
         account.memory[key] = loop
         standing = account.stop if account.stop and account.stop["reason"] == "no_progress" else None
         if stop := standing or repeats.stop_if_stuck(loop, watch.repeats):
-            raise watch.refuse(stop["reason"], stop["detail"] or (tool.name if tool else None))
+            watch.stop(stop["detail"] or (tool.name if tool else None))
 
 
 class StreamWatch:
     """Reads the chunks of one model call."""
 
     def __init__(self, scopes: Sequence[Scope], namespace: str) -> None:
-        watch = self._watch = min(_watches(scopes, namespace), key=lambda each: each.repeats, default=None)
-        self._chant = Chant(watch.repeats) if watch else None
+        strictest_first = sorted(_watches(scopes, namespace), key=lambda each: each.repeats)
+        self._chants = [(watch, Chant(watch.repeats)) for watch in strictest_first]
 
     def admit(self, prose: str) -> None:
-        if self._watch and self._chant and self._chant.hears(prose):
-            raise self._watch.refuse("no_progress", repeats.CHANTING)
+        for watch, chant in self._chants:
+            if chant.hears(prose):
+                watch.stop(repeats.CHANTING)
 
 
 class RouterRefusal(UncaughtBudgetExceeded):

@@ -9,7 +9,7 @@ from langgraph.errors import GraphBubbleUp, ParentCommand
 from langgraph.types import Command
 
 from .._budget import limits
-from .._budget.budget import Budget
+from .._budget.budget import Budget, counted
 from .._errors import BudgetExceeded
 from .._history.calls import NOT_RUN, Batch, batches_backwards, kind_of
 from .._history.in_state import messages_of
@@ -23,6 +23,7 @@ from .run import Account
 from .scope import Place, Scope, one_for_each_run, place
 from .stopping import limit_stop, mark_stopped
 from .tool_limits import ToolUse
+from .trial import held_to, is_too_deep, note_attempts
 from .wiring import loops_around, tool_runners
 
 
@@ -69,7 +70,7 @@ class ToolRun:
         """Count the call, or raise if a budget has no room for it."""
         enforcers = enforcers_of(self._scopes)
         for enforcer in reversed(enforcers):  # An inner budget would only end its own level of a recursion.
-            if self.depth > 1 and enforcer.holds_tools and limits.is_too_deep(enforcer.budget, self.depth):
+            if self.depth > 1 and enforcer.holds_tools and is_too_deep(enforcer.budget, enforcer.account, self.depth):
                 raise enforcer.refuse("attempts", self.name)
         if self.caller and self.caller.namespace == self.namespace:
             return  # A tool that another one calls in the same task is a part of that call.
@@ -107,7 +108,7 @@ class ToolRun:
     def _count(self, account: Account, enforcers: list[Enforcer]) -> None:
         holders = [each for each in enforcers if each.holds_tools and each.account.run.root is account.run.root]
         with account.run.lock:
-            full = next((each for each in holders if limits.batch_reason(each.budget, each.used(), 1)), None)
+            full = next((each for each in holders if each.batch_reason(1)), None)
             if not full:
                 account.charge({"tool_calls": 1})
                 account.tools_by_hand += self._is_in_own_task
@@ -221,7 +222,7 @@ def _judge_batch(scope: Scope, enforcers: list[Enforcer]) -> _StepBatch:
         if calls <= 0:
             return None
         run.last_late_batch = batches[0].key
-        full.extend(each for each in holders if limits.batch_reason(each.budget, each.used(), calls))
+        full.extend(each for each in holders if each.batch_reason(calls))
         return "tool_calls" if full else _reason_of_routers(account, routers, calls)
 
     shared = shared_account(account)
@@ -229,31 +230,28 @@ def _judge_batch(scope: Scope, enforcers: list[Enforcer]) -> _StepBatch:
         forget_replaced_reply(shared, histories)
     reason = admit_batch(shared, batches, objection, is_starting=True)
     ids = [call["id"] or "" for batch in batches for call in batch.reply.tool_calls]
-    in_time = [budget for budget in routers if budget.deadline and not _reason_of_routers(account, [budget], 0)]
+    in_time = [each for each in routers if counted(each).deadline and not _reason_of_routers(account, [each], 0)]
     return _StepBatch(frozenset(ids), 0 if is_tool_node else len(ids), reason, next(iter(full), None), in_time)
 
 
 def _reason_of_routers(account: Account, budgets: list[Budget], calls: int) -> str | None:
     """The limit that forbids so many more calls, or with none the deadline that has passed."""
-    for budget in budgets:
+
+    def rule(budget: Budget) -> str | None:
         used = account.used()
-        if (
-            reason := limits.batch_reason(budget, used, calls)
-            if calls
-            else limits.time_reason(budget, used, clock.now())
-        ):
-            return reason
-    return None
+        return limits.batch_reason(budget, used, calls) if calls else limits.time_reason(budget, used, clock.now())
+
+    return next(filter(None, (held_to(budget, account, rule) for budget in budgets)), None)
 
 
 def admit_sub_agent_round(enforcers: list[Enforcer], namespace: str, details: Mapping[str, Any]) -> None:
     """Count a round for each step in which a node of a sub-agent calls a model, and hold those to `attempts`."""
     for enforcer in enforcers if namespace else ():
-        if enforcer.holds_tools and enforcer.budget.attempts and not namespace.endswith(enforcer.account.task_id):
-            _count_round(enforcer, enforcer.budget.attempts, namespace, details["metadata"])
+        if enforcer.holds_tools and not namespace.endswith(enforcer.account.task_id):
+            _count_round(enforcer, namespace, details["metadata"])
 
 
-def _count_round(enforcer: Enforcer, attempts: int, namespace: str, metadata: Mapping[str, Any]) -> None:
+def _count_round(enforcer: Enforcer, namespace: str, metadata: Mapping[str, Any]) -> None:
     account, tool = enforcer.account, running_tool()
     loop, this_round = without_task_id(namespace), metadata["langgraph_step"]
     if tool:
@@ -266,7 +264,10 @@ def _count_round(enforcer: Enforcer, attempts: int, namespace: str, metadata: Ma
         count += last_round != this_round
         account.memory[loop] = [this_round, count]
     # `with_budget` sees the other rounds of a sub-agent by itself.
-    if count > attempts and tool and (tool.outer_self or isinstance(enforcer, ToolEnforcer)):
+    if not (tool and (tool.outer_self or isinstance(enforcer, ToolEnforcer))):
+        return
+    if enforcer.held_to(lambda budget: "attempts" if count > (budget.attempts or count) else None):
         while not tool.outer_self and tool.caller and not tool.namespace.endswith(account.task_id):
             tool = tool.caller
         raise enforcer.refuse("attempts", tool.name)
+    note_attempts(account, count)

@@ -9,10 +9,11 @@ from typing import Any
 from langgraph.pregel import Pregel
 
 from .._any_graph.api import with_budget
-from .._budget.budget import Budget
+from .._budget.budget import Budget, changed
 from .._budget.tally import KEY
 from .._engine.enforcer import Enforcer
 from .._engine.scope import scopes_around
+from .._engine.trial import note_attempts, note_would_stop
 from .._errors import BudgetExceeded
 from .._shared.fields import field_of
 
@@ -24,7 +25,7 @@ def held(node: Any) -> Any:
 
 def _budget_of_caller(state: Any) -> Budget:
     budget = next(scope.budget for scope in scopes_around() if isinstance(scope, Enforcer) and scope.holds_graph)
-    return replace(budget, deadline=None, tokens=None, cost=None, quotas=())
+    return changed(budget, lambda each: replace(each, deadline=None, tokens=None, cost=None, quotas=()))
 
 
 class HeldGraphCall:
@@ -43,7 +44,11 @@ class HeldGraphCall:
             return self._checked(await self._enforcer.acall(function, *args, **kwargs))
 
     def _checked(self, result: Any) -> Any:
-        if (stop := field_of(field_of(result, KEY), "stop")) and "net" in stop and stop["outcome"] == "limit_reached":
+        tally = field_of(result, KEY) or {}
+        note_attempts(self._enforcer.account, tally.get("longest_loop", 1))
+        if would_stop := tally.get("would_stop"):
+            note_would_stop(self._enforcer.account, would_stop[1])
+        if (stop := tally.get("stop")) and "net" in stop and stop["outcome"] == "limit_reached":
             raise self._enforcer.refuse(stop["reason"], stop["detail"])
         if isinstance(result, dict) and not self._shows_tally:
             result.pop(KEY, None)

@@ -30,7 +30,7 @@ from ..ledgers import Ledger
 from ..ledgers._process import PerProcess
 from . import turns
 from .count import Allowance, Count, read_count
-from .line import RECENT_SECONDS, RENEWAL_SECONDS, Change, CountLine, Request
+from .line import RECENT_SECONDS, RENEWAL_SECONDS, Change, CountLine, Request, is_of_trial
 
 PATIENCE_SECONDS = 9.0
 """How long a caller waits for the ledger. It may wait for a charge and then for a hold, and is promised 20 in all."""
@@ -79,6 +79,9 @@ class Clerk:
                 line.withdraw(ending)
             if isinstance(request, Change):
                 request.number, line.spent = next(self._numbers), line.spent.plus(request.amount)
+            is_not_awaited = is_of_trial(request) and line.is_behind()
+        if is_not_awaited:
+            _end_wait(request, False)
 
     def queue(self, request: Request | Hold, allowance: Allowance) -> CountLine:
         with self.lock:
@@ -257,6 +260,8 @@ class Clerk:
         """A charge stays queued for as long as the ledger is open. A hold that could not be given back lapses."""
         for request in requests:
             if isinstance(request, Change) and any(request.amount) and not line.allowance.ledger._closed:
+                if is_of_trial(request):
+                    _end_wait(request, False)
                 continue
             with self.lock:
                 if isinstance(request, Hold):

@@ -44,6 +44,7 @@ class Allowance(NamedTuple):
     """As the scope function gave it. `None` for a global quota."""
     row_id: str
     limits: Limits
+    is_enforced: bool = True
 
     @property
     def count_key(self) -> tuple[object, str]:
@@ -59,11 +60,12 @@ class Allowance(NamedTuple):
 
 
 def distinct(allowances: Iterable[Allowance]) -> list[Allowance]:
-    """One allowance for each count, with the tightest limits that any of them gives it."""
+    """One allowance for each count, with the tightest limits that any enforced one gives it."""
     by_count: dict[tuple[object, str], Allowance] = {}
-    for allowance in allowances:
+    for allowance in sorted(allowances, key=lambda allowance: not allowance.is_enforced):
         first = by_count.setdefault(allowance.count_key, allowance)
-        by_count[allowance.count_key] = first._replace(limits=first.limits.tighter(allowance.limits))
+        if first.is_enforced == allowance.is_enforced:
+            by_count[allowance.count_key] = first._replace(limits=first.limits.tighter(allowance.limits))
     return list(by_count.values())
 
 

@@ -14,6 +14,8 @@ from .count import LEASE_SECONDS, WAITER_SECONDS, Allowance, Count, Entry, Waite
 
 RENEWAL_SECONDS = LEASE_SECONDS / 4
 RECENT_SECONDS = 1.0
+# A budget that is not enforced must not hold up a run for a ledger that is slow.
+_TRIAL_PATIENCE_SECONDS = 0.5
 
 
 @dataclass(eq=False)
@@ -42,6 +44,8 @@ class Change(Request):
     """It rises with each change that the process makes."""
     sent_at: float | None = None
     """When it was last sent, by the ledger's clock."""
+    found: tuple[Quantity, Quantity] | None = None
+    """What the count had spent just before it, and its smallest call."""
 
 
 class CountLine(Line):
@@ -123,7 +127,7 @@ class CountLine(Line):
         """False if the count may have it already, and have dropped its receipt."""
         if change.sent_at is not None and not count.would_show(self._process, change.sent_at):
             return False
-        change.sent_at = count.now
+        change.sent_at, change.found = count.now, (count.spent, count.smallest_call)
         if change.forgives:
             count.forgive()
         count.charge(change.amount)
@@ -155,5 +159,18 @@ class CountLine(Line):
 
     def overdue(self, seconds: float) -> list[Request | Hold]:
         """The requests whose callers have waited for so long."""
-        limit = time.monotonic() - seconds
-        return [request for request, asked_at in self.requests.items() if asked_at <= limit]
+        now = time.monotonic()
+        return [
+            request
+            for request, asked_at in self.requests.items()
+            if now - asked_at >= (_TRIAL_PATIENCE_SECONDS if is_of_trial(request) else seconds)
+        ]
+
+    def is_behind(self) -> bool:
+        """Whether the ledger has yet to take a request whose caller has stopped waiting."""
+        first = next(iter(self.requests), None)
+        return isinstance(first, Request) and first.answer.done()
+
+
+def is_of_trial(request: Request | Hold) -> bool:
+    return isinstance(request, Change) and not request.allowance.is_enforced

@@ -28,7 +28,7 @@ def require_holders(budget: Budget, account: Account) -> None:
         unheld -= quotas_held_by(account, node)
         for source in _enforced_budgets(invocation.node(node)):
             if isinstance(source, Budget):
-                unheld -= {quota.name for quota in source.quotas}
+                unheld -= {quota.name for quota in source.quotas if source.enforce}
             elif node not in account.view().get("nodes", {}):
                 return  # What a budget function gives is not known until its node has run.
     if unheld:

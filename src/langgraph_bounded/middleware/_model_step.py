@@ -12,7 +12,7 @@ from langchain_core.runnables import Runnable, RunnableLambda
 from langgraph.types import Command, Overwrite
 
 from .._budget import limits
-from .._budget.budget import BudgetSource, resolved
+from .._budget.budget import FEW_ATTEMPTS, BudgetSource, resolved
 from .._budget.labels import Progress
 from .._budget.tally import KEY, LoopRecord, Stop, reopened
 from .._engine import resume
@@ -173,9 +173,11 @@ class ModelStep:
         self._reply = ModelResponse([message, *(answer_to_unfinished(call, why, message) for call in calls)])
         this = self._round()
         stop: Stop | None
-        if not why.may_retry:
+        # A budget that is only tried asks again for nothing but cut-off calls, and has no attempts to end that.
+        is_left_alone = not (self._budget.enforce or calls)
+        if not why.may_retry or is_left_alone or (not self._budget.enforce and this.record["rounds"] >= FEW_ATTEMPTS):
             stop = this.stop(failure_stop("no_answer", why.cause))
-            if message.text.strip() and not calls:
+            if is_left_alone or (message.text.strip() and not calls):
                 return None  # The model's own refusal is the last message.
         else:
             stop = self._go_round(this)

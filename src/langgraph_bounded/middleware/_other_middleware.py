@@ -51,7 +51,7 @@ class _NodeScope(Scope):
         """The budget function is asked only once other middleware spends something."""
         with runtime_of(self.task):
             budget = resolved(self._source, lambda: state_for(self.task, None))
-        allowances = allowances_of(self.task, budget)
+        allowances = allowances_of(self.task, self.account, budget)
         return HeldQuotas(budget, allowances, self._refuse if self._may_refuse() else None) if allowances else None
 
     def _may_refuse(self) -> bool:

@@ -75,7 +75,7 @@ def _limit_uncounted_handoffs(parent_task: Task, budget: Budget) -> None:
     """Raise once handoffs that no tally counts have passed `attempts`. Fewer may be no loop at all."""
     handoffs = _uncounted_handoffs.setdefault(parent_task.invocation_key, Counter())
     handoffs[parent_task.name] += 1
-    has_other_limits = budget != Budget(attempts=None, reserve_steps=budget.reserve_steps)
+    has_other_limits = budget.enforce and budget != Budget(attempts=None, reserve_steps=budget.reserve_steps)
     most = budget.attempts or (Budget.attempts if has_other_limits else None)
     if most and handoffs[parent_task.name] > most:
         raise UncaughtUsageError(
