@@ -134,7 +134,7 @@ def forked(edges, budget=BUDGET, **nodes):
     return build(f"a {edges}", nodes=nodes, a=bounded("f", END, budget=budget, on_exhausted=END))
 
 
-@pytest.mark.parametrize(("edges", "deferred"), [("f>x>a f>y>z>a", ""), ("f>x>a f>y>z>a", "f")])
+@pytest.mark.parametrize(("edges", "deferred"), [("f>x>a f>y>z>a", ""), ("f>x>a f>y>a", "y"), ("f>x>a f>y>z>a", "f")])
 def test_branches_that_come_back_out_of_step(edges, deferred, mode):
     builder = forked(edges, **{name: {"defer": True} for name in deferred})
     assert both(builder) == []

@@ -232,6 +232,10 @@ class Round:
     def _has_branch_under_way(self) -> bool:
         """Whether a longer branch of this loop has yet to come to the router, so that the loop has not been left."""
         invocation, node = self._run.invocation, self._account.node
+        if "next" in self._before and (deferred := invocation.deferred_nodes_waiting()):
+            body = loop_body(invocation, node, self._before["next"])
+            if body is None or not body.isdisjoint(deferred):
+                return True
         if not ("next" in self._before and len(tasks := invocation.tasks()) > 1):
             return False
         if "nodes" not in self._run.of_step:

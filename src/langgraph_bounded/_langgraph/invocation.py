@@ -116,6 +116,10 @@ class MaybeInvocation:
     def thread_id(self) -> str | None:
         return None
 
+    def deferred_nodes_waiting(self) -> set[str]:
+        """The nodes with `defer=True` that have been triggered, and run once nothing else does."""
+        return set()
+
     def has_cache_policy(self, task_id: str) -> bool:
         return False
 
@@ -225,12 +229,17 @@ class Invocation(MaybeInvocation):
     @fails_closed
     def has_more_to_run(self) -> bool:
         """Whether a `Send` or a deferred node is waiting. LangGraph calls a channel's `finish` before those too."""
-        channels = self.loop.channels
-        return channels[private.TASKS].is_available() or any(
-            (isinstance(channel, private.LastValueAfterFinish) and not is_missing(channel.checkpoint()))
+        return bool(self.loop.channels[private.TASKS].is_available() or self.deferred_nodes_waiting())
+
+    @fails_closed
+    def deferred_nodes_waiting(self) -> set[str]:
+        return {
+            node
+            for key, channel in self.loop.channels.items()
+            if (isinstance(channel, private.LastValueAfterFinish) and not is_missing(channel.checkpoint()))
             or (isinstance(channel, private.NamedBarrierValueAfterFinish) and channel.seen == channel.names)
-            for channel in channels.values()
-        )
+            for node in self.loop.trigger_to_nodes[key]
+        }
 
     @fails_closed
     def streams_state_after(self, step: Step) -> bool:
