@@ -10,6 +10,7 @@ from langchain.agents import create_agent
 from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.tools import ToolException
+from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command
 
@@ -22,6 +23,7 @@ from langgraph_bounded import (
     stop_node,
     tool_node,
     watch_calls,
+    with_budget,
 )
 from langgraph_bounded._engine.chanting import Chant
 from langgraph_bounded.testing import ScriptedModel, tool_call
@@ -228,3 +230,21 @@ def test_the_tally_keeps_a_hundred_short_digests_and_no_content(mode):
     tally = mode.invoke(graph, QUESTION, thread())["bounded_tally"]
     assert len(tally["loops"]["model"]["known"]) == 400
     assert "secret" not in json.dumps(tally)
+
+
+@pytest.mark.parametrize(
+    ("tools", "cities", "detail", "calls"),
+    [(ROWS[0].tools, [*range(7)] * 4, "nothing new", 13), (failing(lambda city: "Down."), range(9), "same error", 6)],
+)
+def test_the_tools_of_an_entrypoint(tools, cities, detail, calls):
+    [tool] = tools(world := World(None, None))
+    call_tool = task(lambda call: tool.invoke(call), name="call_tool")
+
+    @entrypoint()
+    def agent(cities):
+        for number, city in enumerate(cities):
+            call_tool(tool_call("weather", city=str(city)).tool_calls[0] | {"id": f"call_{number:016}"}).result()
+
+    with pytest.raises(BudgetExceeded, match=detail):
+        with_budget(agent, BUDGET).invoke(cities)
+    assert len(world.ran) == calls

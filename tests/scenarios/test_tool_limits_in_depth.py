@@ -17,7 +17,7 @@ from langchain_core.tools import StructuredTool
 from langchain_mcp_adapters.client import MultiServerMCPClient
 from langchain_mcp_adapters.tools import load_mcp_tools
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from langgraph.graph import START, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import tools_condition
 from langgraph.types import Command, interrupt
 
@@ -293,3 +293,11 @@ def test_a_tool_inside_another_is_held_only_by_name(front_end, name, runs, mode)
     graph = FRONT_ENDS[front_end](mode, ScriptedModel([tool_call("tour"), "Done."]), tools, limit(name, calls=2))
     assert report(mode.invoke(graph, QUESTION, thread())).tool_calls == 1
     assert world.ran.count("weather") == runs
+
+
+def test_refused_calls_of_an_agent_with_its_own_budget_need_no_room_in_the_outer_one(mode):
+    world, model = World(mode, None), ScriptedModel([batch(*"abcd"), "Done."])
+    agent = create_agent(model, [world.tool(str)], middleware=[BoundedMiddleware(Budget())])
+    graph = StateGraph(MessagesState).add_node("agent", agent).add_edge(START, "agent").compile()
+    result = mode.invoke(with_budget(graph, Budget(tool_calls=2, tools={"weather": ToolLimit(calls=2)})), QUESTION)
+    assert (verdict(result), report(result).tool_calls, len(world.ran)) == (("completed", None), 2, 2)

@@ -18,6 +18,7 @@ from .._engine.enforcer import require_prices
 from .._engine.meter import Meter
 from .._engine.quotas import allowances_of
 from .._engine.scope import Scope, place, scopes_around
+from .._engine.tool_limits import calls_that_fit
 from .._engine.trial import held_to, is_too_deep
 from .._errors import BudgetExceeded
 from .._history.calls import Batch
@@ -230,8 +231,10 @@ class Gate:
             for net in () if step.is_resumed else graph.nets:
                 # A sub-agent with a budget of its own has its own run. The others count its tools as they start.
                 is_same_run = net.account.run.root is graph.run.root
-                calls = new_calls if is_same_run else sum(len(batch.open) for batch in batches)
-                rule = partial(limits.batch_reason, used=net.used(), tool_calls=calls)
+                fitting = (len(calls_that_fit(step.account, batch.open)) for batch in batches)
+                rule = partial(
+                    limits.batch_reason, used=net.used(), tool_calls=new_calls if is_same_run else sum(fitting)
+                )
                 if reason := held_to(net.budget, graph.account_under(net, step.account), rule):
                     net.halt(reason, graph.path_of(step.nodes[0]))
             return next((net.stop["reason"] for net in graph.nets if net.stop), None)

@@ -105,7 +105,8 @@ class TaskCalls:
         paths = [f"{caller_path}/{name}", caller_path]
         needed = round_of_held_calls(graph.run, paths, spent.since(loop.spent_before), unheld.since(loop.unheld_before))
         if read := [call for call in loop.all_calls if call.was_read]:
-            loop.watched |= repeats.watch(loop.watched, [call.outcome() for call in read], graph.run.large_values[name])
+            parts = repeats.parts_of_tasks([call.outcome() for call in read])
+            loop.watched |= repeats.watch(loop.watched, parts, graph.run.large_values[name])
         for net in graph.nets if loop.rounds else ():
             under_net = graph.account_under(net, account)
             if stop := net.judge_round(net.budget, under_net, loop.rounds, loop.watched, needed):
