@@ -23,7 +23,7 @@ LIMITS = ["attempts", "deadline", "tokens", "cost", "tool_calls", "repeats", "re
 
 
 def test_defaults_and_frozen():
-    defaults = {"attempts": 50, "reserve": 0, "reserve_steps": 1, "quotas": (), "tools": {}}
+    defaults = {"attempts": 50, "reserve": 0, "reserve_steps": 1, "quotas": (), "tools": {}, "enforce": True}
     assert dataclasses.asdict(Budget()) == dict.fromkeys(LIMITS) | defaults
     with pytest.raises(dataclasses.FrozenInstanceError):
         Budget().attempts = 1
