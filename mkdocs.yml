@@ -4,7 +4,7 @@ site_description: Budgets, quotas, at-most-once writes, retries and caching for 
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.sections, navigation.footer, search.highlight]
+  features: [content.code.copy, navigation.expand, navigation.footer, search.highlight]
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
@@ -18,31 +18,30 @@ theme:
 extra_css: [extra.css]
 
 nav:
-  - Start: index.md
-  - I got GraphRecursionError: recursion-error.md
-  - Recipes: recipes.md
-  - Guides:
-      - Budgets: budgets.md
-      - Any graph: any-graph.md
-      - Agents: agents.md
-      - Routers: routers.md
-      - Quotas: quotas.md
-      - Writes: writes.md
+  - Quickstart: index.md
+  - Budgets:
+      - Limits: budgets.md
+      - Results from a stopped run: stops.md
+  - Agents: agents.md
+  - Your own loops: routers.md
+  - Writes: writes.md
+  - Quotas: quotas.md
+  - Retries: retries.md
+  - Caching: caching.md
+  - Debugging and testing: diagnosis.md
+  - Production:
+      - Workers and servers: deployment.md
       - Ledgers: ledgers.md
-      - Retries: retries.md
-      - Caching: caching.md
-      - Diagnosis: diagnosis.md
-      - Testing: testing.md
-      - Deployment: deployment.md
+  - Recipes: recipes.md
+  - Promises and limits: guarantees.md
+  - Alternatives: comparison.md
   - Reference:
       - Python: reference.md
-      - Command: cli.md
+      - The command: cli.md
       - Log records: logging.md
-      - Guarantees: guarantees.md
-  - About:
-      - Comparison: comparison.md
-      - Benchmarks: benchmarks.md
+  - Contributing:
       - Architecture: architecture.md
+      - Benchmarks: benchmarks.md
       - Stored formats: formats.md
       - Exact rules: rules.md
       - Writing a ledger: stores.md
