@@ -30,7 +30,7 @@ from langgraph.prebuilt import ToolNode, tools_condition
 from typing_extensions import TypedDict
 
 import langgraph_bounded
-from langgraph_bounded import BoundedState, Budget, bounded_router, metered, report, set_price, stop_node, with_budget
+from langgraph_bounded import BoundedState, Budget, bounded_router, report, set_price, stop_node, with_budget
 from langgraph_bounded.middleware import BoundedMiddleware
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
@@ -84,7 +84,7 @@ def graph(kind, rounds=ROUNDS, saver=None, is_async=False):
     state, node, router = {
         "plain": (MessagesState, node, tools_condition),
         "counter": (Counted, node, counting),
-        "ours": (Bounded, metered(node), bounded_router(tools_condition, BUDGET, on_exhausted="stop")),
+        "ours": (Bounded, node, bounded_router(tools_condition, BUDGET, on_exhausted="stop")),
     }[kind]
     builder = StateGraph(state).add_node("llm", node).add_node("tools", ToolNode([count]))
     if kind != "plain":
@@ -212,7 +212,7 @@ def steady_loop(rounds, is_ours):
     def route(state):
         return "work" if next(left) else END
 
-    builder = StateGraph(SteadyBounded if is_ours else Steady).add_node("work", metered(work) if is_ours else work)
+    builder = StateGraph(SteadyBounded if is_ours else Steady).add_node("work", work)
     router = bounded_router(route, BUDGET) if is_ours else route
     return builder.add_edge(START, "work").add_conditional_edges("work", router).compile()
 

@@ -126,6 +126,10 @@ def writes(mode, caplog):
 
 
 def quotas(mode):
+    tried = langgraph_bounded.with_budget(
+        create_agent(ScriptedModel([SECRET], model_name="rare")), Budget(cost=1, enforce=False)
+    )
+    mode.invoke(tried, {"messages": [("user", SECRET)]})
     with open_ledger("memory://") as ledger:
         budget = Budget(quotas=[Quota("daily", ledger=ledger, scope="global", tokens=1000)])
         model = ScriptedModel(lambda messages: ledger.close() or SECRET)

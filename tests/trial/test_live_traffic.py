@@ -31,6 +31,10 @@ def tried(**limits):
     return Budget(**limits, enforce=False)
 
 
+def lacks(caplog):
+    return [(record.bounded_lacks, record.bounded_name) for record in events(caplog, "trial_incomplete")]
+
+
 def asking(times):
     return ScriptedModel([*[ASK] * times, "Rain."])
 
@@ -125,7 +129,7 @@ def test_a_ledger_that_is_down_is_logged_and_charged_later(form, hangs, mode, ca
         ledger.is_down, connect = not hangs, ledger.connect
         ledger.connect = (lambda: is_back.wait(60)) if hangs else connect
         result = service.ask(service.graph(asking(2), tried(quotas=[quota])))
-        assert (verdict(result), len(events(caplog, "no_ledger"))) == (COMPLETED, 1)
+        assert (verdict(result), lacks(caplog)) == (COMPLETED, [("ledger", "daily")])
         ledger.is_down = False
         is_back.set()
         assert spent(quota) == (300, 3)
@@ -138,13 +142,13 @@ def test_a_model_without_a_price_is_logged(form, limit, mode, caplog):
     budget = tried(cost=1) if limit == "cost" else tried(quotas=[daily(open_ledger("memory://"), cost=1)])
     model = ScriptedModel([ASK, ASK, "Rain."], model_name="priceless")
     assert verdict(service.ask(service.graph(model, budget))) == COMPLETED
-    assert [record.bounded_model for record in events(caplog, "no_price")] == ["priceless"]
+    assert lacks(caplog) == [("price", "priceless")]
 
 
 def test_a_run_without_a_tenant_is_logged(mode, caplog):
     quota = Quota("daily", ledger=open_ledger("memory://"), scope=tenant, per="day", tokens=1)
     result = mode.invoke(with_budget(create_agent(asking(1), [weather]), tried(quotas=[quota])), QUESTION, of(None))
-    assert (verdict(result), len(events(caplog, "no_scope"))) == (COMPLETED, 1)
+    assert (verdict(result), lacks(caplog)) == (COMPLETED, [("scope", "daily")])
 
 
 def test_a_tried_limit_does_not_tighten_the_same_quota_where_it_is_enforced(mode):

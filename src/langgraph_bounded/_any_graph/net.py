@@ -94,7 +94,11 @@ class Net:
 
     def seconds_left(self, budget: Budget | None = None) -> float | None:
         budget = budget or self.budget
-        return None if budget.deadline is None else limits.seconds_left(budget, self.used().seconds, clock.now())
+        if budget.deadline is None:
+            return None
+        main = self.main
+        worked = main.account.run.seconds() - (main.granted.seconds if main.granted else 0.0)
+        return limits.seconds_left(budget, worked, clock.now())
 
     def judge_round(
         self, budget: Budget, account: Account, rounds: int, loop: LoopRecord, needed: Totals

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
+from .._budget import limits
 from .._budget.budget import Budget, changed
 from .._budget.tally import KEY, Stop, Totals
 from .._engine.enforcer import ToolEnforcer
@@ -18,6 +19,7 @@ from .._engine.scope import Scope
 from .._engine.stopping import keep_from_caches, mark_stopped
 from .._errors import BudgetExceeded
 from .._langgraph.task import Task
+from .._shared import clock
 from .deadline import until_deadline
 from .gate import hook_nested_graphs
 from .graph_run import Caller, GraphRun, Nesting, caller_among
@@ -36,6 +38,9 @@ class _MiddlewareNet(Net):
 
     def used(self) -> Totals:
         return self.account.used()
+
+    def seconds_left(self, budget: Budget | None = None) -> float | None:
+        return limits.seconds_left(budget or self.budget, self.used().seconds, clock.now())
 
     def end_with(self, stop: Stop) -> None:
         if not self.stop:

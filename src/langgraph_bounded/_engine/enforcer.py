@@ -24,7 +24,7 @@ from .run import Account, Run
 from .run_holds import Reservation
 from .scope import Scope, scopes_around
 from .stopping import limit_stop, mark_stopped
-from .trial import held_to, note_would_stop, warn_of_no_price
+from .trial import held_to, note_would_stop, warn_of_lack
 from .waiting import Holds, Refusal
 
 
@@ -34,7 +34,7 @@ def require_prices(budget: Budget, run: Run) -> None:
         prices.require_prices(run.root_spent["unpriced"])
     elif budget._tried and budget._tried.cost is not None:
         for model in run.root_spent.get("unpriced", ()):
-            warn_of_no_price(run, model)
+            warn_of_lack(run, "price", model)
 
 
 def enforcers_of(scopes: Sequence[Scope]) -> list[Enforcer]:

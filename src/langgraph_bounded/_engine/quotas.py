@@ -31,7 +31,7 @@ from .forecasts import Forecast, LastCall
 from .run import Account
 from .scope import Scope
 from .state import state_for
-from .trial import note_would_stop, warn_of_no_price, warn_once
+from .trial import note_would_stop, warn_of_lack
 from .waiting import HoldOfWork, Refusal
 from .wiring import bounded_loops, is_in_loop
 
@@ -64,7 +64,7 @@ def allowances_of(task: Task | None, account: Account, budget: Budget) -> list[A
         except UsageError:
             if budget.enforce:
                 raise
-            warn_once(account.run, "no_scope", "A quota is being tried, but this run has no scope", quota=quota.name)
+            warn_of_lack(account.run, "scope", quota.name)
         else:
             allowances.append(allowance if budget.enforce else allowance._replace(is_enforced=False))
             account.run.root.tenants[allowance.name] = allowance.logged_scope
@@ -250,7 +250,7 @@ class Quotas:
         self, account: Account, tried: Allowance, number: int, found: tuple[Quantity, Quantity] | None
     ) -> None:
         if not found:
-            warn_once(account.run, "no_ledger", "A quota is being tried, but its ledger is down", quota=tried.name)
+            warn_of_lack(account.run, "ledger", tried.name)
         elif self._tried_call:
             (forecast, last, seconds), (spent, smallest_call) = self._tried_call, found
             claim = forecast.claim(last) if last else forecast.first_claim(least=smallest_call)
@@ -294,7 +294,7 @@ class Quotas:
 
     def _require_price(self, allowance: Allowance, model: str) -> None:
         if not allowance.is_enforced:
-            warn_of_no_price(self._scopes[-1].account.run, model)
+            warn_of_lack(self._scopes[-1].account.run, "price", model)
             return
         try:
             prices.require_prices([model], f"The quota {allowance.name!r}")

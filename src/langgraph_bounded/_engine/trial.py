@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Literal, TypeVar
 
 from .._budget import limits
 from .._budget.budget import Budget
@@ -45,12 +45,9 @@ def is_too_deep(budget: Budget, account: Account, depth: int) -> bool:
     return False
 
 
-def warn_once(run: Run, event: str, text: str, **fields: Any) -> None:
-    """Log what an enforced budget would have raised an error for."""
-    if (key := f"{event} {fields}") not in run.root.warnings:
+def warn_of_lack(run: Run, lacks: Literal["price", "ledger", "scope"], name: str) -> None:
+    """Log, once for a run, what an enforced budget would have raised an error for. `name` is a model or a quota."""
+    if (key := f"{lacks} {name}") not in run.root.warnings:
         run.root.warnings.add(key)
-        log_event(logging.WARNING, event, text, **fields, **run.identity())
-
-
-def warn_of_no_price(run: Run, model: str) -> None:
-    warn_once(run, "no_price", "A cost limit is being tried, but this model has no price", model=model)
+        text = f"A budget that is being tried cannot count everything, for want of a {lacks}"
+        log_event(logging.WARNING, "trial_incomplete", text, lacks=lacks, name=name, **run.identity())

@@ -63,6 +63,7 @@ _FINAL_KINDS = ("refused", "filtered", "pending")
 
 # Where clients put a provider's word in `response_metadata`.
 FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "native_finish_reason")
+_VERDICT_KEYS = frozenset({*FINISH_KEYS, "normalized_finish_reason", "incomplete_details", "prompt_feedback", "status"})
 
 _SHORTER = "Make the call again, with shorter arguments or fewer calls at once."
 _ANSWERS = {
@@ -145,6 +146,8 @@ def _is_only_text(reply: AIMessage) -> bool:
 
 def _provider_verdict(reply: AIMessage) -> tuple[str | None, str | None]:
     """The kind of unfinished reply that the provider reports, and its word for it."""
+    if _is_plainly_finished(reply):
+        return None, None
     verdicts = [(kind, word) for word in _provider_words(reply) if (kind := _kind_of(word))]
     # Gemini says why it blocked a prompt in a field of its own, where every word means a filter.
     if blocked := field_of(reply.response_metadata.get("prompt_feedback"), "block_reason"):
@@ -156,6 +159,15 @@ def _provider_verdict(reply: AIMessage) -> tuple[str | None, str | None]:
     # LangChain's own word covers a provider's word that the table lacks. Its "other" says nothing.
     normalized = said_once(reply.response_metadata.get("normalized_finish_reason") or "")
     return (None if normalized == "other" else _kind_of(normalized)), normalized
+
+
+def _is_plainly_finished(reply: AIMessage) -> bool:
+    """A quick look that settles most replies, since several rules ask about each."""
+    metadata = reply.response_metadata
+    for key in _VERDICT_KEYS.intersection(metadata):
+        if (word := metadata[key]) is not None and (type(word) is not str or _kind_of(word) or said_once(word) != word):
+            return False
+    return type(reply.content) is str and not reply.additional_kwargs.get("refusal")
 
 
 @functools.lru_cache(maxsize=256)
@@ -183,11 +195,10 @@ def said_once(word: str) -> str:
 
 def _repaired_arguments(reply: AIMessage) -> Iterator[str]:
     """The arguments of the reply's parsed calls as they were streamed, where the reply still has that text."""
-    if not reply.tool_calls:
-        return
-    parsed = {call["id"] for call in reply.tool_calls}
     raw_calls = reply.additional_kwargs.get("tool_calls") or ()
-    for part in (*vars(reply).get("tool_call_chunks", ()), *blocks_of(reply), *raw_calls):
+    parts = (*vars(reply).get("tool_call_chunks", ()), *blocks_of(reply), *raw_calls)
+    parsed = {call["id"] for call in reply.tool_calls} if parts else ()
+    for part in parts if parsed else ():
         if (field_of(part, "call_id") or field_of(part, "id")) in parsed:
             holder = field_of(part, "function") or part
             # The `input` of OpenAI's custom tools is free text, but that of a streamed Bedrock call is JSON.
