@@ -26,6 +26,7 @@ from langgraph_bounded import (
     spend,
     with_budget,
 )
+from langgraph_bounded._engine.waiting import Holds
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
 from ..support.crowds import FORMS, PLAN, Relay, Slow, Talker, asking, crowd, node_of, reply_of, side_by_side
@@ -142,6 +143,19 @@ def test_forecasts_go_by_model_and_follow_a_prompt_that_shrinks(mode, limit):
         small.invoke("x" * 200), large.invoke("x" * 20_000), small.invoke("x" * 200), large.invoke("Short.")
 
     assert verdict(mode.invoke(side_by_side(limit(5500), work=work), {})) == COMPLETED
+
+
+@in_pairs(limit=KINDS)
+@every_crowd
+def test_a_refused_call_is_not_made_to_a_fallback_instead(mode, limit, form):
+    fallback = ScriptedModel(["Done."], model_name="other")
+    ask, aask = asking(ScriptedModel(["Done."]).with_fallbacks([fallback]))
+
+    async def thrice():
+        await aask(), await aask(), await aask()
+
+    result = mode.invoke(crowd(form, mode, limit(250), [(lambda: (ask(), ask(), ask()), thrice)]), QUESTION)
+    assert (verdict(result), fallback.calls, limit.spent(result)) == (limit.stopped, 0, PLAN + 200)
 
 
 @in_pairs(limit=KINDS)
@@ -377,7 +391,7 @@ def test_a_reservation_and_its_calls_hold_the_same_tokens(mode, concurrency):
 
 @in_pairs(limit=KINDS)
 @pytest.mark.parametrize("seed", range(24))
-def test_random_graphs_keep_to_the_bound_and_end(mode, limit, seed):
+def test_random_graphs_keep_to_the_bound_and_end(mode, limit, seed, monkeypatch):
     """Each reply is within its hold, since those of one node and model only get shorter, or it is streamed."""
     chance, models, streams = random.Random(seed), [], 0
 
@@ -407,10 +421,16 @@ def test_random_graphs_keep_to_the_bound_and_end(mode, limit, seed):
             before = f"after {name}"
         return builder.compile()
 
+    waits, wait = [], Holds._wait_for_turn
+    monkeypatch.setattr(Holds, "_wait_for_turn", lambda *args: waits.append(1) or wait(*args))
     graph, tokens = random_graph(0), chance.choice([300, 2000, 9000, 10**7])
     result = mode.invoke(with_budget(graph, limit(tokens)), QUESTION, {"max_concurrency": chance.choice([2, 64])})
     # A call may hold all that is left, and only that one can then spend beyond its hold.
     assert limit.spent(result) <= tokens + max(models) + min(streams, 25) * 6
-    assert verdict(result) in ([COMPLETED] if tokens == 10**7 else [COMPLETED, limit.stopped])
+    assert (
+        (verdict(result), waits) == (COMPLETED, [])
+        if tokens == 10**7
+        else verdict(result) in (COMPLETED, limit.stopped)
+    )
     assert verdict(result) == COMPLETED or limit.spent(result) > tokens - 2 * 301
     assert report(result).seconds < 50

@@ -17,6 +17,7 @@ from langgraph_bounded.testing import ScriptedModel, tool_call
 
 from ..support.loops import QUESTION, is_valid, looping, runaway, thread
 from ..support.pairs import in_pairs
+from ..writes.conftest import in_turns
 from ..writes.support import DURABLE_STORES, eventually
 from .support import (
     BUSY,
@@ -221,7 +222,8 @@ def busy(ledger, background):
     run.result()
 
 
-def test_a_call_waits_for_a_hold_that_is_in_its_way(service, ledger, busy, background):
+@in_turns("service", *FORMS)
+def test_a_call_waits_for_a_hold_that_is_in_its_way(service, mode, ledger, busy, background):
     model, quota = answering(), daily(ledger, tokens=1000)
     other = Quota("other", ledger=ledger, scope="global", calls=1)
     waiter = background(service.ask, service.graph(model, [other, quota]))
@@ -235,7 +237,8 @@ def test_a_call_waits_for_a_hold_that_is_in_its_way(service, ledger, busy, backg
     assert spent(quota) == (200, 2)
 
 
-def test_a_wait_ends_at_the_deadline(service, ledger, busy):
+@in_turns("service", *FORMS)
+def test_a_wait_ends_at_the_deadline(service, mode, ledger, busy):
     graph = service.graph(model := answering(), Budget(quotas=[daily(ledger, tokens=1000)], deadline=0.5))
     result = service.ask(graph)
     assert (ending(result), model.calls) == (BUSY, 0)
@@ -254,7 +257,8 @@ def test_the_way_out_for_a_quota_serves_for_a_busy_one_too(mode, ledger, busy, k
     assert updates[-1]["stop"]["messages"][-1].response_metadata["bounded"]["reason"] == "quota_busy"
 
 
-def test_a_wait_ends_after_a_minute(service, ledger, advance, busy, background):
+@in_turns("service", *FORMS)
+def test_a_wait_ends_after_a_minute(service, mode, ledger, advance, busy, background):
     waiter = background(service.ask, service.graph(answering(), [daily(ledger, tokens=1000)]))
     minutes = 0
     while not waiter.done():

@@ -22,6 +22,7 @@ from langgraph_bounded.testing import ScriptedModel, tool_call
 from ..support.loops import ASK, QUESTION, runaway, thread, tool_that_runs, weather
 from ..support.modes import Mode
 from ..support.pairs import in_pairs
+from ..writes.conftest import in_turns
 from ..writes.relay import Relay
 from ..writes.support import events, eventually
 from .support import (
@@ -205,7 +206,8 @@ def test_a_cancelled_run_is_charged_for_the_calls_it_made_before_its_ledger_clos
     assert asyncio.run(cancel()) == (100, 1)
 
 
-def test_charges_have_landed_when_the_next_node_begins(service):
+@in_turns("service", *FORMS)
+def test_charges_have_landed_when_the_next_node_begins(service, mode):
     @tool
     def look() -> str:
         """Look at the ledger."""

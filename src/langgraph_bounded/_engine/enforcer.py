@@ -70,6 +70,8 @@ class Enforcer(Scope):
     """What `repeats` is to watch in the sub-agents inside."""
     has_started = False
     has_refused = False
+    last_refused: tuple[tuple[str, int], Refusal] | None = None
+    """The namespace and the size of the last prompt that got no hold inside, and why."""
     reserved = 0
     """What the code has yet to spend of its reservation."""
     reservation: Reservation | None = None

@@ -117,6 +117,9 @@ class ModelCall:
             self._act_on(enforcer.objection_to(self._forecast))
         if not (forecast := self._forecast):
             return None
+        # A fallback would pass as a first call, since forecasts go by model.
+        if self.enforcers and (refused := self.enforcers[0].last_refused) and refused[0] == self._prompt_key():
+            self._act_on(refused[1])
         by_run: dict[Run, list[Enforcer]] = {}
         for enforcer in limiting:
             if enforcer.budget._tried:
@@ -151,7 +154,12 @@ class ModelCall:
 
     def _start(self, holds: Holds) -> None:
         self.holds = holds.granted
+        if holds.refusal and self.enforcers:
+            self.enforcers[0].last_refused = self._prompt_key(), holds.refusal
         self._act_on(holds.refusal)
+
+    def _prompt_key(self) -> tuple[str, int]:
+        return self.namespace, self._forecast.estimate if self._forecast else 0
 
     def _act_on(self, refusal: Refusal | None) -> None:
         if refusal:
