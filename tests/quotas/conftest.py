@@ -6,6 +6,7 @@ from ..writes.conftest import (  # noqa: F401
     any_ledger,
     bank,
     durable_ledger,
+    in_turns,
     ledger,
     new_url,
     pgbouncer,
@@ -15,6 +16,8 @@ from ..writes.conftest import (  # noqa: F401
     url,
 )
 from .support import FORMS, Service
+
+each_form = in_turns("service", *FORMS)
 
 
 @pytest.fixture(params=FORMS)

@@ -17,8 +17,8 @@ from langgraph_bounded.testing import ScriptedModel, tool_call
 
 from ..support.loops import QUESTION, is_valid, looping, runaway, thread
 from ..support.pairs import in_pairs
-from ..writes.conftest import in_turns
 from ..writes.support import DURABLE_STORES, eventually
+from .conftest import each_form
 from .support import (
     BUSY,
     COMPLETED,
@@ -97,13 +97,15 @@ def test_concurrent_runs_get_all_that_fits_and_no_more(service, mode, ledger, si
     assert spent(quota) == (model.tokens_served, served)
 
 
-def test_calls_that_have_room_run_side_by_side(service, ledger):
+@each_form
+def test_calls_that_have_room_run_side_by_side(service, mode, ledger):
     model = SlowModel(["Sunny."], gate=lambda: len(model.started) == 10)
     results = service.ask_at_once(service.graph(model, [daily(ledger, tokens=42_000)]), 10)
     assert {ending(result) for result in results} == {COMPLETED}
 
 
-def test_concurrent_runs_under_quotas_in_either_order_all_end(service, ledger, background):
+@each_form
+def test_concurrent_runs_under_quotas_in_either_order_all_end(service, mode, ledger, background):
     quotas = [daily(ledger, tokens=2500), Quota("ever", ledger=ledger, scope="global", tokens=3000)]
     model = answering()
     runs = [background(service.ask_at_once, service.graph(model, order), 15) for order in (quotas, quotas[::-1])]
@@ -112,7 +114,8 @@ def test_concurrent_runs_under_quotas_in_either_order_all_end(service, ledger, b
     assert [spent(quota) for quota in quotas] == [(2500, 25)] * 2
 
 
-def test_each_tenant_has_a_count_and_a_plan(service, ledger):
+@each_form
+def test_each_tenant_has_a_count_and_a_plan(service, mode, ledger):
     plans = {"free": 100, 7: 200, ("acme", "ann"): None}
     quota = daily(ledger, scope=tenant, tokens=plans.get)
     graph = service.graph(answering(), [quota])
@@ -128,7 +131,8 @@ def test_each_tenant_has_a_count_and_a_plan(service, ledger):
     assert quota.status("7").tokens == 200
 
 
-def test_a_conversation_has_a_count_of_its_own(service, ledger):
+@each_form
+def test_a_conversation_has_a_count_of_its_own(service, mode, ledger):
     quota = Quota("daily", ledger=ledger, scope="thread", calls=2)
     graph, first = service.graph(answering(), [quota], checkpointer=InMemorySaver()), thread()
     assert [ending(service.ask(graph, config)) for config in (first, first, thread(), first)] == [
@@ -139,7 +143,8 @@ def test_a_conversation_has_a_count_of_its_own(service, ledger):
     assert (status.calls, status.calls_left, status.cost_left, status.resets_at) == (2, 0, None, None)
 
 
-def test_the_tenant_and_its_plan_can_come_from_the_context(service, ledger):
+@each_form
+def test_the_tenant_and_its_plan_can_come_from_the_context(service, mode, ledger):
     @dataclass
     class Customer:
         name: str
@@ -156,7 +161,8 @@ def test_the_tenant_and_its_plan_can_come_from_the_context(service, ledger):
         assert daily(ledger, scope=tenant, calls=9).status(customer.name).calls == customer.calls
 
 
-def test_a_count_belongs_to_its_name_and_period(service, ledger):
+@each_form
+def test_a_count_belongs_to_its_name_and_period(service, mode, ledger):
     service.ask(service.graph(answering(), [daily(ledger, calls=1)]))
     assert daily(ledger, tokens=150).status().tokens_left == 50
     assert daily(ledger, tokens=50).status().tokens_left == 0
@@ -164,14 +170,16 @@ def test_a_count_belongs_to_its_name_and_period(service, ledger):
     assert spent(Quota("other", ledger=ledger, scope="global", per="day", calls=1)) == (0, 0)
 
 
-def test_a_call_that_one_quota_refuses_takes_nothing_from_another(service, ledger):
+@each_form
+def test_a_call_that_one_quota_refuses_takes_nothing_from_another(service, mode, ledger):
     roomy, model = Quota("roomy", ledger=ledger, scope="global", calls=1), answering()
     assert ending(service.ask(service.graph(model, [roomy, daily(ledger, calls=0)]))) == STOPPED
     assert spent(roomy) == (0, 0)
     assert ending(service.ask(service.graph(model, Budget(quotas=[roomy], deadline=30)))) == COMPLETED
 
 
-def test_a_first_call_needs_room_for_the_smallest_call_of_the_period(service, ledger):
+@each_form
+def test_a_first_call_needs_room_for_the_smallest_call_of_the_period(service, mode, ledger):
     model = ScriptedModel([sized(700), sized(100), sized(150), sized(50)])
     graph = service.graph(model, [daily(ledger, tokens=5000)])
     service.ask(graph), service.ask(graph)
@@ -222,7 +230,7 @@ def busy(ledger, background):
     run.result()
 
 
-@in_turns("service", *FORMS)
+@each_form
 def test_a_call_waits_for_a_hold_that_is_in_its_way(service, mode, ledger, busy, background):
     model, quota = answering(), daily(ledger, tokens=1000)
     other = Quota("other", ledger=ledger, scope="global", calls=1)
@@ -237,7 +245,7 @@ def test_a_call_waits_for_a_hold_that_is_in_its_way(service, mode, ledger, busy,
     assert spent(quota) == (200, 2)
 
 
-@in_turns("service", *FORMS)
+@each_form
 def test_a_wait_ends_at_the_deadline(service, mode, ledger, busy):
     graph = service.graph(model := answering(), Budget(quotas=[daily(ledger, tokens=1000)], deadline=0.5))
     result = service.ask(graph)
@@ -257,7 +265,7 @@ def test_the_way_out_for_a_quota_serves_for_a_busy_one_too(mode, ledger, busy, k
     assert updates[-1]["stop"]["messages"][-1].response_metadata["bounded"]["reason"] == "quota_busy"
 
 
-@in_turns("service", *FORMS)
+@each_form
 def test_a_wait_ends_after_a_minute(service, mode, ledger, advance, busy, background):
     waiter = background(service.ask, service.graph(answering(), [daily(ledger, tokens=1000)]))
     minutes = 0
@@ -269,7 +277,8 @@ def test_a_wait_ends_after_a_minute(service, mode, ledger, advance, busy, backgr
     assert minutes >= 1
 
 
-def test_a_spent_quota_refuses_at_once_although_another_is_only_busy(service, ledger, busy):
+@each_form
+def test_a_spent_quota_refuses_at_once_although_another_is_only_busy(service, mode, ledger, busy):
     empty = Quota("empty", ledger=ledger, scope="global", calls=0)
     result = service.ask(service.graph(answering(), [daily(ledger, tokens=1000), empty]))
     assert ending(result) == ("limit_reached", "quota", "empty")
@@ -353,7 +362,8 @@ class Delegating(ScriptedModel):
         return super()._generate(messages)
 
 
-def test_a_call_does_not_wait_for_the_call_that_it_is_made_in(service, ledger):
+@each_form
+def test_a_call_does_not_wait_for_the_call_that_it_is_made_in(service, mode, ledger):
     quota = daily(ledger, tokens=1000)
     result = service.ask(service.graph(Delegating(["Sunny."], inner=answering()), [quota]))
     assert (ending(result), spent(quota)) == (COMPLETED, (200, 2))

@@ -15,6 +15,7 @@ from langgraph_bounded.testing import ScriptedModel
 from ..support.loops import QUESTION, looping, runaway
 from ..support.pairs import in_pairs
 from ..writes.support import DURABLE_STORES
+from .conftest import each_form
 from .support import COMPLETED, FORMS, STOPPED, answering, daily, ending, of, one_node, spent, tenant
 
 
@@ -91,7 +92,8 @@ def test_status_and_reset_need_the_right_scope(ledger):
             getattr(daily(ledger, scope="thread", calls=1), method)("")
 
 
-def test_a_cost_quota_on_a_model_without_a_price_names_the_fix(service, ledger):
+@each_form
+def test_a_cost_quota_on_a_model_without_a_price_names_the_fix(service, mode, ledger):
     model, quota = answering(model_name=f"local {uuid4()}"), daily(ledger, cost=0.3)
     graph = service.graph(model, [quota])
     for _ in range(3):
@@ -103,7 +105,8 @@ def test_a_cost_quota_on_a_model_without_a_price_names_the_fix(service, ledger):
     assert (ending(service.ask(graph)), quota.status().cost) == (COMPLETED, 0.1)
 
 
-def test_a_reply_without_a_price_shuts_out_no_other_model_or_tenant(service, ledger):
+@each_form
+def test_a_reply_without_a_price_shuts_out_no_other_model_or_tenant(service, mode, ledger):
     """An alias may be served by a model with a price for one call, and by one without for the next."""
     alias, priced = str(uuid4()), str(uuid4())
     set_price(priced, input=1, output=1)
@@ -118,7 +121,8 @@ def test_a_reply_without_a_price_shuts_out_no_other_model_or_tenant(service, led
     assert ending(service.ask(graph, of("globex"))) == COMPLETED
 
 
-def test_a_price_under_the_name_in_the_replies_is_enough(service, ledger):
+@each_form
+def test_a_price_under_the_name_in_the_replies_is_enough(service, mode, ledger):
     set_price("the model behind the alias", input=1000, output=1000)
     reply = AIMessage("Sunny.", response_metadata={"model_name": "the model behind the alias"})
     graph = service.graph(ScriptedModel([reply], model_name=f"alias {uuid4()}"), [daily(ledger, cost=0.3)])
@@ -188,7 +192,8 @@ def test_a_stream_that_breaks_before_it_names_its_model_shuts_no_call_out_and_ha
     assert (status.calls, status.cost) == (2, status.tokens / 1000)
 
 
-def test_a_model_that_only_its_replies_show_to_be_free_is_not_shut_out(service, ledger):
+@each_form
+def test_a_model_that_only_its_replies_show_to_be_free_is_not_shut_out(service, mode, ledger):
     reply = AIMessage("Sunny.", response_metadata={"system_fingerprint": "fp_ollama"})
     graph = service.graph(ScriptedModel([reply], model_name=f"local {uuid4()}"), [daily(ledger, cost=1)])
     assert [ending(service.ask(graph)) for _ in range(2)] == [COMPLETED] * 2

@@ -22,9 +22,9 @@ from langgraph_bounded.testing import ScriptedModel, tool_call
 from ..support.loops import ASK, QUESTION, runaway, thread, tool_that_runs, weather
 from ..support.modes import Mode
 from ..support.pairs import in_pairs
-from ..writes.conftest import in_turns
 from ..writes.relay import Relay
 from ..writes.support import events, eventually
+from .conftest import each_form
 from .support import (
     COMPLETED,
     FORMS,
@@ -109,7 +109,8 @@ def test_a_sub_agents_tighter_limit_stops_only_the_sub_agent(form, mode, ledger)
     assert (result["messages"][-1].text, model.calls, spent(quota)) == ("Done.", 2, (400, 4))
 
 
-def test_a_real_clients_streams_are_charged_and_refused(service, ledger, provider):
+@each_form
+def test_a_real_clients_streams_are_charged_and_refused(service, mode, ledger, provider):
     provider.script({"calls": [("weather", '{"city": "Oslo"}')]})
     quota = daily(ledger, tokens=250, cost=1)
     graph = service.graph(provider.openai(stream_usage=True), [quota])
@@ -118,7 +119,8 @@ def test_a_real_clients_streams_are_charged_and_refused(service, ledger, provide
     assert (spent(quota), quota.status().cost) == ((200, 2), 0.0008)
 
 
-def test_a_resume_charges_nothing_again(service, ledger):
+@each_form
+def test_a_resume_charges_nothing_again(service, mode, ledger):
     @tool
     def approve() -> str:
         """Ask a person."""
@@ -153,7 +155,8 @@ def test_a_call_that_was_not_served_costs_nothing_and_leaves_no_hold(mode, ledge
     assert (ending(result), model.calls, spent(quota)) == (COMPLETED, 3, (100, 1))
 
 
-def test_a_hit_of_the_llm_cache_is_free(service, ledger):
+@each_form
+def test_a_hit_of_the_llm_cache_is_free(service, mode, ledger):
     quota = daily(ledger, calls=2)
     graph = service.graph(answering(cache=(cache := InMemoryCache())), [quota])
     lookup, update = cache.lookup, cache.update
@@ -206,7 +209,7 @@ def test_a_cancelled_run_is_charged_for_the_calls_it_made_before_its_ledger_clos
     assert asyncio.run(cancel()) == (100, 1)
 
 
-@in_turns("service", *FORMS)
+@each_form
 def test_charges_have_landed_when_the_next_node_begins(service, mode):
     @tool
     def look() -> str:
@@ -241,7 +244,8 @@ def test_spend_does_not_wait_and_lands_before_its_node_ends(mode):
         assert (quota.status().cost, quota.status().cost_left) == (1.0, 0)
 
 
-def test_what_a_tool_spends_stops_the_next_call(service, ledger):
+@each_form
+def test_what_a_tool_spends_stops_the_next_call(service, mode, ledger):
     @tool
     def search() -> str:
         """Search, for money."""
@@ -266,7 +270,8 @@ def test_a_wrap_up_is_charged_and_is_left_out_if_it_does_not_fit(form, mode, led
     assert (model.calls, stored(ledger, quota)) == (calls, (calls * 100, calls))
 
 
-def test_a_record_names_the_scope_of_each_quota(service, ledger, caplog):
+@each_form
+def test_a_record_names_the_scope_of_each_quota(service, mode, ledger, caplog):
     caplog.set_level(logging.INFO, "langgraph_bounded")
     quotas = [daily(ledger, scope=tenant, calls=9), Quota("all", ledger=ledger, scope="global", calls=9)]
     service.ask(service.graph(answering(), quotas), of("acme"))
@@ -316,7 +321,8 @@ def test_nothing_blocks_the_event_loop_and_waiters_need_no_thread(form, new_url,
         eventually(lambda: ours() == 0)
 
 
-def test_the_report_and_the_quota_agree_on_cost(service, ledger):
+@each_form
+def test_the_report_and_the_quota_agree_on_cost(service, mode, ledger):
     set_price("odd", input=0.15, output=0.6)
     quota = daily(ledger, cost=0.000024 * 7 + 1e-9)
     result = service.ask(service.graph(runaway(model_name="odd"), [quota]))

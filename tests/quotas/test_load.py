@@ -17,10 +17,10 @@ from ..support.crowds import Slow, asking, crowd, reply_of
 from ..support.loops import ASK, QUESTION
 from ..support.modes import Mode
 from ..support.pairs import in_pairs
-from ..writes.conftest import in_turns
 from ..writes.support import DURABLE_STORES, events, eventually
 from ..writes.worker import processes
 from . import worker
+from .conftest import each_form
 from .support import COMPLETED, FORMS, STOPPED, Service, SlowModel, answering, daily, ending, one_node, spent
 from .test_outages import Flaky
 
@@ -29,7 +29,7 @@ each_form_on_a_store = pytest.mark.parametrize(
 )
 
 
-@in_turns("service", *FORMS)
+@each_form
 def test_a_tenants_short_chats_run_side_by_side(service, mode, ledger):
     model = Slow(["Sunny."], seconds=1)
     results = service.ask_at_once(service.graph(model, Budget(deadline=4, quotas=[daily(ledger, tokens=8000)])), 20)

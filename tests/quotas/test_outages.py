@@ -23,6 +23,7 @@ from ..support.loops import QUESTION, thread
 from ..support.pairs import in_pairs
 from ..support.servers import PostgresServer, RedisServer, server_or_skip
 from ..writes.support import events
+from .conftest import each_form
 from .support import COMPLETED, FORMS, STOPPED, answering, daily, ending, of, one_node, spent, tenant
 
 
@@ -149,7 +150,8 @@ def test_a_node_cannot_swallow_the_error_and_is_not_retried(mode, flaky):
     assert len(tries) == 1
 
 
-def test_a_thread_goes_on_from_where_the_ledger_failed(service, flaky):
+@each_form
+def test_a_thread_goes_on_from_where_the_ledger_failed(service, mode, flaky):
     @tool
     def pull_the_plug() -> str:
         """Take the ledger down."""
@@ -164,7 +166,8 @@ def test_a_thread_goes_on_from_where_the_ledger_failed(service, flaky):
     assert (ending(service.ask(graph, config, None)), model.calls, spent(quota)) == (COMPLETED, 2, (200, 2))
 
 
-def test_one_ledger_that_is_down_leaves_no_hold_in_another(service, flaky, ledger):
+@each_form
+def test_one_ledger_that_is_down_leaves_no_hold_in_another(service, mode, flaky, ledger):
     healthy, flaky.is_down = Quota("healthy", ledger=ledger, scope="global", calls=1), True
     with pytest.raises(LedgerError):
         service.ask(service.graph(answering(), [healthy, daily(flaky, calls=9)]))
@@ -254,7 +257,8 @@ def test_many_tenants_do_not_each_wait_their_turn_for_a_store_that_is_silent(mon
         assert ledger.failures < 100
 
 
-def test_a_closed_ledger_admits_nothing(service):
+@each_form
+def test_a_closed_ledger_admits_nothing(service, mode):
     with open_ledger("memory://") as ledger:
         graph = service.graph(answering(), [daily(ledger, calls=9)])
     with pytest.raises(LedgerError, match="closed"):
@@ -277,14 +281,16 @@ def broken_billing(caplog):
     logger.removeHandler(handler)
 
 
-def test_a_call_is_charged_although_a_log_handler_raises(service, ledger, broken_billing):
+@each_form
+def test_a_call_is_charged_although_a_log_handler_raises(service, mode, ledger, broken_billing):
     quota = daily(ledger, calls=9)
     with pytest.raises(OSError, match="billing"):
         service.ask(service.graph(answering(), [quota]))
     assert spent(quota) == (100, 1)
 
 
-def test_a_count_outlives_an_outage_in_which_a_log_handler_raises(service, flaky, broken_billing, monkeypatch):
+@each_form
+def test_a_count_outlives_an_outage_in_which_a_log_handler_raises(service, mode, flaky, broken_billing, monkeypatch):
     def reply(messages):
         flaky.is_down = True
         return "Sunny."

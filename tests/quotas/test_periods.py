@@ -11,6 +11,7 @@ from langgraph_bounded.testing import ScriptedModel
 
 from ..support.pairs import in_pairs
 from ..writes.support import DURABLE_STORES
+from .conftest import each_form
 from .support import COMPLETED, FORMS, STOPPED, answering, daily, ending, spent
 
 OSLO = ZoneInfo("Europe/Oslo")
@@ -59,7 +60,8 @@ def test_a_period_ends_when_the_calendar_says(service, mode, ledger, go_to, adva
     assert [ending(service.ask(graph)) for _ in range(2)] == [COMPLETED, STOPPED]
 
 
-def test_a_call_that_spans_midnight_is_charged_to_the_day_on_which_it_ends(service, ledger, go_to):
+@each_form
+def test_a_call_that_spans_midnight_is_charged_to_the_day_on_which_it_ends(service, mode, ledger, go_to):
     def reply(messages):
         go_to("2030-06-02T00:00:01+02:00")
         return "Sunny."
@@ -72,7 +74,8 @@ def test_a_call_that_spans_midnight_is_charged_to_the_day_on_which_it_ends(servi
     assert [ending(service.ask(service.graph(answering(), [quota]))) for _ in range(2)] == [COMPLETED, STOPPED]
 
 
-def test_old_periods_expire_and_a_count_without_one_does_not(service, ledger, advance):
+@each_form
+def test_old_periods_expire_and_a_count_without_one_does_not(service, mode, ledger, advance):
     for per in ("hour", "day", "month", None):
         service.ask(service.graph(answering(), [daily(ledger, per=per, calls=1)]))
     assert len(ledger._rows) == 4
@@ -91,7 +94,8 @@ def test_a_workers_own_clock_does_not_begin_a_period(service, mode, url, durable
     assert 0 < quota.status().resets_at.timestamp() - time.time() <= 31 * 86_400
 
 
-def test_a_new_time_zone_takes_over_when_the_period_ends(service, ledger, go_to):
+@each_form
+def test_a_new_time_zone_takes_over_when_the_period_ends(service, mode, ledger, go_to):
     go_to("2030-06-01T12:00Z")
     service.ask(service.graph(answering(), [daily(ledger, calls=1)]))
     moved = daily(ledger, calls=1, timezone=OSLO)
