@@ -25,7 +25,7 @@ FEW_ATTEMPTS, MANY_ATTEMPTS = DefaultAttempts(50), DefaultAttempts(500)
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """Limits to hold against what a run has spent. `None` turns a limit off.
+    """Limits on what one run may spend. `None` turns a limit off.
 
     A budget keeps no count of its own, so one can serve any number of graphs, loops and threads.
 
@@ -49,10 +49,13 @@ class Budget:
     """
 
     tokens: int | None = None
-    """The run's total. A round starts only if one more like the last would fit."""
+    """The run's total. A model call starts only if it is forecast to fit, and a stream is cut at the limit.
+
+    A router alone sees no call start, so it allows a round only if one more like the last would fit.
+    """
 
     cost: float | None = None
-    """The run's total in USD, held as `tokens` is."""
+    """The run's total in USD, applied as `tokens` is."""
 
     tool_calls: int | None = None
     """The run's total. A batch that does not fit is not started."""
@@ -84,13 +87,13 @@ class Budget:
     """How many nodes run after the loop's exit. A bounded router keeps them free under `recursion_limit`."""
 
     quotas: Sequence[BaseQuota] = ()
-    """Limits that last over many runs, each a `Quota`. `with_budget`, the middleware and `@bounded` hold them."""
+    """Limits that last over many runs, each a `Quota`. `with_budget`, the middleware and `@bounded` apply them."""
 
     enforce: bool = True
     """`False` tries the budget on live traffic: all is counted, and `Report.would_stop` says what it would have done.
 
     No call is refused, delayed or cut, and the model gets no warning. Quotas are charged. The stop before
-    `recursion_limit`, the rule for tool calls that were cut off, and other budgets still hold.
+    `recursion_limit`, the rule for tool calls that were cut off, and other budgets still apply.
     """
 
     _tried: ClassVar[Budget | None] = None

@@ -29,7 +29,7 @@ class LoopReport:
 
 @dataclass(frozen=True)
 class NodeReport:
-    """One metered node's part of a `Report`."""
+    """One node's part of a `Report`."""
 
     tokens: int
     """What its model calls used, with what it passed to `spend`."""
@@ -80,17 +80,17 @@ class Report:
     outcome: Outcome
     """`"completed"`, `"limit_reached"`, `"failed"`, or `"running"` while a loop is open."""
     reason: str | None
-    """For a limit: `"attempts"`, `"deadline"`, `"tokens"`, `"cost"`, `"tool_calls"`, `"no_progress"`,
-    `"steps"` or `"quota"`. For a failure: `"error"`, `"write_unknown"`, `"no_answer"`, or the label of the `failed`
-    exit."""
+    """For a limit: `"attempts"`, `"deadline"`, `"tokens"`, `"cost"`, `"tool_calls"`, `"no_progress"`, `"steps"`,
+    `"quota"`, `"quota_busy"`, or `"length"` if the final reply was cut at the model's length limit. For a failure:
+    `"error"`, `"write_unknown"`, `"no_answer"`, or the label of the `failed` exit."""
     detail: str | None
-    """More about the ending: the failed node and its error's type, the unknown write, the quota, the tool whose
-    sub-agent used up `attempts`, or why there is no answer. `"prompt"`: the history alone passes the limit.
-    `"length"` on a completed run: the answer's text was cut off."""
+    """More about the ending: the failed node and its error's type, the unknown write, the quota, the rule of `repeats`,
+    the tool whose sub-agent used up `attempts`, or why there is no answer. `"prompt"`: the history alone passes the
+    limit."""
     attempts: int
     """The rounds of all loops."""
     tokens: int
-    """Input and output tokens of all metered calls."""
+    """Input and output tokens of all model calls, with what was passed to `spend`."""
     cost: float
     """In USD, without the models in `unpriced`."""
     tool_calls: int
@@ -104,7 +104,7 @@ class Report:
     loops: dict[str, LoopReport]
     """By the node that the router follows. A subgraph's loop is `"subgraph/node"`."""
     nodes: dict[str, NodeReport]
-    """By metered node, named in the same way."""
+    """By node, named in the same way."""
     models: dict[str, ModelReport] = field(default_factory=dict)
     """By the name of the model that served the calls. What `spend` adds is in none of them."""
     tools: dict[str, ToolReport] = field(default_factory=dict)

@@ -71,15 +71,6 @@ class Totals(NamedTuple):
         return Totals(*map(operator.sub, self, earlier)) if earlier else self
 
 
-class LastCall(NamedTuple):
-    """A node's latest model call. The tally stores it as a list."""
-
-    prompt: int = 0
-    """The estimated tokens of the text that it was sent."""
-    tokens: int = 0
-    cost: float = 0.0
-
-
 class LoopRecord(TypedDict, total=False):
     """A loop as its router last saw it. A loop without a router here, such as a subgraph's, has the first five."""
 
@@ -160,10 +151,9 @@ class Tally(TypedDict, total=False):
     models: dict[str, ModelRecord]
     tools: dict[str, ToolRecord]
     loops: dict[str, LoopRecord]
-    # The `LastCall` of each node whose calls are admitted.
+    # For forecasts: the `LastCall` under "node|model", and what was spent without a hold under "|unheld".
     last_calls: dict[str, list[Any]]
-    # Under quotas: the tokens and cost of the run's last model call, and by node the quotas that it has held.
-    last_spend: list[Any]
+    # By node, the names of the quotas that it has applied.
     quotas: dict[str, list[str]]
     # For the latest replies, by key: the ids of their tool calls that are in `tool_calls`, and have no answer yet.
     admitted: dict[str, list[str]]
@@ -352,7 +342,7 @@ def _apply_grant(tally: Tally, grant: list[float]) -> None:
 
 def as_entry(subgraph: Tally, node: str, step: int) -> Tally:
     """What a subgraph's tally adds to its parent's beside its spend, under the name of the node that ran it."""
-    entry = only(subgraph, (*SHARED, "last_spend"))
+    entry = only(subgraph, SHARED)
     entry["loops"] = {f"{node}/{name}": _verdict_of(loop, step) for name, loop in subgraph.get("loops", {}).items()}
     return entry
 

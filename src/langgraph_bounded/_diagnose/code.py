@@ -22,7 +22,7 @@ from pydantic import BaseModel
 from .._budget.labels import Routing
 from .._engine import roles
 from .._langgraph.nodes import callable_of
-from .._langgraph.tool_code import functions_of_tool
+from .._langgraph.tool_bodies import functions_of_tool
 
 
 def _is_decorated(value: object) -> bool:

@@ -48,7 +48,7 @@ def reserved_by_others(run: Run, own: Sequence[Enforcer]) -> int:
 
 def is_cancelled(scopes: Sequence[Scope]) -> bool:
     """Whether the code of one of these scopes was given up. A thread that runs it is told by nothing else."""
-    return any(scope._was_cancelled or (scope.account.run.is_over and not scope.has_returned) for scope in scopes)
+    return any(scope.was_cancelled or (scope.account.run.is_over and not scope.has_returned) for scope in scopes)
 
 
 class Enforcer(Scope):
@@ -170,7 +170,7 @@ class Enforcer(Scope):
                     self.account.run.root.reserved_tokens -= self.reserved
                     self.reservation.release()
                     self.reserved, self.reservation = 0, None
-            if self._was_cancelled:
+            if self.was_cancelled:
                 self.account.run.wake_waiters()
         if error is None:
             self.require_prices()

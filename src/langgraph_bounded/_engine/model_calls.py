@@ -95,9 +95,8 @@ class ModelCall:
             except LedgerError as error:
                 raise self._ledger_failure(error) from error.__cause__
             except asyncio.CancelledError:
-                if (
-                    holds.refusal
-                ):  # The deadline has cancelled its wait. The run gets the reason, and the error goes on.
+                # If the deadline has cancelled its wait, the run gets the reason, and the error goes on.
+                if holds.refusal:
                     holds.refusal.error()
                 raise
             self._start(holds)

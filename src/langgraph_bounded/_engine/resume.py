@@ -18,7 +18,7 @@ from . import roles
 from .run import NO_TASK, Account, Run
 
 # The verdicts that still hold if their task runs again.
-_LASTING = ("last_calls", "last_spend", "longest_loop", "would_stop")
+_LASTING = ("last_calls", "longest_loop", "would_stop")
 
 
 def _spend_with(account: Account, subgraphs: Iterable[Run], *, own: bool = True) -> Tally:

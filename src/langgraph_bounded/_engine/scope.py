@@ -60,7 +60,7 @@ class Scope:
     """For scopes further out, those that take their place for the code inside this one."""
     running: Any = None
     """What holds the graphs that are called inside, if anything does."""
-    _was_cancelled = False
+    was_cancelled = False
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ class Scope:
         They are handed to the scope around it instead if waiting would delay a cancellation or block an event loop.
         """
         around = place.get().scope
-        if not self._was_cancelled and not (is_blocking and around and is_on_event_loop()):
+        if not self.was_cancelled and not (is_blocking and around and is_on_event_loop()):
             return list(self.charges_under_way)
         if around:
             around.charges_under_way.extend(self.charges_under_way)
@@ -122,7 +122,7 @@ class Scope:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.abandon_calls()
-        self._was_cancelled = error is not None and not isinstance(error, Exception)
+        self.was_cancelled = error is not None and not isinstance(error, Exception)
         # Code that was cut short may have left a thread of its own working, which must go on being refused.
         self.has_returned = error is None or not isinstance(error, asyncio.CancelledError | BudgetExceeded)
         place.reset(self._token)

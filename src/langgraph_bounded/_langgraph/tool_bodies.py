@@ -46,3 +46,10 @@ def bodies_of(tool: BaseTool) -> dict[str, Any]:
         # The stock `_arun` calls `_run`, whose wrapper is then enough.
         names = ["_run"] if kind._arun is BaseTool._arun else ["_run", "_arun"]
     return {name: getattr(tool, name) for name in names}
+
+
+@fails_closed
+def functions_of_tool(tool: Any) -> list[Any]:
+    """The functions that `@tool` was given, and the methods in which a subclass of `BaseTool` does its work."""
+    given = [getattr(tool, name, None) for name in ("func", "coroutine")]
+    return [*filter(None, given), *(getattr(method, "__func__", method) for method in (tool._run, tool._arun))]
