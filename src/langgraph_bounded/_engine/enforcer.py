@@ -160,6 +160,7 @@ class Enforcer(Scope):
             self.time_trial()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.last_refused = None  # It refers back to this object, and a cycle would keep the whole history.
         if self.trial_timer:
             self.trial_timer.cancel()
         try:
