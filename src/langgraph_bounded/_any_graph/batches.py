@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .._budget.tally import has_router
 from .._engine.tool_limits import require_batch_held
-from .._history.calls import Batch, batches_backwards
+from .._history.calls import Batch, latest_batch
 from .graph_run import GraphRun, NextStep
 
 
@@ -17,7 +17,7 @@ def open_batches(graph: GraphRun, step: NextStep) -> dict[str, Batch]:
     for key, messages in graph.histories(step.reader).items():
         if holders:
             require_batch_held(holders, graph.run, messages)
-        batch = next(batches_backwards(messages, across_turns=False), None)
+        batch = latest_batch(messages)
         if batch and batch.open and not _is_final_answer(graph, step, batch):
             found[key] = batch
     if not found:

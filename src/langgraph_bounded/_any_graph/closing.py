@@ -12,7 +12,7 @@ from .._budget import limits
 from .._budget.tally import KEY, STOP_UPDATE, Tally
 from .._engine.closing import PARTIAL, UNSTREAMED, Closing, HeldWrapUp, for_landing, partial_result
 from .._engine.stopping import as_last_report
-from .._history.calls import batches_backwards
+from .._history.calls import latest_batch
 from .._history.in_state import makes_messages, update_for
 from .._langgraph.nodes import Write
 from .._langgraph.task import Task
@@ -130,7 +130,7 @@ class ClosingStep:
 
     def _with_early_results(self, messages: list[Any]) -> list[Any]:
         """A `ToolNode` that is cut short returns nothing, not even for the tools that had finished."""
-        batch = next(batches_backwards(messages, across_turns=True), None)
+        batch = latest_batch(messages, across_turns=True)
         results = (self._graph.early_results.get(call["id"]) for call in (batch.open if batch else ()))
         return [*messages, *filter(None, results)]
 

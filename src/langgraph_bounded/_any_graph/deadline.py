@@ -20,9 +20,9 @@ _MOMENT_SECONDS = 1.0
 
 def halt_if_late(nets: Iterable[Net]) -> None:
     for net in nets:
-        if net.budget.deadline is not None and (left := net.seconds_left()) is not None and left <= 0:
+        if (left := net.seconds_left()) is not None and left <= 0:
             net.halt("deadline")
-        elif net.budget._tried and limits.time_reason(net.budget._tried, net.used(), clock.now()):
+        elif net.budget._tried and limits.time_reason(net.budget._tried, net.worked()):
             note_would_stop(net.account, "deadline")
 
 
@@ -30,8 +30,7 @@ def nearest(nets: Iterable[Net]) -> tuple[Net, float] | None:
     """The net whose deadline comes first, with the seconds until then."""
     found = None
     for net in nets:
-        left = None if net.budget.deadline is None else net.seconds_left()
-        if left is not None and (not found or left < found[1]):
+        if (left := net.seconds_left()) is not None and (not found or left < found[1]):
             found = net, left
     return found
 
@@ -68,7 +67,7 @@ def _seconds_to_spare(net: Net, nesting: Nesting) -> float:
     """How long to wait, past the deadline, before asking again whether to cancel."""
     work, whole = net.main.budget, whole_of(net.main.budget)
     left = net.main.seconds_left() or 0.0
-    kept = (net.main.seconds_left(whole) or 0.0) - left if whole is not work else 0.0
+    kept = (limits.seconds_left(whole, net.main.worked()) or 0.0) - left if whole is not work else 0.0
     moment = min(_MOMENT_SECONDS, kept / 4) if kept > 0.001 else _MOMENT_SECONDS
     if not nesting.graphs:
         return nesting.landed_at + moment - clock.monotonic()

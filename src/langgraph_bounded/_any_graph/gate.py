@@ -227,17 +227,15 @@ class Gate:
         """Count the open calls. If the step will not run, those that an inner router let through are given back."""
         graph = self._graph
 
-        def objection(new_calls: int) -> str | None:
+        def objection(new_calls: int) -> Stop | None:
             for net in () if step.is_resumed else graph.nets:
                 # A sub-agent with a budget of its own has its own run. The others count its tools as they start.
                 is_same_run = net.account.run.root is graph.run.root
-                fitting = (len(calls_that_fit(step.account, batch.open)) for batch in batches)
-                rule = partial(
-                    limits.batch_reason, used=net.used(), tool_calls=new_calls if is_same_run else sum(fitting)
-                )
+                calls = new_calls if is_same_run else sum(len(calls_that_fit(step.account, b.open)) for b in batches)
+                rule = partial(limits.batch_reason, used=net.used(), tool_calls=calls)
                 if reason := held_to(net.budget, graph.account_under(net, step.account), rule):
                     net.halt(reason, graph.path_of(step.nodes[0]))
-            return next((net.stop["reason"] for net in graph.nets if net.stop), None)
+            return stopped.stop if (stopped := graph.stopped_net()) else None
 
         admit_batch(step.account, batches, objection)
 

@@ -109,8 +109,9 @@ class GraphRun:
 
     def account_under(self, net: Net, own: Account) -> Account:
         """The innermost account, from `own` outwards, that is part of the net's run."""
-        accounts = (own, *(caller.account for caller in self.callers()))
-        return next((each for each in accounts if each.run.root is net.account.run.root), net.account)
+        if own.run.root is (root := net.account.run.root):
+            return own
+        return next((caller.account for caller in self.callers() if caller.account.run.root is root), net.account)
 
     def calling_tool(self) -> str | None:
         """The name of the tool that this graph runs in, if that is inside a graph under `with_budget`."""

@@ -22,7 +22,6 @@ from .._engine.trial import held_to, note_attempts, note_would_stop
 from .._errors import BudgetExceeded, UncaughtBudgetExceeded, WriteRefused
 from .._langgraph.nodes import Write
 from .._langgraph.task import Task
-from .._shared import clock
 from .._shared.context import given_runtime
 from .cut_off import CutOffCalls
 from .exits import Exits
@@ -92,19 +91,19 @@ class Net:
         main = self.main
         return main.account.run.totals().since(main.granted)
 
-    def seconds_left(self, budget: Budget | None = None) -> float | None:
-        budget = budget or self.budget
-        if budget.deadline is None:
-            return None
+    def worked(self) -> float:
+        """The seconds of `used`."""
         main = self.main
-        worked = main.account.run.seconds() - (main.granted.seconds if main.granted else 0.0)
-        return limits.seconds_left(budget, worked, clock.now())
+        return main.account.run.seconds() - (main.granted.seconds if main.granted else 0.0)
+
+    def seconds_left(self) -> float | None:
+        return None if self.budget.deadline is None else limits.seconds_left(self.budget, self.worked())
 
     def judge_round(
-        self, budget: Budget, account: Account, rounds: int, loop: LoopRecord, needed: Totals
+        self, budget: Budget, account: Account, rounds: int, loop: LoopRecord, last: Totals, least: Callable[[], Totals]
     ) -> Stop | None:
         """The stop that forbids a loop another round. `account` is one of the net's run."""
-        stop = held_to(budget, account, lambda budget: judge_round(budget, self.used(), rounds, loop, needed))
+        stop = held_to(budget, account, lambda budget: judge_round(budget, self.used(), rounds, loop, last, least))
         if not (stop or self.is_of_middleware):
             note_attempts(account, rounds + 1)
         return stop
@@ -178,6 +177,9 @@ class NetEnforcer(Enforcer):
 
     def used(self) -> Totals:
         return self.net.used()
+
+    def worked(self) -> float:
+        return self.net.worked()
 
     def seconds_left(self) -> float | None:
         return self.net.seconds_left()

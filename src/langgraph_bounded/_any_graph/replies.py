@@ -81,7 +81,7 @@ def after_task(graph: GraphRun, task: Task) -> None:
 
 def _answer_unfinished(graph: GraphRun, task: Task, is_wanted: Callable[[history.Call], bool]) -> None:
     key, messages = graph.history(task)
-    batch = next(history.batches_backwards(messages, across_turns=False), None)
+    batch = history.latest_batch(messages)
     if not (key and batch and (why := why_unfinished(batch.reply))):
         return
     # Of parallel tool tasks, each sees only its own result. The one that has the reply's first call answers.

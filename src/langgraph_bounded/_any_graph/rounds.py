@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from .._budget import limits
@@ -32,8 +33,7 @@ class Rounds:
                 self._watching = net
         # What the graph had spent before this step. A resume has loaded the step's own spend beside the tally.
         self._mark: list[Any] = [graph.run.tally.get("tokens", 0), graph.run.tally.get("cost", 0.0)]
-        if any(unheld := unheld_spend(graph.run)):
-            self._mark += unheld[:2]
+        self._mark += unheld_spend(graph.run)
         visit: LoopRecord = {"mark": self._mark}
         if self._watching:
             graph.state_keys = (
@@ -66,17 +66,21 @@ class Rounds:
         """Halt each net that has no room for one of the new rounds. Hold the run's lock."""
         graph = self._graph
         for node, rounds, body in self._new_rounds:
-            mark, needed = self._earlier_visits.get(node, self._visits[node])["mark"], Totals()
-            if mark != self._mark:
-                last, unheld = (Totals(*self._mark[i : i + 2]).since(Totals(*mark[i : i + 2])) for i in (0, 2))
-                around = "".join(node_path(namespace_in(self._config.get("metadata"))).rpartition("/")[:2])
-                needed = round_of_held_calls(graph.run, [around + name for name in (node, *body)], last, unheld)
+            mark = self._earlier_visits.get(node, self._visits[node])["mark"]
+            last = Totals(self._mark[0] - mark[0], self._mark[1] - mark[1])
+            least = partial(self._least_needed, [node, *body], mark, last)
             for net in graph.nets:
                 # A step that is resumed was admitted before, and has since spent some of what it was forecast to.
                 budget = limits.for_loops_only(net.budget) if self._is_resumed else net.budget
                 account = graph.account_under(net, step.account)
-                if stop := net.judge_round(budget, account, rounds, self._visits[node], needed):
+                if stop := net.judge_round(budget, account, rounds, self._visits[node], last, least):
                     net.halt(stop["reason"], stop["detail"] or graph.path_of(node))
+
+    def _least_needed(self, nodes: list[str], mark: list[Any], last: Totals) -> Totals:
+        """The room that a round of these nodes needs, since its model calls are admitted one by one."""
+        around = "".join(node_path(namespace_in(self._config.get("metadata"))).rpartition("/")[:2])
+        unheld = Totals(*self._mark[2:]).since(Totals(*mark[2:]))
+        return round_of_held_calls(self._graph.run, [around + name for name in nodes], last, unheld)
 
     def used_by(self, node: str) -> int:
         """The most rounds that any loop around the node has ended. An earlier loop on its trail is over."""
@@ -94,9 +98,9 @@ class Rounds:
     def count(self, step: NextStep, *, is_admitted: bool) -> None:
         """Add the new rounds to the report's attempts."""
         run = self._graph.run
-        loops = run.tally.get("loops", {})
         for node, rounds, body in self._new_rounds:
-            if not any(has_router(loops.get(name, {})) for name in body):  # Otherwise its own router reports it.
+            # Otherwise its own router reports it.
+            if not [name for name, loop in run.tally.get("loops", {}).items() if has_router(loop) and name in body]:
                 step.account.add({"loops": {node: walk.record_of(rounds, is_admitted, run.step_count + 1)}})
 
     def trail_of(self, node: str) -> Trail:

@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from .._budget import limits
 from .._budget.budget import Budget, changed
 from .._budget.tally import KEY, Stop, Totals
 from .._engine.enforcer import ToolEnforcer
@@ -19,7 +18,6 @@ from .._engine.scope import Scope
 from .._engine.stopping import keep_from_caches, mark_stopped
 from .._errors import BudgetExceeded
 from .._langgraph.task import Task
-from .._shared import clock
 from .deadline import until_deadline
 from .gate import hook_nested_graphs
 from .graph_run import Caller, GraphRun, Nesting, caller_among
@@ -39,8 +37,8 @@ class _MiddlewareNet(Net):
     def used(self) -> Totals:
         return self.account.used()
 
-    def seconds_left(self, budget: Budget | None = None) -> float | None:
-        return limits.seconds_left(budget or self.budget, self.used().seconds, clock.now())
+    def worked(self) -> float:
+        return self.account.worked()
 
     def end_with(self, stop: Stop) -> None:
         if not self.stop:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from langchain_core.messages import AIMessage
@@ -100,16 +101,17 @@ class TaskCalls:
 
     def _begin_round(self, name: str, loop: _Loop) -> None:
         graph, account = self._caller.graph, self._caller.account
-        spent, unheld = Totals.of(graph.run.spent), unheld_spend(graph.run)
+        spent, unheld = Totals.of(graph.run.spent), Totals(*unheld_spend(graph.run))
         caller_path = node_path(namespace_in(self._caller.task.config.get("metadata")))
         paths = [f"{caller_path}/{name}", caller_path]
-        needed = round_of_held_calls(graph.run, paths, spent.since(loop.spent_before), unheld.since(loop.unheld_before))
+        last = spent.since(loop.spent_before)
+        least = partial(round_of_held_calls, graph.run, paths, last, unheld.since(loop.unheld_before))
         if read := [call for call in loop.all_calls if call.was_read]:
             parts = repeats.parts_of_tasks([call.outcome() for call in read])
             loop.watched |= repeats.watch(loop.watched, parts, graph.run.large_values[name])
         for net in graph.nets if loop.rounds else ():
             under_net = graph.account_under(net, account)
-            if stop := net.judge_round(net.budget, under_net, loop.rounds, loop.watched, needed):
+            if stop := net.judge_round(net.budget, under_net, loop.rounds, loop.watched, last, least):
                 net.halt(stop["reason"], stop["detail"] or name)
         if loop.rounds:
             is_admitted = graph.stopped_net() is None

@@ -8,7 +8,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from .._engine.repeats import CallWatcher
-from .._history.calls import batches_backwards, kind_of
+from .._history.calls import kind_of, latest_batch
 
 
 def ends_of(state: Mapping[str, Any]) -> str:
@@ -43,7 +43,7 @@ def parts_of_round(state: Mapping[str, Any], earlier_ends: str, watcher: CallWat
         if _is_history(key, value):
             new = _new_messages(key, rest.pop(key), earlier_ends)
             # `add_messages` puts a reply that has an earlier one's id in that one's place, so it is not among these.
-            if "ai" not in map(kind_of, new) and (batch := next(batches_backwards(value, across_turns=True), None)):
+            if "ai" not in map(kind_of, new) and (batch := latest_batch(value, across_turns=True)):
                 if any(batch.results.get(call["id"]) is message for call in batch.calls for message in new):
                     new = [batch.reply, *new]
                 else:

@@ -111,8 +111,8 @@ class Line:
     def leave(self, hold: Hold) -> None:
         """Give back a hold, or its place in the line."""
         if hold in self.granted:
-            self.resize(hold, NOTHING)
             self.granted.remove(hold)
+            self.held, hold.amount = self.held.less(hold.amount), NOTHING
         else:
             self._lane(hold).pop(hold, None)
 

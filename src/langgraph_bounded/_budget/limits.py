@@ -1,4 +1,4 @@
-"""Pure verdicts on a budget and some figures. Each `*_reason` gives the limit that forbids something, or `None`.
+"""Verdicts on a budget and some figures. Each `*_reason` gives the limit that forbids something, or `None`.
 
 docs/architecture.md has the steps for adding a limit.
 """
@@ -9,6 +9,7 @@ import math
 from dataclasses import replace
 from datetime import datetime, timedelta
 
+from .._shared import clock
 from .budget import FEW_ATTEMPTS, Budget, DefaultAttempts, changed
 from .quota import Limits, Quantity
 from .tally import Totals
@@ -24,22 +25,22 @@ PROMPT = "prompt"
 _ROUNDING = 1e-12
 
 
-def seconds_left(budget: Budget, worked: float, now: float) -> float | None:
+def seconds_left(budget: Budget, worked: float) -> float | None:
     deadline = budget.deadline
-    if isinstance(deadline, datetime):
-        return deadline.timestamp() - now
+    if isinstance(deadline, float):
+        return deadline - worked
     if isinstance(deadline, timedelta):
         return deadline.total_seconds() - worked
-    return None if deadline is None else deadline - worked
+    return deadline.timestamp() - clock.now() if isinstance(deadline, datetime) else None
 
 
-def time_reason(budget: Budget, used: Totals, now: float) -> str | None:
-    return "deadline" if (seconds := seconds_left(budget, used.seconds, now)) is not None and seconds <= 0 else None
+def time_reason(budget: Budget, worked: float) -> str | None:
+    return "deadline" if (seconds := seconds_left(budget, worked)) is not None and seconds <= 0 else None
 
 
-def spent_reason(budget: Budget, used: Totals, now: float, tokens: float = 0, cost: float = 0) -> str | None:
+def spent_reason(budget: Budget, used: Totals, tokens: float = 0, cost: float = 0) -> str | None:
     """The limit that is used up, or that `tokens` and `cost` more would pass."""
-    if reason := time_reason(budget, used, now):
+    if reason := time_reason(budget, used.seconds):
         return reason
     if budget.tokens is not None and used.tokens + max(tokens, 1) > budget.tokens:
         return "tokens"

@@ -64,7 +64,7 @@ class Remaining(_Pair):
         return f"Remaining({', '.join(f'{name}={value}' for name, value in self._asdict().items())})"
 
 
-def remaining_of(budget: Budget, used: Totals, rounds: int | None, now: float) -> Remaining:
+def remaining_of(budget: Budget, used: Totals, rounds: int | None) -> Remaining:
     """What `budget` has left. `rounds` are those that were used, or `None` where its `attempts` are not held."""
     shares: list[float] = []
 
@@ -75,7 +75,7 @@ def remaining_of(budget: Budget, used: Totals, rounds: int | None, now: float) -
         shares.append(max(0.0, 1 - spent / limit) if limit else 0.0)
         return max(type(limit)(0), limit - spent)
 
-    seconds = limits.seconds_left(budget, used.seconds, now)
+    seconds = limits.seconds_left(budget, used.seconds)
     if seconds is not None and not isinstance(budget.deadline, datetime):
         unspent(seconds + used.seconds, used.seconds)
     return Remaining(

@@ -85,7 +85,7 @@ class LoopRecord(TypedDict, total=False):
     # The most steps that a round has taken, and the nodes where the next one begins.
     length: int
     next: list[str]
-    # The graph's tokens and cost then, and those of the round that had ended.
+    # The graph's tokens and cost then, and those of the round that had ended. The part without a hold may follow.
     mark: list[Any]
     last: list[Any]
     # For `repeats`: what was last watched, the latest digests, and the streak for each length of cycle.
@@ -232,7 +232,7 @@ def add_spend(total: Any, more: Any, sign: int = 1) -> None:
     for field, value in more.items():
         if field in COUNTERS:
             total[field] = total.get(field, 0) + sign * value
-        elif field in _RECORDS:
+        elif field in _RECORDS and (field in total or sign < 0):
             records = total[field] = dict(total.get(field, ()))
             for name, record in value.items():
                 after = records[name] = dict(records.get(name, ()))
@@ -240,7 +240,7 @@ def add_spend(total: Any, more: Any, sign: int = 1) -> None:
                     after[figure] = after.get(figure, 0) + sign * count
         elif field == "unpriced":
             total[field] = _union(total.get(field, []), value)
-        elif field == "estimated":
+        elif field in SPEND:
             total[field] = value
 
 

@@ -42,21 +42,29 @@ def admit_batch(
     Args:
         is_starting: Whether a tool of theirs is starting, so that even the calls of a cut-off reply count.
     """
-    keys = [batch.key for batch in batches]
-    if account.batch_calls and account.entry.get("admitted", {}).keys() - keys:
+    if account.batch_calls and account.entry.get("admitted", {}).keys() - {batch.key for batch in batches}:
         _forget_last_attempt(account)
-    before = {batch.key: _unanswered(account, batch) for batch in batches}
-    wanted = {batch.key: _calls_to_run(account, batch, is_starting=is_starting) for batch in batches}
-    if reason := objection(sum(map(len, wanted.values())) - sum(map(len, before.values()))):
+    before, wanted = {}, {}
+    for batch in batches:
+        before[batch.key] = _unanswered(account, batch)
+        wanted[batch.key] = _calls_to_run(account, batch, is_starting=is_starting)
+    counted = sum(map(len, before.values()))
+    if reason := objection(sum(map(len, wanted.values())) - counted):
         started = account.run.tally.get("started", ())
         wanted = {key: [id_ for id_ in ids if id_ in started] for key, ids in before.items()}
     if wanted != before:
-        _count(account, wanted, sum(map(len, wanted.values())) - sum(map(len, before.values())))
+        _count(account, wanted, sum(map(len, wanted.values())) - counted)
     return reason
 
 
+def is_admitted_whole(account: Account, batch: Batch) -> bool:
+    """Whether the calls that are counted are just those that the reply has now."""
+    return not batch.results and admitted_ids(account, batch.key) == [call["id"] for call in batch.reply.tool_calls]
+
+
 def _unanswered(account: Account, batch: Batch) -> list[str]:
-    return [id_ for id_ in admitted_ids(account, batch.key) or () if id_ not in batch.results]
+    ids = admitted_ids(account, batch.key)
+    return [id_ for id_ in ids if id_ not in batch.results] if ids else []
 
 
 def _calls_to_run(account: Account, batch: Batch, *, is_starting: bool) -> list[str]:
@@ -147,11 +155,11 @@ def settle_batches(run: Run, step: Step, earlier: dict[str, list[str]]) -> None:
                     tally["tool_calls"] = run.spent["tool_calls"]
     for key in dict.fromkeys(answered.values()):
         admitted[key] = [id_ for id_ in admitted.pop(key) if id_ not in answered]
-    if len(admitted) > _REMEMBERED:
-        latest = list(admitted)[-_REMEMBERED:]
-        admitted = {key: ids for key, ids in admitted.items() if key in latest or (ids and key not in earlier)}
+    for key in list(admitted)[:-_REMEMBERED]:
+        if key in earlier or not admitted[key]:
+            del admitted[key]
     tally["admitted"] = admitted
-    if still_open := sorted(started.intersection(keys).difference(answered)):
+    if started and (still_open := sorted(started.intersection(keys).difference(answered))):
         tally["started"] = still_open
 
 

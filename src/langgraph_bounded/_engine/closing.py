@@ -20,7 +20,7 @@ from .._budget.budget import Budget, changed, counted, share, whole_of
 from .._budget.report import Report
 from .._errors import BudgetExceeded, LedgerError
 from .._history.blocks import with_text
-from .._history.calls import CUT_SHORT, NOT_RUN, UNKNOWN, batches_backwards, is_warning, kind_of
+from .._history.calls import CUT_SHORT, NOT_RUN, UNKNOWN, is_warning, kind_of, latest_batch
 from .._history.loose_ends import without_signed_thinking
 from .._history.repair import repaired
 from .._history.unfinished import why_unfinished
@@ -154,7 +154,7 @@ class Closing:
         self._report = report or account.report()
         self.answer: Any = None
         # Calls that a router let through, or that a failure cut short, may have run.
-        last = next(batches_backwards(messages, across_turns=True), None)
+        last = latest_batch(messages, across_turns=True)
         was_held_back = last and not admitted_ids(account, last.key) and self._report.reason != "error"
         self._messages, self._answer_to_last = messages, NOT_RUN if was_held_back else UNKNOWN
 

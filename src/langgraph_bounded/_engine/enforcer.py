@@ -16,7 +16,6 @@ from .._errors import BudgetExceeded
 from .._langgraph.callbacks import error_hidden_by_handler
 from .._langgraph.task import Task
 from .._metering import prices
-from .._shared import clock
 from .._shared.threads import is_on_event_loop
 from .forecasts import LARGE_CHANGE, Forecast, LastCall
 from .quotas import HeldQuotas, allowances_of, note_holder
@@ -100,18 +99,19 @@ class Enforcer(Scope):
         """What counts against the budget so far."""
         return self.account.used()
 
+    def worked(self) -> float:
+        return self.account.worked()
+
     def standing_stop(self) -> Stop | None:
         """The stop that forbids every further model call inside, if there is one."""
         return None
 
     def seconds_left(self) -> float | None:
-        if self.budget.deadline is None:
-            return None
-        return limits.seconds_left(self.budget, self.used().seconds, clock.now())
+        return None if self.budget.deadline is None else limits.seconds_left(self.budget, self.worked())
 
     def is_past_deadline(self) -> bool:
         if self.budget._tried:
-            self.held_to(lambda budget: limits.time_reason(budget, self.used(), clock.now()))
+            self.held_to(lambda budget: limits.time_reason(budget, self.worked()))
         return (seconds := self.seconds_left()) is not None and seconds <= 0
 
     def held_to(self, rule: Callable[[Budget], str | None]) -> str | None:
@@ -123,7 +123,7 @@ class Enforcer(Scope):
     def time_trial(self) -> None:
         """Note when a deadline that is tried would cancel async code. Sync code would be left to finish."""
         tried = self.budget._tried
-        seconds = tried and is_on_event_loop() and limits.seconds_left(tried, self.used().seconds, clock.now())
+        seconds = tried and is_on_event_loop() and limits.seconds_left(tried, self.worked())
         if seconds:
             loop = asyncio.get_running_loop()
             self.trial_timer = loop.call_later(seconds, note_would_stop, self.account, "deadline", context=Context())
@@ -192,7 +192,7 @@ class Enforcer(Scope):
         return Holds([partial(Reservation, self, self._reserve)], own, around, runs, partial(is_cancelled, around))
 
     def _reason_not_to_start(self, tokens: int) -> str | None:
-        return self.held_to(lambda budget: limits.spent_reason(budget, self.used(), clock.now(), tokens))
+        return self.held_to(lambda budget: limits.spent_reason(budget, self.used(), tokens))
 
     def _start(self, holds: Holds) -> None:
         if holds.refusal:

@@ -125,12 +125,13 @@ _RELAY = Claim(NOTHING, Limits(*NOTHING))
 def note_unheld_spend(account: Account, spent: Totals) -> None:
     """Nothing refuses this spend, so its loop needs room for as much again before each round."""
     with account.run.lock:
-        stored = account.run.last_calls[_UNHELD] = [0, *unheld_spend(account.run).plus(spent)[:2]]
+        stored = account.run.last_calls[_UNHELD] = [0, *Totals(*unheld_spend(account.run)).plus(spent)[:2]]
         account.add({"last_calls": {_UNHELD: stored}})
 
 
-def unheld_spend(run: Run) -> Totals:
-    return Totals(*run.last_calls.get(_UNHELD, ())[1:])
+def unheld_spend(run: Run) -> list[Any]:
+    """Its tokens and cost, as a loop's `mark` stores them. It is empty if there has been none."""
+    return run.last_calls.get(_UNHELD, [])[1:]
 
 
 def round_of_held_calls(run: Run, node_paths: Sequence[str], last_round: Totals, unheld: Totals) -> Totals:

@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from .._budget import limits
 from .._budget.budget import Budget
 from .._budget.tally import LoopRecord, Stop, Totals
-from .._shared import clock
 from . import repeats
 from .run import Account, Run
 from .stopping import limit_stop
 
 
 def judge_round(
-    budget: Budget, used: Totals, rounds: int, loop: LoopRecord, needed: Totals, spare_steps: int | None = None
+    budget: Budget,
+    used: Totals,
+    rounds: int,
+    loop: LoopRecord,
+    needed: Totals,
+    least: Callable[[], Totals],
+    spare_steps: int | None = None,
 ) -> Stop | None:
     """The stop that forbids another round. Of several limits, it is the first that is asked here.
 
     Args:
         rounds: Those that the loop has had.
         loop: What `repeats` has seen of them.
-        needed: The tokens, cost and tool calls that the round must have room for.
+        needed: The tokens, cost and tool calls of a round like the last.
+        least: Gives the tokens and cost that the round cannot do without. It is asked only if `needed` does not fit.
         spare_steps: What would be left under `recursion_limit` after it, where that is the round's business.
     """
     if budget.attempts is not None and rounds >= budget.attempts:
         return limit_stop("attempts")
-    reason = limits.spent_reason(budget, used, clock.now(), needed.tokens, needed.cost)
+    if reason := limits.spent_reason(budget, used, needed.tokens, needed.cost):
+        reason = limits.spent_reason(budget, used, *least()[:2])
     if reason := reason or limits.batch_reason(budget, used, needed.tool_calls):
         return limit_stop(reason)
     if stuck := repeats.stop_if_stuck(loop, budget.repeats):

@@ -17,6 +17,7 @@ from .._budget.holds import Claim, Verdict
 from .._budget.quota import Limits, Quantity, picodollars
 from .._budget.tally import Totals
 from .._errors import BoundedError, UncaughtUsageError, UsageError
+from .._langgraph.invocation import MaybeInvocation
 from .._langgraph.task import Task
 from .._metering import prices
 from .._metering.usage_reader import UsageReader
@@ -24,7 +25,6 @@ from .._quotas.clerk import clerk_of
 from .._quotas.count import Allowance, distinct
 from .._quotas.line import Change, CountLine
 from .._quotas.quota import Quota
-from .._shared import clock
 from .._shared.context import given_config, given_runtime
 from . import roles
 from .forecasts import Forecast, LastCall
@@ -108,6 +108,11 @@ def _of_routers(task: Task | None, account: Account) -> Iterator[Allowance]:
             yield from allowances_of(task, account, budget)
 
 
+def _may_have_quotas(invocation: MaybeInvocation) -> bool:
+    """Whether one of the graph's routers has quotas, or a budget function."""
+    return any(getattr(routing.budget, "quotas", True) for _, routing in bounded_loops(invocation))
+
+
 def _quotas_around(scopes: Sequence[Scope]) -> tuple[list[tuple[Scope, HeldQuotas]], list[Allowance]]:
     """The scopes that have quotas, innermost first, and each count that is charged for what is spent in them."""
     holders = [(scope, held) for scope in scopes if (held := scope.held_quotas())]
@@ -186,8 +191,7 @@ class QuotaHold(HoldOfWork):
 
     def patience(self) -> float:
         """A wrap-up and other middleware are not held to the deadline, but they do not wait beyond it."""
-        used = [(held.budget, scope.account.used().seconds) for scope, held in self._holders]
-        lefts = [limits.seconds_left(budget, seconds, clock.now()) for budget, seconds in used]
+        lefts = [limits.seconds_left(held.budget, scope.account.worked()) for scope, held in self._holders]
         return min([LONGEST_WAIT_SECONDS, *(left for left in lefts if left is not None)])
 
     def note_what_is_left(self) -> None:
@@ -219,8 +223,11 @@ class Quotas:
 
     @classmethod
     def around(cls, scopes: Sequence[Scope]) -> Quotas | None:
-        holders, charged = _quotas_around(scopes)
-        return cls(scopes, holders, charged) if charged else None
+        for scope in scopes:
+            if scope.held_quotas() or scope.account.run.invocation.remembered(_may_have_quotas):
+                holders, charged = _quotas_around(scopes)
+                return cls(scopes, holders, charged) if charged else None
+        return None
 
     def holders(self) -> list[Scope]:
         return [scope for scope, _ in self._holders]

@@ -10,7 +10,6 @@ from .._budget.remaining import Remaining, least, remaining_of
 from .._budget.tally import LoopRecord, attempts_used
 from .._langgraph.agents import MODEL_NODE
 from .._langgraph.task import Task
-from .._shared import clock
 from .._shared.context import Budgets
 from .enforcer import Enforcer, enforcers_of, reserved_by_others
 from .roles import AGENT_KEY
@@ -45,7 +44,7 @@ def remaining() -> Remaining:
     for budget, account, rounds, enforcer in _budgets_in_view(scopes) if scopes else ():
         with account.run.lock:
             used, reserved = (enforcer or account).used(), reserved_by_others(account.run, enforcers_of(scopes))
-        each.append(remaining_of(budget, used._replace(tokens=used.tokens + reserved), rounds, clock.now()))
+        each.append(remaining_of(budget, used._replace(tokens=used.tokens + reserved), rounds))
     for run in {scope.account.run.root for scope in scopes}:
         each += [Remaining(None, left.whole_tokens(), left.usd()) for left in list(run.quotas_left.values())]
     return least(each)

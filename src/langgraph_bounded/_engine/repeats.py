@@ -11,7 +11,7 @@ from typing import Any
 from langchain_core.messages import ToolMessage
 
 from .._budget.tally import LoopRecord, Stop
-from .._history.calls import Batch, batches_backwards, is_warning, kind_of
+from .._history.calls import Batch, batches_backwards, is_warning, kind_of, latest_batch
 from .._history.fresh_ids import UNMISTAKABLE_ID
 from .._shared.callables import is_named
 from .._shared.fields import field_of
@@ -204,13 +204,17 @@ def after_round(before: LoopRecord, latest: str) -> LoopRecord:
 
 
 def after_latest_results(
-    loop: LoopRecord, messages: Sequence[Any], watcher: CallWatcher, *, across_turns: bool
+    loop: LoopRecord, messages: Sequence[Any], watcher: CallWatcher, *, across_turns: bool, last: Batch | None = None
 ) -> LoopRecord:
-    """What changes in the loop's record with the latest calls that have results, unless it has seen them."""
-    batch = next(batches_backwards(messages, across_turns=False), None)
+    """What changes in the loop's record with the latest calls that have results, unless it has seen them.
+
+    Args:
+        last: The batch of the last reply, if the caller has it at hand.
+    """
+    batch = last or latest_batch(messages)
     # Some hosts give every reply one id. `add_messages` then puts each in the place of the last, before all results.
     if not (batch and batch.results and (not batch.open or _has_other_results(batch))):
-        batch = next(batches_backwards(messages, across_turns=across_turns, before=batch), None)
+        batch = latest_batch(messages, across_turns=across_turns, before=batch)
     if not (batch and batch.results) or (batch.open and not _has_other_results(batch)):
         return {}
     seen = loop.get("seen")

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from typing import Any
 
 from langchain_core.messages import AIMessage
 
 from .._budget.tally import Stop
-from .._history.calls import Batch, batches_backwards
+from .._history.calls import Batch, latest_batch
 from .._history.in_state import history_of, reply_among
 from .._history.unfinished import ended_early, is_cut_off_text, why_unfinished
 from .._langgraph.agents import MODEL_NODE
@@ -54,7 +52,7 @@ def missing_at_the_end(run: Run, state: Task, *, judges_reply: bool) -> str | No
     tally, is_agent = run.tally, AGENT_KEY in state.channels
     if "stop" in tally or not (judges_reply or is_agent):
         return None
-    batch = _last_batch(history_of(state)[1])
+    batch = latest_batch(history_of(state)[1])
     if batch and (failed := _failed_direct_tool(run.invocation, batch)):
         return f"error in {failed}"
     if batch and _made_up_ending(batch.reply):
@@ -71,7 +69,7 @@ def missing_at_the_end(run: Run, state: Task, *, judges_reply: bool) -> str | No
 
 def label_at_the_end(run: Run, state: Task) -> Stop | None:
     """How the run ended, if its last reply was cut off or was made up by other middleware. That stops nothing."""
-    if "unfinished_at" not in run.tally or not (batch := _last_batch(history_of(state)[1])):
+    if "unfinished_at" not in run.tally or not (batch := latest_batch(history_of(state)[1])):
         return None
     label = limit_stop("length") if is_cut_off_text(batch.reply) else _made_up_ending(batch.reply)
     if label:
@@ -107,10 +105,6 @@ def _made_up_ending(reply: AIMessage) -> Stop | None:
     if not (_is_from_no_model(reply) and isinstance(reply.content, str)):
         return None
     return next((stop for words, stop in _MADE_UP.items() if words.match(reply.content)), None)
-
-
-def _last_batch(messages: Sequence[Any]) -> Batch | None:
-    return next(batches_backwards(messages, across_turns=False), None)
 
 
 def _failed_direct_tool(invocation: MaybeInvocation, batch: Batch) -> str | None:

@@ -10,7 +10,7 @@ from .._budget import limits
 from .._budget.budget import Budget, counted
 from .._budget.labels import Progress
 from .._budget.tally import SEVERITY, LoopRecord, Outcome, Stop, Totals
-from .._history.calls import Batch, batches_backwards
+from .._history.calls import Batch, latest_batch
 from .._history.in_state import reply_among
 from .._langgraph.namespaces import namespace_in, node_path
 from .._langgraph.task import Task
@@ -73,7 +73,7 @@ class Round:
         else:
             self.record["count"] = before.get("count", 0)
 
-        self.batch: Batch | None = next(batches_backwards(messages, across_turns=False), None)
+        self.batch: Batch | None = latest_batch(messages)
         """The latest reply, with its calls and their results."""
         self.has_open_calls = bool(self.batch and self.batch.open)
         require_prices(budget, run)
@@ -95,11 +95,9 @@ class Round:
             rest = self._rest_of_step
             mark = self.record["mark"] = [spent.get("tokens", 0) + rest.tokens, spent.get("cost", 0.0) + rest.cost]
             self.record["last"] = [max(mark[0] - tokens, 0), max(mark[1] - cost, 0.0)]
-            if self._is_agent and limits.limits_spend(counted(self._budget)):  # It admits its calls one by one.
-                unheld, path = unheld_spend(self._run), node_path(namespace_in(self._task.config.get("metadata")))
-                mark += unheld[:2] if any(unheld) else ()
-                last, unheld = Totals(*self.record["last"]), unheld.since(Totals(*unheld_before))
-                self.record["last"] = list(round_of_held_calls(self._run, [path], last, unheld)[:2])
+            if self._is_agent and (unheld := unheld_spend(self._run)):
+                mark += unheld
+                self.record["last"] += Totals(*unheld).since(Totals(*unheld_before))[:2]
 
     def leave(self, outcome: Outcome, reason: str | None = None, detail: str | None = None) -> None:
         """Take an exit, whatever is left of the budget."""
@@ -141,14 +139,7 @@ class Round:
             # Rounds inside one task take no step. They count as if they did, so that they end with no other limit.
             spare_steps -= length * max(self.record["rounds"], 1) + max(0, exit_steps - self._budget.reserve_steps)
 
-        def objection(calls: int, budget: Budget) -> Stop | None:
-            stop = self._judge(budget, calls, spare_steps)
-            if stop and stop["reason"] in ("tokens", "cost") and self._is_new and not self._follows_a_round:
-                self._leave_out_earlier_work(destinations)
-                return self._judge(budget, calls, spare_steps)
-            return stop
-
-        if not (stop := self._go_on(objection, destinations)):
+        if not (stop := self._go_on(partial(self._judge, destinations, spare_steps), destinations)):
             note_attempts(self._account, self.record["count"] + 1)
         return stop
 
@@ -170,18 +161,35 @@ class Round:
         watched = watched or repeats.EVERY_CALL
         if isinstance(watched, repeats.CallWatcher):
             # In a loop's first round, results from before the last human message are not its own.
-            across_turns = bool(self._before)
-            self.record |= repeats.after_latest_results(self.record, self._messages, watched, across_turns=across_turns)
+            self.record |= repeats.after_latest_results(
+                self.record, self._messages, watched, across_turns=bool(self._before), last=self.batch
+            )
         else:
             self.record |= repeats.watch(self.record, [watched(state())], self._run.large_values[self._account.node])
 
-    def _judge(self, budget: Budget, calls: int, spare_steps: int | None) -> Stop | None:
-        """The limit that forbids these calls and one more round like the last, beside the work that is under way."""
-        (tokens, cost), rest = self.record["last"], self._rest_of_step
+    def _judge(self, destinations: Sequence[str], spare_steps: int | None, calls: int, budget: Budget) -> Stop | None:
+        """The limit that forbids these calls and one more round like the last."""
+        record, least = self.record, partial(self._least_needed, destinations)
+        return judge_round(
+            budget, self._account.used(), record["count"], record, self._needed(calls), least, spare_steps
+        )
+
+    def _needed(self, calls: int = 0) -> Totals:
+        """A round like the last, beside the work that is under way."""
+        (tokens, cost, *_), rest = self.record["last"], self._rest_of_step
         needed = Totals(tokens + rest.tokens, cost + rest.cost, calls + self._calls_unseen)
         if self._run.parent and not self._is_agent:
             needed = needed.plus(other_subgraphs(self._run, Totals(tokens, cost)))
-        return judge_round(budget, self._account.used(), self.record["count"], self.record, needed, spare_steps)
+        return needed
+
+    def _least_needed(self, destinations: Sequence[str]) -> Totals:
+        if self._is_new and not self._follows_a_round:
+            self._leave_out_earlier_work(destinations)
+        if not self._is_agent:
+            return self._needed()
+        # An agent admits its model calls one by one.
+        path, last = node_path(namespace_in(self._task.config.get("metadata"))), self.record["last"]
+        return round_of_held_calls(self._run, [path], Totals(*last[:2]), Totals(*last[2:])).plus(self._rest_of_step)
 
     def _leave_out_earlier_work(self, destinations: Sequence[str]) -> None:
         """Count only what the loop's own nodes spent. A first round is measured from before the loop began."""
@@ -192,7 +200,8 @@ class Round:
         rounds, latest, rest = self._before.get("rounds", 0) + 1, Totals.of(self._account.spent), self._rest_of_step
         tokens = max(sum(node["tokens"] for node in own) / rounds, latest.tokens) + rest.tokens
         cost = max(sum(node["cost"] for node in own) / rounds, latest.cost) + rest.cost
-        self.record["last"] = list(map(min, self.record["last"], (tokens, cost)))
+        last = self.record["last"]
+        self.record["last"] = [min(last[0], tokens), min(last[1], cost), *last[2:]]
 
     def _go_on(self, rule: Callable[[int, Budget], Stop | None], destinations: Sequence[str]) -> Stop | None:
         """Admit the open calls and record that the loop goes round, unless `rule` finds a stop for so many calls."""
@@ -206,7 +215,7 @@ class Round:
             else:
                 stop = objection(0)
             if self._run.parent:
-                self._run.promise(Totals() if stop else Totals(*self.record["last"]))
+                self._run.promise(Totals() if stop else Totals(*self.record["last"][:2]))
         if stop:
             return self.stop(stop)
         self.record["next"] = list(destinations)

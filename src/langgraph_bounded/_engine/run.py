@@ -68,20 +68,20 @@ class Account:
         self.streams: set[Any] = set()
         """Each `ModelCall` of the task that has holds, and is in the middle of its stream."""
 
-    def _open_account(self) -> Account:
-        """This account, or one of the current step for work that has outlived its own."""
-        return self.run.account(NO_TASK + self.node, self.node) if self.is_closed and self.run.is_open else self
+    def _successor(self) -> Account:
+        """The account of the current step, if there is one, for work that has outlived its own."""
+        return self.run.account(NO_TASK + self.node, self.node) if self.run.is_open else self
 
     def charge(self, spend: Tally, sign: int = 1) -> None:
         """Add to what the task and the run have spent."""
         with self.run.lock:
-            add_spend(self._open_account().spent, spend, sign)
+            add_spend((self._successor() if self.is_closed else self).spent, spend, sign)
             self.run.charge(spend, sign)
 
     def add(self, entry: Tally) -> None:
         """Add to the task's verdicts."""
         with self.run.lock:
-            tallies.join(self._open_account().entry, entry)
+            tallies.join((self._successor() if self.is_closed else self).entry, entry)
 
     def discard(self, field: Literal["stop", "loops", "owed"]) -> None:
         with self.run.lock:
@@ -132,8 +132,15 @@ class Account:
 
     def used(self) -> Totals:
         """The totals that a budget is held against, which are those since it was last granted."""
+        return self.run.totals().since(grant) if (grant := self._last_grant()) else self.run.totals()
+
+    def worked(self) -> float:
+        """The seconds of `used`."""
+        return self.run.seconds() - grant.seconds if (grant := self._last_grant()) else self.run.seconds()
+
+    def _last_grant(self) -> Totals | None:
         grant = self.view().get("grant") if self.subgraphs else self.entry.get("grant") or self.run.tally.get("grant")
-        return self.run.totals().since(Totals(*grant)) if grant else self.run.totals()
+        return Totals(*grant) if grant else None
 
     def report(self) -> Report:
         return report_of(self.run.stamped(self.view()))
@@ -230,9 +237,8 @@ class Run:
         return self.tally["steps"]
 
     def account(self, task_id: str, node: str) -> Account:
-        return self.accounts.get(task_id) or self._new_account(task_id, node)
-
-    def _new_account(self, task_id: str, node: str) -> Account:
+        if found := self.accounts.get(task_id):
+            return found
         with self.lock:
             return self.accounts.setdefault(task_id, Account(self, task_id, node))
 
@@ -332,15 +338,14 @@ class Run:
         return report_of(self.stamped(self.current_tally()))
 
     def commit(self, *, counts_step: bool) -> None:
-        """End the step: move every account into the tally."""
-        with self.lock:
-            tally = self.tally = self.stamped(self.current_tally())
-            tally.pop("ended", None)
+        """End the step: move every account into the tally. Hold the lock."""
+        tally = self.tally = self.stamped(self.current_tally())
+        if tally.pop("ended", None):
             tally.pop("ending", None)
-            tally["steps"] += counts_step
-            if vars(self).get("last_calls"):
-                tally["last_calls"] = tally.get("last_calls", {}) | self.last_calls
-            self._close_accounts()
+        tally["steps"] += counts_step
+        if vars(self).get("last_calls"):
+            tally["last_calls"] = tally.get("last_calls", {}) | self.last_calls
+        self._close_accounts()
 
     def _close_accounts(self) -> None:
         for account in self.accounts.values():

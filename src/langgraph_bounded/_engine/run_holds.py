@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
 from typing import TYPE_CHECKING
 
 from .._budget import limits
@@ -30,8 +29,11 @@ class RunHold(HoldOfWork):
         self.line = self.run.line
 
     def left(self) -> Limits:
-        lefts = [limits.left_of(enforcer.budget, enforcer.used()) for enforcer in self._enforcers]
-        return reduce(Limits.tighter, lefts)
+        first, *others = self._enforcers
+        left = limits.left_of(first.budget, first.used())
+        for enforcer in others:
+            left = left.tighter(limits.left_of(enforcer.budget, enforcer.used()))
+        return left
 
     def ask(self) -> None:
         for own in self.own:

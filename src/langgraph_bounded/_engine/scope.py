@@ -192,7 +192,7 @@ def _scope_of_task(channel: Any, namespace: str) -> Scope:
     run = channel.run
     tasks = run.invocation.tasks()
     found = next(filter(None, map(tasks.get, reversed(task_ids_in(namespace)))), None)
-    nodes = [node for node in nodes_in(namespace) if node in run.invocation.node_names]
+    nodes = [] if found else [node for node in nodes_in(namespace) if node in run.invocation.node_names]
     if not (found or nodes):
         # A nested graph with a thread of its own begins a new namespace, so only the step can tell whose call it is.
         found = next((task for task in list(tasks.values()) if not task.writes), None)

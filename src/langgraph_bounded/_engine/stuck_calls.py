@@ -12,7 +12,7 @@ from .._budget.budget import Budget, counted
 from .._budget.labels import Progress
 from .._budget.tally import LoopRecord
 from .._errors import UncaughtBudgetExceeded
-from .._history.calls import CUT_SHORT, batches_backwards
+from .._history.calls import CUT_SHORT, latest_batch
 from .._history.in_state import history_of
 from .._langgraph.invocation import Invocation
 from .._langgraph.namespaces import without_task_id
@@ -107,7 +107,7 @@ def _refusal_of_router(scope: Scope, namespace: str, reason: str, detail: str | 
         return error_that_tool_nodes_answer(CUT_SHORT)
     error = RouterRefusal(account.report())
     # A node before the router must not be missed: tools would run an old reply's calls, or a model get open ones.
-    batch = next(batches_backwards(history_of(scope.task)[1], across_turns=False), None) if scope.task else None
+    batch = latest_batch(history_of(scope.task)[1]) if scope.task else None
     is_dispensable = not (namespace.endswith(account.task_id) or (batch and batch.open))
     if is_dispensable or account.node in dict(bounded_loops(invocation)):
         error.may_be_forgiven_in = invocation

@@ -10,7 +10,7 @@ from .._budget.budget import Budget
 from .._budget.tally import ToolRecord
 from .._budget.tool_limit import ANY_TOOL, ToolLimit
 from .._errors import UncaughtUsageError
-from .._history.calls import Batch, Call, batches_backwards
+from .._history.calls import Batch, Call, batches_backwards, latest_batch
 from .._history.in_state import history_of
 from .._langgraph.namespaces import without_task_id
 from .._langgraph.task import current_task
@@ -117,7 +117,7 @@ class ToolUse:
     def find_batch(self) -> Batch | None:
         """The reply that the running node is answering."""
         task = self._scopes[0].task if self.is_in_own_task else current_task()
-        return next(batches_backwards(history_of(task)[1], across_turns=False), None) if task else None
+        return latest_batch(history_of(task)[1]) if task else None
 
     def waiting_in(self, batch: Batch | None) -> list[str]:
         """The ids of the batch's calls of this tool that have neither started nor been refused, in their order."""

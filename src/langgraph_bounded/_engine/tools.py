@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from langgraph.errors import GraphBubbleUp, ParentCommand
 from langgraph.types import Command
 
 from .._budget import limits
-from .._budget.budget import Budget, counted
+from .._budget.budget import Budget
 from .._errors import BudgetExceeded
-from .._history.calls import NOT_RUN, Batch, batches_backwards, kind_of
+from .._history.calls import NOT_RUN, Batch, kind_of, latest_batch
 from .._history.in_state import messages_of
 from .._langgraph.namespaces import without_task_id
+from .._langgraph.task import Task
 from .._langgraph.tool_nodes import error_that_tool_nodes_answer, tool_nodes_of
 from .._shared import clock
 from .._shared.fields import field_of
-from .batches import admit_batch, admitted_ids, forget_replaced_reply, shared_account
+from .batches import admit_batch, admitted_ids, forget_replaced_reply, is_admitted_whole, shared_account
 from .enforcer import Enforcer, ToolEnforcer, enforcers_of
 from .run import Account
 from .scope import Place, Scope, one_for_each_run, place
@@ -76,11 +77,13 @@ class ToolRun:
             return  # A tool that another one calls in the same task is a part of that call.
         for scope in self._scopes:
             scope.admit_tool(self.name, self.call_id, self._details.get("inputs"))
+        has_queued = "batch" in self._account.run.of_step
         batch = _batch_of_step(self._scopes[0], enforcers) if self._is_in_own_task else None
         batch = batch if batch and batch.has(self, self._account) else None
-        if late := next((each for each in enforcers if each.is_past_deadline()), None):
-            raise self._refusal(late, "deadline")
-        if batch and (reason := batch.reason or _reason_of_routers(self._account, batch.in_time, 0)):
+        for enforcer in enforcers:
+            if enforcer.is_past_deadline():
+                raise self._refusal(enforcer, "deadline")
+        if batch and (reason := batch.reason or (has_queued and batch.deadline_passed_in_queue(self._account))):
             raise self._refusal(batch.refused_by, reason)
         for account in one_for_each_run(self._scopes):
             if not self._is_counted(account, batch):
@@ -106,10 +109,8 @@ class ToolRun:
         return f"{self.namespace[-36:]} {self.call_id}"
 
     def _count(self, account: Account, enforcers: list[Enforcer]) -> None:
-        holders = [each for each in enforcers if each.holds_tools and each.account.run.root is account.run.root]
         with account.run.lock:
-            full = next((each for each in holders if each.batch_reason(1)), None)
-            if not full:
+            if not (full := _without_room(enforcers, account, 1)):
                 account.charge({"tool_calls": 1})
                 account.tools_by_hand += self._is_in_own_task
                 if self.call_id:
@@ -176,72 +177,81 @@ def is_sub_agent_of_timed_out_tool(namespace: str) -> bool:
     return tool is not None
 
 
-class _StepBatch(NamedTuple):
-    """The open calls of a step's state, as they were judged when its first tool started."""
+class _StepBatch:
+    """The open calls of a step's state, as they are judged when its first tool starts."""
 
-    ids: frozenset[str]
-    size: int
-    """How many tools a node may start by hand as these calls. Beside a `ToolNode`, it is doing other work."""
-    reason: str | None
-    refused_by: Enforcer | None
-    in_time: list[Budget]
-    """The routers' budgets whose deadlines had not passed then. A call that has to queue may find one passed."""
+    reason: str | None = None
+    refused_by: Enforcer | None = None
+
+    def __init__(self, task: Task, account: Account, enforcers: list[Enforcer]) -> None:
+        invocation = account.run.invocation
+        keys = sorted(invocation.remembered(tool_nodes_of).history_keys.intersection(task.channels))
+        histories = [messages or () for messages in task.read(keys).values()] if keys else [messages_of(task)[1]]
+        runners, self._began_at = tool_runners(invocation), clock.monotonic()
+        self._is_tool_node = account.node in runners or any(
+            t.name in runners for t in list(invocation.tasks().values())
+        )
+        batches, self._ids, is_admitted = [], [], True
+        for messages in histories:
+            if (batch := latest_batch(messages)) and batch.open:
+                batches.append(batch)
+                self._ids += [call["id"] or "" for call in batch.reply.tool_calls]
+                is_admitted = is_admitted and is_admitted_whole(account, batch)
+        if not is_admitted:
+            self._admit_again(account, enforcers, histories, batches)
+
+    def _admit_again(
+        self, account: Account, enforcers: list[Enforcer], histories: list[Any], batches: list[Batch]
+    ) -> None:
+        """A node or a middleware has written or changed the calls after their router."""
+        run, shared = account.run, shared_account(account)
+
+        def objection(calls: int) -> str | None:
+            if calls <= 0:
+                return None
+            run.last_late_batch = batches[0].key
+            self.refused_by = _without_room(enforcers, account, calls)
+            if self.refused_by:
+                return "tool_calls"
+            return self._reason_of_routers(account, lambda budget: limits.batch_reason(budget, account.used(), calls))
+
+        if self._is_tool_node and any(admitted_ids(shared, batch.key) is None for batch in batches):
+            forget_replaced_reply(shared, histories)
+        self.reason = admit_batch(shared, batches, objection, is_starting=True)
 
     def has(self, tool: ToolRun, account: Account) -> bool:
-        if tool.call_id in self.ids:
+        """A node may start as many tools by hand as there are calls. Beside a `ToolNode`, it is doing other work."""
+        if tool.call_id in self._ids:
             return True
-        account.tools_by_hand += (is_one := account.tools_by_hand < self.size)
+        account.tools_by_hand += (is_one := not self._is_tool_node and account.tools_by_hand < len(self._ids))
         return is_one
+
+    def deadline_passed_in_queue(self, account: Account) -> str | None:
+        """A router lets a batch run that began late, but not a call whose deadline has passed since the first began."""
+
+        def rule(budget: Budget) -> str | None:
+            left = limits.seconds_left(budget, account.worked())
+            return "deadline" if left is not None and self._began_at - clock.monotonic() < left <= 0 else None
+
+        return self._reason_of_routers(account, rule)
+
+    def _reason_of_routers(self, account: Account, rule: Callable[[Budget], str | None]) -> str | None:
+        budgets = loops_around(account.run, account.node).values() if self._is_tool_node else ()
+        return next(filter(None, (held_to(budget, account, rule) for budget in budgets)), None)
 
 
 def _batch_of_step(scope: Scope, enforcers: list[Enforcer]) -> _StepBatch | None:
-    """Admit the open calls once more, since a node or a middleware may have added to them after their router."""
     run = scope.account.run
     with run.lock:
         if "batch" not in run.of_step and scope.task and run.is_open and not scope.account.is_closed:
-            run.of_step["batch"] = _judge_batch(scope, enforcers)
+            run.of_step["batch"] = _StepBatch(scope.task, scope.account, enforcers)
         return run.of_step.get("batch")
 
 
-def _judge_batch(scope: Scope, enforcers: list[Enforcer]) -> _StepBatch:
-    account, task, run = scope.account, scope.task, scope.account.run
-    assert task
-    tool_nodes = run.invocation.remembered(tool_nodes_of)
-    keys = sorted(tool_nodes.history_keys.intersection(task.channels))
-    histories = [messages or () for messages in task.read(keys).values()] if keys else [messages_of(task)[1]]
-    batches: list[Batch] = []
-    for messages in histories:
-        batch = next(batches_backwards(messages, across_turns=False), None)
-        batches += [batch] if batch and batch.open else []
-    is_tool_node = any(each.name in tool_runners(run.invocation) for each in list(run.invocation.tasks().values()))
-    holders = [each for each in enforcers if each.holds_tools and each.account.run.root is run.root]
-    routers = list(loops_around(run, account.node).values()) if is_tool_node else []
-    full: list[Enforcer] = []
-
-    def objection(calls: int) -> str | None:
-        if calls <= 0:
-            return None
-        run.last_late_batch = batches[0].key
-        full.extend(each for each in holders if each.batch_reason(calls))
-        return "tool_calls" if full else _reason_of_routers(account, routers, calls)
-
-    shared = shared_account(account)
-    if is_tool_node and any(admitted_ids(shared, batch.key) is None for batch in batches):
-        forget_replaced_reply(shared, histories)
-    reason = admit_batch(shared, batches, objection, is_starting=True)
-    ids = [call["id"] or "" for batch in batches for call in batch.reply.tool_calls]
-    in_time = [each for each in routers if counted(each).deadline and not _reason_of_routers(account, [each], 0)]
-    return _StepBatch(frozenset(ids), 0 if is_tool_node else len(ids), reason, next(iter(full), None), in_time)
-
-
-def _reason_of_routers(account: Account, budgets: list[Budget], calls: int) -> str | None:
-    """The limit that forbids so many more calls, or with none the deadline that has passed."""
-
-    def rule(budget: Budget) -> str | None:
-        used = account.used()
-        return limits.batch_reason(budget, used, calls) if calls else limits.time_reason(budget, used, clock.now())
-
-    return next(filter(None, (held_to(budget, account, rule) for budget in budgets)), None)
+def _without_room(enforcers: list[Enforcer], account: Account, calls: int) -> Enforcer | None:
+    """The innermost of the enforcers of the account's run that has no room for so many more tool calls."""
+    holders = (each for each in enforcers if each.holds_tools and each.account.run.root is account.run.root)
+    return next((each for each in holders if each.batch_reason(calls)), None)
 
 
 def admit_sub_agent_round(enforcers: list[Enforcer], namespace: str, details: Mapping[str, Any]) -> None:

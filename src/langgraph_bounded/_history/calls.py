@@ -31,9 +31,10 @@ class Batch:
         position: The reply's place in the history.
         calls: All of its calls. Providers want an answer to those that did not parse, too.
         open: The calls without an answer, one for each id.
+        key: A short name for the batch, to be stored. It stays the same when the reply is edited.
     """
 
-    __slots__ = ("calls", "open", "position", "reply", "results")
+    __slots__ = ("calls", "key", "open", "position", "reply", "results")
 
     def __init__(self, reply: AIMessage, position: int = 0, results: dict[str, ToolMessage] | None = None) -> None:
         results = results or {}
@@ -45,11 +46,7 @@ class Batch:
             if call["id"] is not None and call["id"] not in results:
                 unanswered.setdefault(call["id"], call)
         self.open = list(unanswered.values())
-
-    @property
-    def key(self) -> str:
-        """A short name for the batch, to be stored. It stays the same when the reply is edited."""
-        return (self.reply.id or f"#{self.position}")[-16:]
+        self.key = (reply.id or f"#{position}")[-16:]
 
 
 def kind_of(message: Any) -> str:
@@ -62,8 +59,8 @@ def kind_of(message: Any) -> str:
     return getattr(message, "type", "human")
 
 
-def batches_backwards(messages: Sequence[Any], *, across_turns: bool, before: Batch | None = None) -> Iterator[Batch]:
-    """A batch for each reply, with or without tool calls, from the latest to the first.
+def latest_batch(messages: Sequence[Any], *, across_turns: bool = False, before: Batch | None = None) -> Batch | None:
+    """The batch of the latest reply, with or without tool calls.
 
     Args:
         across_turns: Whether to go on past a user's message.
@@ -74,13 +71,20 @@ def batches_backwards(messages: Sequence[Any], *, across_turns: bool, before: Ba
         message = messages[position]
         kind = kind_of(message)
         if kind == "tool":
-            result = message if isinstance(message, ToolMessage) else ToolMessage(**_tool_fields(message))
+            result = ToolMessage(**_tool_fields(message)) if isinstance(message, dict) else message
             results[result.tool_call_id] = result
         elif kind == "ai":
-            yield Batch(message, position, results)
-            results = {}
+            return Batch(message, position, results)
         elif kind == "human" and not across_turns and not is_warning(message):
-            return
+            break
+    return None
+
+
+def batches_backwards(messages: Sequence[Any], *, across_turns: bool) -> Iterator[Batch]:
+    """A batch for each reply, from the latest to the first."""
+    batch = None
+    while batch := latest_batch(messages, across_turns=across_turns, before=batch):
+        yield batch
 
 
 def _tool_fields(message: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,4 +119,4 @@ def as_custom_output(answer: ToolMessage) -> ToolMessage:
 
 def last_batch(state: Any, key: str) -> Batch | None:
     """The batch of the last reply in the state's history, if it has any."""
-    return next(batches_backwards(field_of(state, key) or (), across_turns=True), None)
+    return latest_batch(field_of(state, key) or (), across_turns=True)

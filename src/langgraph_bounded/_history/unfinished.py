@@ -63,7 +63,9 @@ _FINAL_KINDS = ("refused", "filtered", "pending")
 
 # Where clients put a provider's word in `response_metadata`.
 FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "native_finish_reason")
-_VERDICT_KEYS = frozenset({*FINISH_KEYS, "normalized_finish_reason", "incomplete_details", "prompt_feedback", "status"})
+_VERDICT_KEYS = frozenset(
+    {*FINISH_KEYS, "normalized_finish_reason", "incomplete_details", "prompt_feedback", "status", INCOMPLETE_JSON}
+)
 
 _SHORTER = "Make the call again, with shorter arguments or fewer calls at once."
 _ANSWERS = {
@@ -84,6 +86,8 @@ def why_unfinished(reply: AIMessage) -> Unfinished | None:
     Two odd endings count as finished: an empty reply that its provider calls finished, and text without tool calls
     that reached the length limit.
     """
+    if _is_plainly_finished(reply):
+        return None
     kind, word = _provider_verdict(reply)
     if kind == "length":
         return None if _is_only_text(reply) else Unfinished("length", may_retry=True, blocks_calls=True)
@@ -103,7 +107,9 @@ def is_cut_off_text(reply: AIMessage) -> bool:
 
 def ended_early(reply: AIMessage | None) -> bool:
     """Whether there is a reply, and it is unfinished or is text that was cut off."""
-    return reply is not None and bool(why_unfinished(reply) or is_cut_off_text(reply))
+    return (
+        reply is not None and not _is_plainly_finished(reply) and bool(why_unfinished(reply) or is_cut_off_text(reply))
+    )
 
 
 def reply_that_broke_parsing(error: BaseException) -> AIMessage | None:
@@ -146,8 +152,6 @@ def _is_only_text(reply: AIMessage) -> bool:
 
 def _provider_verdict(reply: AIMessage) -> tuple[str | None, str | None]:
     """The kind of unfinished reply that the provider reports, and its word for it."""
-    if _is_plainly_finished(reply):
-        return None, None
     verdicts = [(kind, word) for word in _provider_words(reply) if (kind := _kind_of(word))]
     # Gemini says why it blocked a prompt in a field of its own, where every word means a filter.
     if blocked := field_of(reply.response_metadata.get("prompt_feedback"), "block_reason"):
@@ -162,12 +166,14 @@ def _provider_verdict(reply: AIMessage) -> tuple[str | None, str | None]:
 
 
 def _is_plainly_finished(reply: AIMessage) -> bool:
-    """A quick look that settles most replies, since several rules ask about each."""
-    metadata = reply.response_metadata
+    """A quick look that settles most replies, since several rules ask about each. It finds no odd word or part."""
+    fields = vars(reply)
+    metadata, extra = fields["response_metadata"], fields["additional_kwargs"]
     for key in _VERDICT_KEYS.intersection(metadata):
         if (word := metadata[key]) is not None and (type(word) is not str or _kind_of(word) or said_once(word) != word):
             return False
-    return type(reply.content) is str and not reply.additional_kwargs.get("refusal")
+    has_odd_part = fields["invalid_tool_calls"] or fields.get("tool_call_chunks") or any(extra.values())
+    return type(fields["content"]) is str and not has_odd_part
 
 
 @functools.lru_cache(maxsize=256)

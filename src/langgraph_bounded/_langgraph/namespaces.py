@@ -25,8 +25,8 @@ def is_in_tool_call(metadata: Mapping[str, Any] | None) -> bool:
 
 def task_ids_in(namespace: str) -> list[str]:
     """The ids of the task and of those that it runs in, outermost first."""
-    levels = (level.rpartition(private.NS_END) for level in namespace.split(private.NS_SEP))
-    return [task_id for _, separator, task_id in levels if separator]
+    levels = namespace.split(private.NS_SEP)
+    return [level.rpartition(private.NS_END)[2] for level in levels if private.NS_END in level]
 
 
 def nodes_in(namespace: str) -> list[str]:
@@ -41,5 +41,5 @@ def without_task_id(namespace: str) -> str:
 
 def node_path(namespace: str) -> str:
     """The names of the nodes alone, as in `"tools/model"`."""
-    levels = (level.rpartition(private.NS_END) for level in namespace.split(private.NS_SEP))
-    return "/".join([name for name, separator, _ in levels if separator])
+    levels = namespace.split(private.NS_SEP)
+    return "/".join([level.rpartition(private.NS_END)[0] for level in levels if private.NS_END in level])

@@ -25,7 +25,7 @@ from .._engine.scope import Scope
 from .._engine.stopping import error_stop, mark_stopped
 from .._engine.wiring import loops_around, may_lead_to
 from .._errors import BudgetExceeded, UsageError
-from .._history.calls import batches_backwards
+from .._history.calls import latest_batch
 from .._history.in_state import messages_of, update_for
 from .._history.repair import repaired
 from .._langgraph.nodes import as_instant_node, as_runnable
@@ -159,7 +159,7 @@ def continue_node(*, goto: str, otherwise: str) -> Callable[..., Command[Any]]:
         if not (limits.may_ask_to_continue(spent.reason, spent.detail) and ask_for_grant(account)):
             return _go(account, otherwise)
         command = _go(account, goto)
-        batch = next(batches_backwards(messages_of(task)[1], across_turns=False), None)
+        batch = latest_batch(messages_of(task)[1])
         if batch and batch.open:
             with account.run.lock:
                 admit_batch(account, [batch], lambda calls: None)

@@ -13,9 +13,10 @@ _PAUSE_SECONDS = 0.0005
 
 
 def is_on_event_loop() -> bool:
-    with suppress(RuntimeError):
+    try:
         return asyncio.get_running_loop() is not None
-    return False
+    except RuntimeError:
+        return False
 
 
 async def until_done(future: Future[Any], seconds: float | None = None) -> None:

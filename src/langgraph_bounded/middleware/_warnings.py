@@ -16,7 +16,6 @@ from .._engine import repeats
 from .._engine.run import Account
 from .._history.calls import WARNING_KEY
 from .._history.loose_ends import awaits_built_in_result
-from .._shared import clock
 
 _NEAR_LIMIT = (
     "Budget notice: this turn has {left} left. Finish the most important work, and give your answer before that runs "
@@ -49,7 +48,7 @@ def warning_due(
         return None
     texts = {}
     if "limit" not in given:
-        remaining = remaining_of(budget, account.used(), loop["count"], clock.now())
+        remaining = remaining_of(budget, account.used(), loop["count"])
         if remaining.fraction is not None and 1 - remaining.fraction >= warn_at - _ROUNDING:
             texts["limit"] = _NEAR_LIMIT.format(left=_in_words(remaining))
     if budget.repeats:
