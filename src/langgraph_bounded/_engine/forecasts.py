@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from .._budget.holds import Claim
@@ -103,10 +104,15 @@ class Forecast:
         if room == 0:
             return _RELAY
         needed = Quantity.of(self.estimate, self.price(self.estimate, 0), 1) if self.estimate > LARGE_CHANGE else _CALL
-        room = room or int(min(self._max_tokens, _FIRST_REPLY_TOKENS))
-        price = prices.cost_of(Usage(self.estimate, room), self._reader) if self._limits_cost else 0.0
-        wanted = Limits(self.estimate + room, math.inf if price is None else Quantity.of(0, price).cost, 1)
+        # A `room` that was measured has the tools and media in it already.
+        size = Usage(self.estimate, room) if room else self._first_size
+        price = prices.cost_of(size, self._reader) if self._limits_cost else 0.0
+        wanted = Limits(size.tokens, math.inf if price is None else Quantity.of(0, price).cost, 1)
         return Claim(needed.at_least(least) if least else needed, wanted)
+
+    @cached_property
+    def _first_size(self) -> Usage:
+        return Usage(self.estimate + self._reader.tokens_beside_text(), int(min(self._max_tokens, _FIRST_REPLY_TOKENS)))
 
     def after(self, run: Run, usage: Usage, price: float | None) -> list[Any]:
         """The `LastCall` that this call leaves for the next, once it has ended."""

@@ -14,7 +14,7 @@ from .._history.blocks import Block, blocks_of
 from .._history.streamed_calls import StreamedCalls
 from .._history.unfinished import said_once
 from .._shared.fields import field_of
-from .estimates import StreamedOutput, text_in, text_tokens, tokens_in_request
+from .estimates import StreamedOutput, text_in, text_tokens, tokens_beside_text, tokens_in_request
 from .usage import Usage, reported_usage, sum_of_passes, usage_by_pass
 
 
@@ -55,6 +55,10 @@ class UsageReader:
         """What the provider says that it served the call with, or else what the request asked for."""
         served = self.reply_metadata
         return served.get(name) or field_of(served.get("usage"), name) or self._settings.get(name)
+
+    def tokens_beside_text(self) -> int:
+        """The estimate of the request's tools, schemas and media."""
+        return tokens_beside_text(self._prompt, self._settings)
 
     def streamed(self, token: Any, chunk: Any) -> bool:
         """Take note of one chunk of a stream. Return whether it is output, and not a part of the stream's ending."""
