@@ -67,6 +67,7 @@ class Enforcer(Scope):
     """Whether model calls take holds on the budget's `tokens` and `cost`."""
     progress: Progress | None = None
     """What `repeats` is to watch in the sub-agents inside."""
+    error_class = BudgetExceeded
     has_started = False
     has_refused = False
     last_refused: tuple[tuple[str, int], Refusal] | None = None
@@ -232,7 +233,7 @@ class Enforcer(Scope):
         return self._error()
 
     def _error(self) -> BudgetExceeded:
-        error = BudgetExceeded(self.account.report())
+        error = self.error_class(self.account.report())
         # A link the other way would make a cycle through the traceback, whose frames hold the whole history.
         error._enforcer = self
         self.has_refused = True
