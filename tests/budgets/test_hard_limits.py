@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import ModelRetryMiddleware
 from langchain_core.language_models import BaseChatModel
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
@@ -27,6 +28,7 @@ from langgraph_bounded import (
     with_budget,
 )
 from langgraph_bounded._engine.waiting import Holds
+from langgraph_bounded.middleware import BoundedMiddleware
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
 from ..support.crowds import FORMS, PLAN, Relay, Slow, Talker, asking, crowd, node_of, reply_of, side_by_side
@@ -193,7 +195,37 @@ def test_parallel_streams_pass_a_limit_by_a_chunk_each_and_leave_room_for_an_uns
     jobs = [asking(slow), *[asking(talker, stream=True, max_tokens=100)] * 4]
     result = mode.invoke(crowd(form, mode, limit(2000), jobs), QUESTION, WIDE)
     assert (verdict(result), slow.calls) == (limit.stopped, 1)
-    assert 1500 < limit.spent(result) <= 2000 + 4 * 6
+    assert 2000 < limit.spent(result) <= 2000 + 4 * 6
+
+
+@in_pairs(limit=KINDS)
+@every_crowd
+@pytest.mark.parametrize("other", ["unstreamed", "late stream"])
+def test_a_stream_that_only_a_hold_is_in_the_way_of_waits_for_it(mode, limit, form, other):
+    slow = asking(Slow(["Done."], seconds=0.3)) if other == "unstreamed" else asking(Talker(1, pause=0.3), stream=True)
+    talker = Talker(1500, model_name="other")
+    result = mode.invoke(crowd(form, mode, limit(5000), [slow, asking(talker, stream=True, max_tokens=100)]), QUESTION)
+    assert (verdict(result), len(talker.sent)) == (COMPLETED, 1500)
+
+
+@in_pairs(limit=KINDS)
+@every_crowd
+def test_a_first_hold_has_room_for_the_tools_that_are_sent(mode, limit, form):
+    tools = [{"name": f"tool_{number}", "description": "Looks a thing up for you. " * 70} for number in range(20)]
+    model = Slow([reply_of(9000, 20)], seconds=0.02)
+    jobs = [asking(model, tools=tools, max_tokens=100)] * 20
+    result = mode.invoke(crowd(form, mode, limit(40_000), jobs), QUESTION, WIDE)
+    assert (verdict(result), model.calls) == (limit.stopped, 4)
+
+
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_retry_middleware_does_not_retry_a_refusal(mode, is_inside, monkeypatch):
+    waits = []
+    monkeypatch.setattr("langchain.agents.middleware.model_retry.calculate_delay", lambda *a, **k: waits.append(a) or 0)
+    both = [BoundedMiddleware(Budget(tokens=1000)), ModelRetryMiddleware()]
+    agent = create_agent(talker := Talker(25_000), middleware=both if is_inside else both[::-1])
+    *_, (_, result) = mode.stream(agent, QUESTION, stream_mode=["messages", "values"])
+    assert (verdict(result), talker.calls, waits) == (("limit_reached", "tokens"), 1, [])
 
 
 @in_pairs(limit=KINDS)

@@ -80,6 +80,7 @@ class Line:
         self.held = NOTHING
         self._ahead: OrderedDict[Hold, None] = OrderedDict()
         self._behind: OrderedDict[Hold, None] = OrderedDict()
+        self._paused: list[Hold] = []
 
     def held_elsewhere(self, hold: Hold) -> Quantity:
         """What other processes keep from this hold."""
@@ -113,6 +114,7 @@ class Line:
         if hold in self.granted:
             self.granted.remove(hold)
             self.held, hold.amount = self.held.less(hold.amount), NOTHING
+            self._wake_paused()
         else:
             self._lane(hold).pop(hold, None)
 
@@ -125,23 +127,42 @@ class Line:
     def resize(self, hold: Hold, amount: Quantity) -> None:
         self.held, hold.amount = self.held.plus(amount).less(hold.amount), amount
 
-    def has_room_to_stream(self, hold: Hold, served: Quantity) -> bool:
-        """Take note of what a stream has come to, and say whether that fits. A stream may outgrow its hold."""
+    def judge_stream(self, hold: Hold, served: Quantity) -> Verdict:
+        """Take note of what a stream has come to, and say whether that fits. A stream may outgrow its hold.
+
+        One that is blocked is paused, until a hold that is in its way ends or turns out to be a stream's too.
+        """
         left, elsewhere = hold.left(), self.held_elsewhere(hold)
+        if not hold.is_streaming:
+            self._wake_paused()
         hold.sure, hold.is_streaming = served, True
         if hold in self.granted:
             if not Limits(*hold.amount).allow(served):
                 ahead = Quantity(int(served.tokens * _GROWTH), int(served.cost * _GROWTH), served.calls)
                 self.resize(hold, hold.amount.at_least(ahead))
             if left.allow(self.held.plus(elsewhere)):
-                return True
+                return "fits"
         # Other streams count for what they have come to, as they can be cut too. Holds that overlap count once.
-        others = self.granted - {hold}
+        others, left = self.granted - {hold}, left._replace(calls=math.inf)
         overlapping = {*hold.own, *(own for other in others for own in other.own)}
         overlapping.update(other for other in others if hold in other.own)
-        taken = total(other.sure if other.is_streaming or other in overlapping else other.amount for other in others)
-        hold.required = taken.plus(served).plus(elsewhere)._replace(calls=0)
-        return left._replace(calls=math.inf).allow(hold.required)
+        whole = [other for other in others if not (other.is_streaming or other in overlapping)]
+        least = total(other.sure for other in others).plus(served).plus(elsewhere)._replace(calls=0)
+        hold.required = least.plus(total(other.amount.less(other.sure) for other in whole))._replace(calls=0)
+        if left.allow(hold.required):
+            return "fits"
+        if not left.allow(least) or any(other.stalled_by for other in whole):
+            return "refused"
+        hold.verdict = "blocked"
+        self._paused.append(hold)
+        return "blocked"
+
+    def _wake_paused(self) -> None:
+        while self._paused:
+            hold = self._paused.pop()
+            hold.verdict = "fits"
+            if wake := hold.wake:
+                wake()
 
     def _lane(self, hold: Hold) -> OrderedDict[Hold, None]:
         return self._ahead if hold.goes_first else self._behind

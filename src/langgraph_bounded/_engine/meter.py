@@ -13,6 +13,7 @@ from langchain_core.tracers.context import register_configure_hook
 
 from .._langgraph.callbacks import SyncOrAsync, handler_of_running_code, hide_errors_of, withdraw_start
 from .._langgraph.namespaces import namespace_in
+from .._metering.usage_reader import UsageReader
 from .limited_call import limited_uses
 from .model_calls import ModelCall
 from .scope import Listener, place, scopes_around
@@ -82,13 +83,32 @@ class Meter(Listener):
         call.end(None)
         withdraw_start(self, "on_llm_error", error, run_id=run_id)
 
-    def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **details: Any) -> None:
-        if (call := _model_calls.get(run_id)) and call.listener is self and call.usage_reader.streamed(token, chunk):
-            _admit_chunk(call, run_id)
+    def _token(self, token: Any, *, run_id: UUID, chunk: Any = None, **details: Any) -> None:
+        if call := self._after_output(run_id, UsageReader.streamed, token, chunk):
+            call.admit_chunk()
 
-    def on_stream_event(self, event: Any, *, run_id: UUID, **details: Any) -> None:
-        if (call := _model_calls.get(run_id)) and call.listener is self and call.usage_reader.streamed_event(event):
-            _admit_chunk(call, run_id)
+    async def _atoken(self, token: Any, *, run_id: UUID, chunk: Any = None, **details: Any) -> None:
+        if call := self._after_output(run_id, UsageReader.streamed, token, chunk):
+            await call.aadmit_chunk()
+
+    def _event(self, event: Any, *, run_id: UUID, **details: Any) -> None:
+        if call := self._after_output(run_id, UsageReader.streamed_event, event):
+            call.admit_chunk()
+
+    async def _aevent(self, event: Any, *, run_id: UUID, **details: Any) -> None:
+        if call := self._after_output(run_id, UsageReader.streamed_event, event):
+            await call.aadmit_chunk()
+
+    on_llm_new_token, on_stream_event = SyncOrAsync(_token, _atoken), SyncOrAsync(_event, _aevent)
+
+    def _after_output(self, run_id: UUID, read: Callable[..., bool], *piece: Any) -> ModelCall | None:
+        """Read a piece of a stream, and return its call if that was output. Raise if the stream is chanting."""
+        if not ((call := _model_calls.get(run_id)) and call.listener is self and read(call.usage_reader, *piece)):
+            return None
+        if not (stream := _streams.get(run_id)):
+            stream = _streams[run_id] = StreamWatch(call.scopes, call.namespace)
+        stream.admit(call.usage_reader.last_prose)
+        return call
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **details: Any) -> None:
         if call := _model_calls.pop(run_id, None):
@@ -127,13 +147,6 @@ def _admit_round(call: ModelCall, prompt: Any, details: Mapping[str, Any]) -> No
     admit_sub_agent_round(call.enforcers, call.namespace, details)
     if not isinstance(prompt, str):
         refuse_stuck_sub_agent(call.scopes, call.namespace, prompt)
-
-
-def _admit_chunk(call: ModelCall, run_id: UUID) -> None:
-    call.admit_chunk()
-    if not (stream := _streams.get(run_id)):
-        stream = _streams[run_id] = StreamWatch(call.scopes, call.namespace)
-    stream.admit(call.usage_reader.last_prose)
 
 
 class _MeterInReach:

@@ -130,11 +130,14 @@ class ModelCall:
             quotas.begin_call(forecast)
             quotas.require_price(self.usage_reader.models[-1], forecast)
             makers += quotas.hold_makers(forecast)
+        return self._holds_of(makers)
+
+    def _holds_of(self, makers: Sequence[Callable[[], HoldOfWork]]) -> Holds:
         # A stream that has begun goes on only when its reader does, which may be the code that makes this call.
         own = [hold for call in (*self._streams_nearby(), *self.begun_here) for hold in call.holds]
         own += [each.reservation for each in self.enforcers if each.reservation]
         runs = [scope.account.run.root for scope in self.scopes]
-        holders = [*self.enforcers, *(quotas.holders() if quotas else ())]
+        holders = [*self.enforcers, *(self._quotas.holders() if self._quotas else ())]
         return Holds(makers, own, self.enforcers, runs, partial(is_cancelled, holders), partial(self._idle_streams, {}))
 
     def _streams_nearby(self) -> list[ModelCall]:
@@ -165,15 +168,23 @@ class ModelCall:
             raise refusal.error()
 
     def admit_chunk(self) -> None:
-        """Cut a stream short at the deadline, or at the chunk that passes a limit."""
+        """Cut a stream at the deadline, or at the chunk that passes a limit. It waits if only holds are in its way."""
+        while blocked := self._judge_chunk():
+            (holds := self._holds_of(())).pause(blocked)
+            self._act_on(holds.refusal)
+
+    async def aadmit_chunk(self) -> None:
+        while blocked := self._judge_chunk():
+            await (holds := self._holds_of(())).apause(blocked)
+            self._act_on(holds.refusal)
+
+    def _judge_chunk(self) -> HoldOfWork | None:
+        """Raise if the stream must be cut. Otherwise return the hold that is blocked, if any."""
         if not self.has_streamed and self.holds and self.is_open:
             self.scopes[0].account.streams.add(self)
         self.has_streamed = True
-        self._act_on(self._objection_to_stream())
-
-    def _objection_to_stream(self) -> Refusal | None:
         if late := next((each for each in self.enforcers if each.is_past_deadline()), None):
-            return Refusal(late.refuse, "deadline")
+            raise late.refuse("deadline")
         if not (self.holds and (forecast := self._forecast)):
             return None
         if self._inner_calls and self._is_like_inner_output(self.usage_reader.output.tokens):
@@ -188,7 +199,12 @@ class ModelCall:
         prompt, output, charged = self._streamed_prompt, self.usage_reader.output.tokens, self._charged
         tokens = prompt.tokens + output - charged["input_tokens"] - charged["output_tokens"]
         served = Quantity.of(tokens, prompt.cost + forecast.price(0, output) - charged["cost"], 1)
-        return next(filter(None, (hold.streamed(served) for hold in self.holds)), None)
+        for hold in self.holds:
+            if (verdict := hold.streamed(served)) == "refused":
+                raise hold.refusal().error()
+            if verdict == "blocked":
+                return hold
+        return None
 
     def replied(self, response: LLMResult) -> None:
         reply = getattr(next(iter(response.generations and response.generations[0]), None), "message", None)

@@ -32,10 +32,8 @@ from .run import Account
 from .scope import Scope
 from .state import state_for
 from .trial import note_would_stop, warn_of_lack
-from .waiting import HoldOfWork, Refusal
+from .waiting import LONGEST_WAIT_SECONDS, HoldOfWork, Refusal
 from .wiring import bounded_loops, is_in_loop
-
-LONGEST_WAIT_SECONDS = 60.0
 
 
 class HeldQuotas(NamedTuple):
@@ -175,12 +173,12 @@ class QuotaHold(HoldOfWork):
     def serve_line(self) -> None:
         self._clerk.deliver_soon(self.line)
 
-    def streamed(self, served: Quantity) -> Refusal | None:
+    def streamed(self, served: Quantity) -> Verdict:
         with self._clerk.lock:
-            before, has_room = self.amount, self.line.has_room_to_stream(self, served)
+            before, verdict = self.amount, self.line.judge_stream(self, served)
             if self.amount != before:
                 self.serve_line()
-        return None if has_room else self.refusal()
+        return verdict
 
     def refusal(self) -> Refusal:
         """Stop the outermost budget whose own limit has no room. A sub-agent's tighter limit stops only that agent."""

@@ -73,9 +73,9 @@ class RunHold(HoldOfWork):
         with self.run.lock:
             self.run.serve_line()
 
-    def streamed(self, served: Quantity) -> Refusal | None:
+    def streamed(self, served: Quantity) -> Verdict:
         with self.run.lock:
-            return None if self.line.has_room_to_stream(self, served) else self._tightest()
+            return self.line.judge_stream(self, served)
 
     def refusal(self) -> Refusal:
         return self._tightest()
@@ -109,7 +109,7 @@ class CallHold(RunHold):
         refusal, estimate = self._tightest(), self._forecast.estimate
         prompt = Totals(estimate, self._forecast.price(estimate, 0))
         is_too_long = estimate > LARGE_CHANGE and any(limits.exceeds_alone(e.budget, prompt) for e in self._enforcers)
-        return refusal._replace(detail=limits.PROMPT) if is_too_long else refusal
+        return refusal._replace(detail=limits.PROMPT) if is_too_long and not self.is_streaming else refusal
 
 
 class Reservation(RunHold):

@@ -12,12 +12,14 @@ from contextlib import closing, suppress
 from contextvars import Context
 from typing import Any, NamedTuple, Protocol
 
-from .._budget.holds import Hold
+from .._budget.holds import Hold, Verdict
 from .._budget.quota import Quantity
 from .._shared import clock
 from .._shared.threads import is_on_event_loop, until_done
 from .run import Run
 
+# For a quota, and for a stream that is paused.
+LONGEST_WAIT_SECONDS = 60.0
 # A waiter also looks up from time to time, to follow a clock that a test moves and to see whether it is in the way.
 _FIRST_LOOK_SECONDS, _LAST_LOOK_SECONDS = 0.25, 4.0
 
@@ -56,12 +58,12 @@ class HoldOfWork(Hold):
         """Have the line's waiters judged again."""
 
     @abstractmethod
-    def streamed(self, served: Quantity) -> Refusal | None:
-        """Take note of what its stream has come to, and say if that passes a limit."""
+    def streamed(self, served: Quantity) -> Verdict:
+        """Take note of what its stream has come to, and say whether that fits."""
 
     @abstractmethod
     def refusal(self) -> Refusal:
-        """Why it was not granted."""
+        """Why it was not granted, or its stream may not go on."""
 
     def patience(self) -> float:
         """For how many seconds it may be blocked, whatever else ends a wait."""
@@ -108,19 +110,40 @@ class Holds:
     def take(self) -> None:
         """Set `granted` or `refusal`. On an event loop it does not wait for room, which would block the holders."""
         if not self._ask(may_wait := not is_on_event_loop()):
-            with closing(self._taking(may_wait)) as waits:
-                for woken, seconds in waits:
-                    try:
-                        woken.result(seconds)
-                    except TimeoutError:
-                        self._replace_own_thread()
+            self._sleep_through(self._taking(may_wait))
 
     async def atake(self) -> None:
         self._loop = asyncio.get_running_loop()
         if not self._ask(may_wait=True):
-            with closing(self._taking(may_wait=True)) as waits:
-                for woken, seconds in waits:
-                    await until_done(woken, seconds)
+            await self._await(self._taking(may_wait=True))
+
+    def pause(self, hold: HoldOfWork) -> None:
+        """Wait until the hold of a stream is no longer blocked, or set `refusal`."""
+        self._sleep_through(self._pausing(hold, may_wait=not is_on_event_loop()))
+
+    async def apause(self, hold: HoldOfWork) -> None:
+        await self._await(self._pausing(hold, may_wait=True))
+
+    def _sleep_through(self, waits: Waits) -> None:
+        with closing(waits):
+            for woken, seconds in waits:
+                try:
+                    woken.result(seconds)
+                except TimeoutError:
+                    self._replace_own_thread()
+
+    async def _await(self, waits: Waits) -> None:
+        with closing(waits):
+            for woken, seconds in waits:
+                await until_done(woken, seconds)
+
+    def _pausing(self, hold: HoldOfWork, may_wait: bool) -> Waits:
+        self._obstacle, hold.wake = hold, self.wake
+        give_up_at = clock.monotonic() + min(hold.patience(), LONGEST_WAIT_SECONDS if may_wait else 0)
+        try:
+            yield from self._until(lambda: hold.verdict != "blocked", give_up_at)
+        finally:
+            self._obstacle = hold.wake = None
 
     def wake(self) -> None:
         if woken := self._woken:
