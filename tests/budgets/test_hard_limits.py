@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import ModelRetryMiddleware
+from langchain.agents.middleware import ModelRetryMiddleware, ToolRetryMiddleware
 from langchain_core.language_models import BaseChatModel
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
@@ -226,6 +226,14 @@ def test_retry_middleware_does_not_retry_a_refusal(mode, is_inside, monkeypatch)
     agent = create_agent(talker := Talker(25_000), middleware=both if is_inside else both[::-1])
     *_, (_, result) = mode.stream(agent, QUESTION, stream_mode=["messages", "values"])
     assert (verdict(result), talker.calls, waits) == (("limit_reached", "tokens"), 1, [])
+
+
+def test_nor_does_it_run_a_tool_again_whose_model_call_was_refused(mode):
+    ran, helper = [], ScriptedModel(["Rain."])
+    tools = [tool("weather", description="Look.")(lambda city: ran.append(city) or [helper.invoke(c) for c in city])]
+    middleware = [BoundedMiddleware(Budget(tokens=250)), ToolRetryMiddleware(initial_delay=0)]
+    result = mode.invoke(create_agent(runaway(), tools, middleware=middleware), QUESTION)
+    assert (verdict(result), len(ran)) == (("limit_reached", "tokens"), 1)
 
 
 @in_pairs(limit=KINDS)

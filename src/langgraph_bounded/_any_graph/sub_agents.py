@@ -16,7 +16,7 @@ from .._engine.enforcer import ToolEnforcer
 from .._engine.run import Account
 from .._engine.scope import Scope
 from .._engine.stopping import keep_from_caches, mark_stopped
-from .._errors import BudgetExceeded
+from .._errors import BudgetExceeded, UncaughtBudgetExceeded
 from .._langgraph.task import Task
 from .deadline import until_deadline
 from .gate import hook_nested_graphs
@@ -57,6 +57,8 @@ def _only_deadline(deadline: Any) -> Budget:
 
 class SubAgentEnforcer(ToolEnforcer):
     """Holds one tool call of an agent. It is the `Caller` of the graphs that the tool runs."""
+
+    error_class = UncaughtBudgetExceeded
 
     def __enter__(self) -> None:
         assert self.task

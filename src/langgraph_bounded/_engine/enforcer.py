@@ -68,6 +68,7 @@ class Enforcer(Scope):
     progress: Progress | None = None
     """What `repeats` is to watch in the sub-agents inside."""
     error_class = BudgetExceeded
+    """That of its refusals. The middleware has one that other middleware does not retry."""
     has_started = False
     has_refused = False
     last_refused: tuple[tuple[str, int], Refusal] | None = None

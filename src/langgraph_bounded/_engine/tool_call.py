@@ -85,7 +85,7 @@ class ToolCall:
 
     def raised(self, error: BaseException) -> Any:
         """Return a result in place of the error, or raise."""
-        if isinstance(error, GraphBubbleUp):
+        if isinstance(error, GraphBubbleUp) and not self._is_refusal_to_answer(error):
             raise error
         if self._unknown_writes or isinstance(error, OutcomeUnknown):
             answer = self._stop_for_unknown_write()

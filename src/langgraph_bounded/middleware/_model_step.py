@@ -58,7 +58,7 @@ class _RefusableCall(Around):
     def __init__(self, enforcer: Enforcer) -> None:
         super().__init__(enforcer)
         self._enforcer = enforcer
-        enforcer.error_class = UncaughtBudgetExceeded  # Middleware inside ours must not retry a refusal.
+        enforcer.error_class = UncaughtBudgetExceeded
 
     def returned(self, result: Any) -> Any:
         # After a refusal, what comes back is only other middleware's wording of it.
