@@ -34,6 +34,7 @@ from langgraph_bounded.middleware import BoundedMiddleware
 from langgraph_bounded.testing import ScriptedModel
 
 from ..any_graph.support import Log, around, logs
+from ..support.crowds import reply_of
 from ..support.loops import (
     ASK,
     QUESTION,
@@ -100,6 +101,39 @@ def test_only_the_final_reply_can_be_too_long(mode, form):
     assert verdict(mode.invoke(graph, QUESTION, config)) == ("completed", None)
 
 
+class Written(State):
+    text: str | dict
+
+
+LABEL = reply_of(50, 1, "yes", response_metadata=HALF.response_metadata)
+KEEPING = {
+    "text": (HALF, lambda reply: {"text": f"# Report\n{reply.text}"}, None, "length"),
+    "nested text": (HALF, lambda reply: {"text": {"parts": [reply.text]}}, None, "length"),
+    "new message": (HALF, lambda reply: {"messages": [AIMessage(reply.content, name="writer")]}, None, "length"),
+    "plain message": (HALF, lambda reply: {"messages": [{"role": "ai", "content": reply.text}]}, None, "length"),
+    "not kept": (HALF, lambda reply: {"text": "Too long."}, None, None),
+    "label": (LABEL, lambda reply: {"text": reply.text}, None, None),
+    "title": (HALF, lambda reply: {"text": reply.text, "messages": [AIMessage("It will rain all day.")]}, None, None),
+    "answered later": (HALF, lambda reply: {"text": reply.text}, lambda: {"messages": [AIMessage("No.")]}, None),
+    "redone": (
+        HALF,
+        lambda reply: {"text": reply.text},
+        lambda: {"text": ScriptedModel(["No."]).invoke("").text},
+        None,
+    ),
+}
+
+
+@in_pairs
+@pytest.mark.parametrize("way", ["mixin", "with_budget"])
+@pytest.mark.parametrize(("reply", "keep", "later", "reason"), KEEPING.values(), ids=KEEPING)
+def test_a_final_reply_that_was_cut_off_counts_in_any_form(mode, way, reply, keep, later, reason):
+    builder = StateGraph(Written).add_node("write", mode.node(lambda state: keep(ScriptedModel([reply]).invoke(""))))
+    builder.add_node("publish", lambda state: later and later()).add_edge(START, "write").add_edge("write", "publish")
+    graph = builder.compile() if way == "mixin" else with_budget(builder.compile(), Budget())
+    assert report(mode.invoke(graph, QUESTION)).reason == reason
+
+
 @pytest.mark.parametrize("way", ["router", "with_budget"])
 @pytest.mark.parametrize(("reply", "last"), [(FILTERED, "Sorry."), (HALF, "It will"), ("Rain.", "Rain.")])
 def test_a_missing_answer_takes_the_way_out_that_is_named_for_it(mode, way, reply, last):
@@ -147,6 +181,25 @@ def test_an_edit_at_an_interrupt_keeps_what_the_paused_step_had_spent(mode, form
     while "__interrupt__" in (result := mode.invoke(graph, Command(resume="Yes."), config)):
         pass
     assert report(result).tokens == 200 + 100 * helper.calls
+
+
+@in_pairs
+@pytest.mark.parametrize("way", ["mixin", "with_budget"])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_so_does_an_edit_while_the_first_node_is_paused(mode, way, is_nested):
+    model, config = ScriptedModel(["Shall I?"]), thread()
+    node = mode.node(lambda state: interrupt(model.invoke("Ask.").text) and None)
+    if is_nested:
+        node = StateGraph(State).add_node("ask", node).add_edge(START, "ask").compile()
+    graph = StateGraph(State).add_node("first", node).add_edge(START, "first").compile(InMemorySaver())
+    graph = graph if way == "mixin" else with_budget(graph, Budget())
+    mode.invoke(graph, QUESTION, config)
+    for _ in range(2):
+        graph.update_state(config, {"messages": []})
+        assert report(graph.get_state(config)).tokens == model.tokens_served
+        mode.invoke(graph, None, config)
+    assert report(mode.invoke(graph, Command(resume="Yes."), config)).tokens == model.tokens_served == 400
+    assert report(mode.invoke(graph, QUESTION, config)).tokens <= 100
 
 
 @pytest.mark.parametrize("way", ["plain", "metered", "bounded", "with_budget"])

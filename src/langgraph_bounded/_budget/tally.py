@@ -166,6 +166,8 @@ class Tally(TypedDict, total=False):
     grant: list[Any]
     # The last step that wrote a reply which may be no answer.
     unfinished_at: int
+    # The characters of the latest reply, if it was cut at the length limit and its node has kept the text.
+    cut_length: int
     # What an agent would end without, if it ended now.
     owed: str | None
     # The kinds of warning that the model has been given.

@@ -125,7 +125,9 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
 
     def begin(self) -> None:
         """Begin a run for new input, or take part in that of the calling task."""
-        if self._has_begun:
+        # LangGraph takes an edit for input while the first node is paused, since no other node has written yet.
+        is_edit_of_paused_run = not self.invocation and self.run.spent and not self.run.step_count
+        if self._has_begun or is_edit_of_paused_run:
             return
         self._has_begun = True
         replaced, self.run = self.run, Run(fresh() | {"run_id": uuid4().hex[:16]}, self.invocation or NO_INVOCATION)
@@ -194,12 +196,12 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
             resume.keep_writes_beside_mending(self.invocation, step)
         self._abandon_calls()
         with run.lock:
-            has_odd_reply, admitted = is_node_step and replies.note_replies(run, step), run.tally.get("admitted", {})
+            noted, admitted = replies.note_replies(run, step) if is_node_step else {}, run.tally.get("admitted", {})
             run.commit(counts_step=is_node_step)
             if "admitted" in run.tally and not step.begins_run:
                 settle_batches(run, step, admitted)
-            if has_odd_reply:
-                run.tally["unfinished_at"] = run.step_count
+            run.tally.pop("cut_length", None)
+            run.tally.update(noted)
         if self.observer:
             self.observer.step_ended(step, self.run.tally)
         return True

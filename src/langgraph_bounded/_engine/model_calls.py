@@ -18,7 +18,7 @@ from .._budget.budget import counted
 from .._budget.quota import NOTHING, Quantity
 from .._budget.tally import ModelRecord, Tally, Totals
 from .._errors import LedgerError, UncaughtLedgerError
-from .._history.unfinished import ended_early
+from .._history.unfinished import ended_early, is_cut_off_text
 from .._langgraph.namespaces import node_path
 from .._metering import prices
 from .._metering.usage import Usage
@@ -35,6 +35,8 @@ from .stopping import keep_from_caches
 from .tools import running_tool
 from .waiting import HoldOfWork, Holds, Refusal
 
+# A classifier is given so small a `max_tokens` that each of its replies reaches the length limit.
+_LABEL_TOKENS = 5
 _NOTHING: ModelRecord = {"calls": 0, "input_tokens": 0, "output_tokens": 0, "cached_tokens": 0, "cost": 0.0}
 
 
@@ -213,10 +215,15 @@ class ModelCall:
         self.end(usage, reply_id)
         if isinstance(reply, AIMessage):
             # The node may return only its text, in which a cache could not see that it was unfinished.
+            cut_text = ""
             if ended_early(reply):
                 keep_from_caches(self.scopes[0].account, "no_answer")
-            for scope in self.scopes if reply.tool_calls else ():
-                scope.heard_reply(reply)
+                if is_cut_off_text(reply) and not (usage and usage.output <= _LABEL_TOKENS):
+                    cut_text = str(reply.text).strip()
+            for scope in self.scopes:
+                scope.account.cut_text = cut_text
+                if reply.tool_calls:
+                    scope.heard_reply(reply)
 
     def failed(self, error: BaseException, response: LLMResult | None) -> None:
         usage = self.usage_reader.failed(error, response)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 from langchain_core.messages import AIMessage
 
-from .._budget.tally import Stop
+from .._budget.tally import Stop, Tally
 from .._history.calls import Batch, latest_batch
 from .._history.in_state import history_of, reply_among
 from .._history.unfinished import ended_early, is_cut_off_text, why_unfinished
@@ -16,6 +17,7 @@ from .._langgraph.invocation import MaybeInvocation, Step
 from .._langgraph.nodes import function_of, inner_nodes, is_from_create_agent
 from .._langgraph.task import Task
 from .._langgraph.tool_nodes import tool_nodes_of
+from .._shared.fields import fields_of
 from .roles import AGENT_KEY
 from .run import Run
 from .stopping import failure_stop, keep_from_caches, limit_stop
@@ -69,24 +71,44 @@ def missing_at_the_end(run: Run, state: Task, *, judges_reply: bool) -> str | No
 
 def label_at_the_end(run: Run, state: Task) -> Stop | None:
     """How the run ended, if its last reply was cut off or was made up by other middleware. That stops nothing."""
-    if "unfinished_at" not in run.tally or not (batch := latest_batch(history_of(state)[1])):
+    tally = run.tally
+    if "unfinished_at" not in tally and "cut_length" not in tally:
         return None
-    label = limit_stop("length") if is_cut_off_text(batch.reply) else _made_up_ending(batch.reply)
+    batch = latest_batch(history_of(state)[1])
+    reply = batch.reply if batch else AIMessage("")
+    # A node may keep only a reply's text. One that is shorter than the history's answer is a by-product, like a title.
+    is_cut = tally.get("cut_length", -1) >= len(reply.text.strip())
+    label = limit_stop("length") if is_cut or is_cut_off_text(reply) else _made_up_ending(reply)
     if label:
         keep_from_caches(run.parent, label["reason"])
     return label
 
 
-def note_replies(run: Run, step: Step) -> bool:
-    """Whether the step has written a reply that the run's end must look at."""
-    found = False
+def note_replies(run: Run, step: Step) -> Tally:
+    """What the tally must keep of the step's replies, for the run's end to look at. Hold the run's lock."""
+    found: Tally = {}
+    has_reply = False
     for task in step.tasks:
-        if reply := reply_among(task.writes):
-            account = run.accounts.get(task.id)
-            if account and account.last_call_failed and _stands_in_for_error(run.invocation, task.name, reply):
-                reply.response_metadata[_GAVE_UP] = True
-            found = found or ended_early(reply) or bool(_made_up_ending(reply))
+        account, reply = run.accounts.get(task.id), reply_among(task.writes)
+        cut_text = account.cut_text if account else None
+        has_reply = has_reply or reply is not None or cut_text is not None
+        if cut_text and any(_has_text(value, cut_text) for _, value in task.writes):
+            found["cut_length"] = len(cut_text)
+        if reply and account and account.last_call_failed and _stands_in_for_error(run.invocation, task.name, reply):
+            reply.response_metadata[_GAVE_UP] = True
+        if reply and (ended_early(reply) or _made_up_ending(reply)):
+            found["unfinished_at"] = run.step_count + 1
+    if "cut_length" in run.tally and not has_reply:
+        found["cut_length"] = run.tally["cut_length"]
     return found
+
+
+def _has_text(value: Any, text: str, depth: int = 4) -> bool:
+    """Whether the text is in a written value, in one of its fields, or at the end of one of its lists."""
+    if isinstance(value, str) or not depth:
+        return isinstance(value, str) and text in value
+    parts = value[-1:] if isinstance(value, list | tuple) else fields_of(value).values()
+    return any(_has_text(part, text, depth - 1) for part in parts)
 
 
 def _stands_in_for_error(invocation: MaybeInvocation, node: str, reply: AIMessage) -> bool:

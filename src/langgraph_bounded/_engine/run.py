@@ -53,6 +53,8 @@ class Account:
     tools_by_hand = 0
     """How many tools it has started that are of no admitted reply, or came without the id of a call."""
     last_call_failed = False
+    cut_text: str | None = None
+    """The text of its last reply if that was cut at the length limit, and else empty. It is `None` before any."""
 
     def __init__(self, run: Run, task_id: str, node: str) -> None:
         self.run, self.task_id, self.node = run, task_id, node
