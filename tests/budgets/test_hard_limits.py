@@ -210,10 +210,12 @@ def test_a_stream_that_only_a_hold_is_in_the_way_of_waits_for_it(mode, limit, fo
 
 @in_pairs(limit=KINDS)
 @every_crowd
-def test_a_first_hold_has_room_for_the_tools_that_are_sent(mode, limit, form):
+@pytest.mark.parametrize("sent", ["tools", "images"])
+def test_a_first_hold_has_room_for_what_is_sent_beside_the_text(mode, limit, form, sent):
     tools = [{"name": f"tool_{number}", "description": "Looks a thing up for you. " * 70} for number in range(20)]
+    images = [("user", [{"type": "image", "base64": "AAAA", "mime_type": "image/png"}] * 6)]
     model = Slow([reply_of(9000, 20)], seconds=0.02)
-    jobs = [asking(model, tools=tools, max_tokens=100)] * 20
+    jobs = [asking(model, max_tokens=100, **({"tools": tools} if sent == "tools" else {"prompt": images}))] * 20
     result = mode.invoke(crowd(form, mode, limit(40_000), jobs), QUESTION, WIDE)
     assert (verdict(result), model.calls) == (limit.stopped, 4)
 

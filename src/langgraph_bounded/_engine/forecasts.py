@@ -19,6 +19,8 @@ from .run import Account, Run
 # A prompt whose estimate changes by no more than this is taken to be as long as the provider last counted it.
 LARGE_CHANGE = 1000
 _FIRST_REPLY_TOKENS = 4000
+# The room in a first hold for each image or file. It is about what a large image takes.
+_MEDIA_TOKENS = 1600
 _MAX_TOKENS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict")
 # Where `last_calls` has the sum of what a graph's own nodes have spent without a hold. No node has this name.
 _UNHELD = "|unheld"
@@ -112,7 +114,8 @@ class Forecast:
 
     @cached_property
     def _first_size(self) -> Usage:
-        return Usage(self.estimate + self._reader.tokens_beside_text(), int(min(self._max_tokens, _FIRST_REPLY_TOKENS)))
+        prompt = self.estimate + self._reader.tokens_beside_text(_MEDIA_TOKENS)
+        return Usage(prompt, int(min(self._max_tokens, _FIRST_REPLY_TOKENS)))
 
     def after(self, run: Run, usage: Usage, price: float | None) -> list[Any]:
         """The `LastCall` that this call leaves for the next, once it has ended."""

@@ -80,15 +80,15 @@ def text_in(content: Any) -> str:
 
 def tokens_in_request(prompt: Sequence[Any], settings: Mapping[str, Any]) -> int:
     """Estimate the whole input of a call."""
-    return text_tokens(prompt) + tokens_beside_text(prompt, settings) + len(prompt) * _PER_MESSAGE
+    return text_tokens(prompt) + tokens_beside_text(prompt, settings, _PER_MEDIA_BLOCK) + len(prompt) * _PER_MESSAGE
 
 
-def tokens_beside_text(prompt: Sequence[Any], settings: Mapping[str, Any]) -> int:
+def tokens_beside_text(prompt: Sequence[Any], settings: Mapping[str, Any], per_media_block: int) -> int:
     """Estimate the media of a call's messages, and the tools and schemas among its settings."""
     read = [settings[name] for name in _PROMPT_SETTINGS if settings.get(name)]
     schemas = json.dumps(read, default=_described, skipkeys=True, ensure_ascii=False)
     media = sum(bool(_MEDIA.search(str(block.get("type")))) for message in prompt for block in blocks_of(message))
-    return text_tokens([schemas]) + media * _PER_MEDIA_BLOCK
+    return text_tokens([schemas]) + media * per_media_block
 
 
 def _described(value: Any) -> Any:

@@ -56,9 +56,9 @@ class UsageReader:
         served = self.reply_metadata
         return served.get(name) or field_of(served.get("usage"), name) or self._settings.get(name)
 
-    def tokens_beside_text(self) -> int:
+    def tokens_beside_text(self, per_media_block: int) -> int:
         """The estimate of the request's tools, schemas and media."""
-        return tokens_beside_text(self._prompt, self._settings)
+        return tokens_beside_text(self._prompt, self._settings, per_media_block)
 
     def streamed(self, token: Any, chunk: Any) -> bool:
         """Take note of one chunk of a stream. Return whether it is output, and not a part of the stream's ending."""
