@@ -119,12 +119,13 @@ def onward(state: Looking):
     return "look" if state["messages"][0].text == "Go on for ever." else END
 
 
-def remote_child(**schemas):
+def remote_child(quotas=(), **schemas):
     child = StateGraph(Looking, **schemas).add_sequence([look, check]).add_edge(START, "look")
-    return lb.with_budget(child.add_conditional_edges("check", onward).compile(), lb.Budget(attempts=2))
+    return lb.with_budget(child.add_conditional_edges("check", onward).compile(), lb.Budget(attempts=2, quotas=quotas))
 
 
 child, child_with_output = remote_child(), remote_child(output_schema=Answer)
+child_with_quota = remote_child([lb.Quota("shared", ledger=lb.open_ledger("memory://"), scope="global", tokens=10**6)])
 
 
 auth = Auth()

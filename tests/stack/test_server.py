@@ -16,7 +16,7 @@ from langgraph.pregel.remote import RemoteGraph
 from langgraph.types import Command
 from langgraph_sdk import get_sync_client
 
-from langgraph_bounded import Budget, open_ledger, report, with_budget
+from langgraph_bounded import Budget, Quota, open_ledger, report, with_budget
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
 from ..support.loops import State, as_agent, as_graph, as_wrapped, figures
@@ -67,6 +67,7 @@ class DevServer(Server):
                 "wrapped",
                 "child",
                 "child_with_output",
+                "child_with_quota",
                 "search",
                 "effects",
                 "blocking",
@@ -297,6 +298,26 @@ class TestRemoteGraphs:
         )
         result = mode.invoke(form(mode, ScriptedModel([tool_call("ask"), "Done."]), Budget(), [ask]), QUESTION)
         assert (report(result).outcome, report(result).tokens) == ("completed", 600)
+
+    @pytest.mark.parametrize("stream_mode", [None, "messages", ["updates", "custom"]])
+    def test_its_spend_counts_whatever_is_streamed(self, mode, remote, stream_mode):
+        child, given, chunks = remote("child"), {"messages": "Once."}, []
+
+        def read(state):
+            chunks.extend(child.stream(given, stream_mode=stream_mode))
+
+        async def aread(state):
+            chunks.extend([chunk async for chunk in child.astream(given, stream_mode=stream_mode)])
+
+        assert report(mode.invoke(calling_remote(aread if mode.is_async else read), QUESTION)).tokens == 200
+        assert len(chunks) == len(list(child.stream(given, stream_mode=stream_mode)))
+
+    def test_the_callers_quotas_are_charged_but_for_one_that_it_has_charged_itself(self, mode, remote):
+        with open_ledger("memory://") as ledger:
+            quotas = [Quota(name, ledger=ledger, scope="global", tokens=1000) for name in ("shared", "ours")]
+            graph = with_budget(calling_remote(remote("child_with_quota")), Budget(quotas=quotas))
+            mode.invoke(graph, {"messages": "Once."})
+            assert [quota.status().tokens for quota in quotas] == [0, 200]
 
     def test_its_spend_counts_once_over_a_resume(self, mode, remote):
         child, own_thread = remote("child"), {"configurable": {"thread_id": str(uuid4())}}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import Context
 from functools import partial
 from typing import Any
@@ -325,9 +325,10 @@ def _try_room(enforcer: Enforcer, required: Quantity) -> None:
     enforcer.held_to(lambda budget: limits.room_reason(budget, enforcer.used(), required))
 
 
-def charge_spend(scopes: list[Scope], spent: Totals) -> None:
-    """Add what the user's own code has spent to the runs and the quotas around it."""
+def charge_spend(scopes: list[Scope], spent: Totals, but_not: Collection[str] = ()) -> None:
+    """Add what the user's own code has spent to the runs and the quotas around it, but not to the named quotas."""
     if quotas := Quotas.around(scopes):
+        quotas.leave_out(but_not)
         quotas.charge(spent, 0, (), None)
     account, tool = scopes[0].account, running_tool()
     if not (tool and account.task_id in tool.namespace):

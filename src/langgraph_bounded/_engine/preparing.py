@@ -12,7 +12,7 @@ from .._langgraph import private
 from .._langgraph.callbacks import keep_from_with_retry
 from .._langgraph.remote import hear_remote_graphs
 from .._metering import prices
-from .remote import RemoteRun
+from .remote import follow_remote_run
 
 # The newest minor versions that `.ci/versions` has passed on. A later one must pass the self-test.
 _NEWEST_TESTED = {"langchain_core": (1, 9), "langchain": (1, 7)}
@@ -38,4 +38,4 @@ def _is_tested(package: str) -> bool:
 @functools.cache
 def _prepare_langchain() -> None:
     keep_from_with_retry(BudgetExceeded)
-    hear_remote_graphs(RemoteRun)
+    hear_remote_graphs(follow_remote_run)

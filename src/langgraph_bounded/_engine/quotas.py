@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
@@ -226,6 +226,9 @@ class Quotas:
                 holders, charged = _quotas_around(scopes)
                 return cls(scopes, holders, charged) if charged else None
         return None
+
+    def leave_out(self, names: Collection[str]) -> None:
+        self._charged = [allowance for allowance in self._charged if allowance.name not in names]
 
     def holders(self) -> list[Scope]:
         return [scope for scope, _ in self._holders]
