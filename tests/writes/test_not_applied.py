@@ -1,7 +1,9 @@
 """`not_applied=`, for tools whose code the user cannot change."""
 
 import asyncio
+import ssl
 from contextlib import suppress
+from urllib.error import HTTPError
 
 import pytest
 import requests
@@ -177,6 +179,37 @@ def test_a_class_does_not_accept_what_a_timeout_or_a_broken_connection_caused(le
         assert [is_released(server.url) for _ in range(3)] == [False, False, True]
         assert is_released(nobody)
         assert is_released(server.url, is_declined)  # A function has seen the error, so its word counts.
+
+
+def from_mcp(code, message, name="MCPError"):
+    """As version 2 of the MCP client raises it. That cannot be installed beside langchain-mcp-adapters."""
+    base = type("MCPError", (Exception,), {"__module__": "mcp.shared.exceptions", "error": {"code": code}})
+    return type(name, (base,), {"__module__": base.__module__})(message)
+
+
+@pytest.mark.parametrize(
+    ("cause", "is_released"),
+    [
+        (from_mcp(-32000, "SSE stream ended without a response"), False),
+        (from_mcp(-32000, "HTTP request failed", "ConnectionClosedError"), False),
+        (from_mcp(-32700, "Failed to parse JSON response: EOF while parsing"), False),
+        (from_mcp(-32603, "Server returned an error response"), False),
+        (from_mcp(-32602, "Unknown tool"), True),
+        (HTTPError("", 502, "", {}, None), False),
+        (HTTPError("", 524, "", {}, None), False),
+        (ssl.SSLError("The read operation timed out"), False),
+        (ssl.SSLCertVerificationError(), True),
+        (EOFError(), False),
+        (asyncio.CancelledError(), False),
+    ],
+)
+def test_nor_what_is_left_to_see_of_one(ledger, mode, cause, is_released):
+    def pay(order_id):
+        raise Declined from cause
+
+    with pytest.raises(Declined):
+        mode.call(guard(ledger, not_applied=Declined)(mode.node(pay)), "A1")
+    assert (ledger.unknown() == []) is is_released
 
 
 def test_a_class_does_not_accept_a_timeout_of_that_class(ledger, mode):

@@ -13,7 +13,7 @@ from .._shared.log import log_event
 from .earlier_requests import follows_earlier_request
 from .facts import Facts
 from .failure import Failure, Rule
-from .tables import recognise
+from .tables import may_hide_a_loss, recognise
 
 _UNKNOWN = Failure(transient=False, reason="unknown")
 _CONTROL_FLOW = Failure(transient=False, reason="control_flow")
@@ -23,6 +23,7 @@ _CANCELLATIONS = {
     "langchain_core.ExpectedCancellation",
     "langgraph.NodeCancelledError",
 }
+_CONNECTION_FAULTS = ("timeout", "connection_lost", "connect_failed", "tls")
 _MAX_EXCEPTIONS = 5_000
 _MAX_LINKS = 100
 
@@ -84,8 +85,10 @@ def lost_its_answer(error: BaseException, before: BaseException | None) -> bool:
         seen.add(id(link))
         if isinstance(link, BaseExceptionGroup):
             waiting += link.exceptions
-        elif (failure := classify(link)).reason not in ("timeout", "connection_lost", "connect_failed"):
-            waiting += Facts(link).cause, link.__context__
+        elif may_hide_a_loss(facts := Facts(link)):
+            return True
+        elif (failure := classify(link)).reason not in _CONNECTION_FAULTS:
+            waiting += facts.cause, link.__context__
         elif not failure.not_applied:
             return True
     return bool(waiting)  # A chain that is too long to follow leaves doubt.

@@ -280,7 +280,9 @@ OTHER_CLIENTS = (
     Known("busy", TRANSIENT, codes="smtp:4xx"),
     # The MCP client gives its timeout the code 408 in version 1, and -32001 in version 2.
     Known("timeout", TRANSIENT, codes="mcp:408 mcp:-32001"),
-    Known("connection_lost", TRANSIENT, codes="mcp:-32000", starts=("connection closed",)),
+    Known("connection_lost", TRANSIENT, codes="mcp:-32000", starts=("connection closed", "sse stream ended")),
+    Known("connection_lost", TRANSIENT, codes="mcp:-32700", starts=("failed to parse",)),  # A reply that was cut short.
+    Known("connection_lost", TRANSIENT, types="mcp.ConnectionClosedError websockets.ConnectionClosedError"),
     Known("connection_lost", TRANSIENT, types="anyio.ClosedResourceError anyio.BrokenResourceError anyio.EndOfStream"),
     # Tavily raises this for a 429. A plan that is used up is a 432, and another class.
     Known("rate_limit", TRANSIENT, types="tavily.UsageLimitExceededError"),
@@ -335,7 +337,7 @@ NETWORK = (
         botocore.ConnectionClosedError botocore.ResponseStreamingError botocore.IncompleteReadError
         langchain_core.IncompleteStreamError"""),
     Known("connection_lost", TRANSIENT, types="builtins.OSError", codes="""
-        errno:ENETDOWN errno:ENETUNREACH errno:ENETRESET errno:EHOSTDOWN errno:EHOSTUNREACH"""),
+        errno:ENETDOWN errno:ENETUNREACH errno:ENETRESET errno:EHOSTDOWN errno:EHOSTUNREACH errno:ENOTCONN"""),
 )
 
 WRAPPERS = (
@@ -355,6 +357,14 @@ WRAPPERS = (
     Known("client_advice", TRANSIENT, vague=True, codes="retryable:true"),
     Known("client_advice", SYSTEMIC, vague=True, codes="retryable:false"),
 )
+
+# These are no verdicts of `classify`. Each can be all that is left to see of a timeout or a broken connection.
+_HIDDEN_LOSSES = (
+    Known("gateway", TRANSIENT, statuses={502, 520, 524}),
+    # The MCP client puts this in place of any HTTP status, a 504 included.
+    Known("gateway", SYSTEMIC, codes="mcp:-32603", starts=("server returned an error response",)),
+    Known("cut_off", SYSTEMIC, types="builtins.EOFError *.CancelledError websockets.ConnectionClosed"),
+)
 # fmt: on
 
 _ALL = (*MODELS, *PROVIDERS, *STATUSES, *SQL, *REDIS, *OTHER_CLIENTS, *NETWORK, *WRAPPERS)
@@ -362,3 +372,7 @@ _ALL = (*MODELS, *PROVIDERS, *STATUSES, *SQL, *REDIS, *OTHER_CLIENTS, *NETWORK, 
 
 def recognise(facts: Facts) -> Known | None:
     return next((known for known in _ALL if known.matches(facts)), None)
+
+
+def may_hide_a_loss(facts: Facts) -> bool:
+    return any(known.matches(facts) for known in _HIDDEN_LOSSES)
