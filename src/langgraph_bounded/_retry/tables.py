@@ -141,7 +141,8 @@ PROVIDERS = (
         linked_organization_spend_limit_reached linked_billing_required
         ServiceQuotaExceededException quota:per-day exceeded_current_quota_error
         SetLimitExceeded AccountOverdueError AccountQuotaExceeded ModelAccountTpdRateLimitExceeded
-        OperationDenied.ServiceOverdue QuotaExceeded.AgentPlanQuotaExceeded"""),
+        OperationDenied.ServiceOverdue QuotaExceeded.AgentPlanQuotaExceeded
+        Arrearage PrepaidBillOverdue PostpaidBillOverdue CommodityNotPurchased BudgetLimitExceeded"""),
     # Zhipu numbers its errors: a balance, a day's calls or a plan that is used up, and an account that is locked.
     Known("quota", SYSTEMIC, IF_REJECTED, statuses={429, None}, codes="""
         1113 1304 1308 1309 1310 1314 1316 1317 1318 1319 1320 1321"""),
@@ -167,8 +168,10 @@ PROVIDERS = (
         TooManyRequestsException ProvisionedThroughputExceededException RequestLimitExceeded
         BandwidthLimitExceeded LimitExceededException SlowDown EC2ThrottledException
         rate_limit_exceeded rate_limit_error rateLimitExceeded userRateLimitExceeded too_many_requests
-        TooManyRequests rate_limit rate_limited ratelimited rate_limit_reached_error"""),
-    Known("rate_limit", TRANSIENT, statuses={None}, types="openai.APIError anthropic.APIError", codes="1302 1305"),
+        TooManyRequests rate_limit rate_limited ratelimited rate_limit_reached_error
+        limit_requests limit_burst_rate"""),
+    Known("rate_limit", TRANSIENT, statuses={None}, types="openai.APIError anthropic.APIError",
+        codes="1302 1303 1305"),
     Known("overloaded", TRANSIENT, IF_REJECTED, codes="""
         overloaded_error server_overloaded server_is_overloaded flex_unavailable ServerOverloaded
         ModelNotReadyException ServiceUnavailableException service_unavailable_error service_unavailable
