@@ -19,6 +19,7 @@ from langgraph.runtime import Runtime
 from langgraph.store.base import BaseStore
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, RetryPolicy, Send, StreamWriter, interrupt
+from mcp.types import CallToolResult
 from pydantic import BaseModel
 
 from langgraph_bounded import BoundedError, EvictingCache, cached
@@ -499,3 +500,12 @@ def test_an_unfinished_reply_that_was_made_good_does_not_prevent_caching(mode):
     replies = [AIMessage("", response_metadata={"finish_reason": "length"}), AIMessage("Done")]
     function = cached("x")(mode.node(lambda x: calls.append(x) or {"messages": replies}))
     assert ([mode.call(function, 1)["messages"][-1].content for _ in range(2)], calls) == (["Done"] * 2, [1])
+
+
+@pytest.mark.parametrize(("is_error", "runs"), [(True, 2), (False, 1)])
+def test_an_mcp_clients_error_result_is_not_stored(mode, is_error, runs):
+    calls = []
+    search = cached("query")(mode.node(lambda query: calls.append(1) or CallToolResult(content=[], isError=is_error)))
+    for _ in range(2):
+        mode.call(search, "a")
+    assert len(calls) == runs

@@ -14,6 +14,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt import ToolRuntime
 from langgraph.types import Command, interrupt
+from mcp.types import CallToolResult, TextContent
 
 from langgraph_bounded import Budget, NotApplied, OutcomeUnknown, UsageError, classify, report, retrying
 from langgraph_bounded.testing import ScriptedModel, tool_call
@@ -248,6 +249,7 @@ def is_card_declined(error):
         Command(update={"messages": [DECLINED]}),
         {"messages": [*EARLIER, DECLINED]},
         {"messages": [{"role": "tool", "content": "card declined", "tool_call_id": "1", "status": "error"}]},
+        CallToolResult(content=[TextContent(type="text", text="card declined")], isError=True),
     ],
 )
 def test_an_error_message_is_not_a_result(ledger, mode, result):
@@ -259,6 +261,28 @@ def test_an_error_message_is_not_a_result(ledger, mode, result):
     with pytest.raises(OutcomeUnknown, match="ToolException"):
         mode.call(guard(ledger)(body), "A1", EARLIER)
     assert len(calls) == 3
+
+
+@pytest.mark.parametrize(("call_id", "unknown"), [("1", 1), ("2", 0)])
+def test_the_answer_to_a_tools_own_call_decides(ledger, mode, call_id, unknown):
+    result = Command(update={"messages": [PAID, DECLINED, AIMessage("Anything else?")]})
+    mode.call(guard(ledger)(mode.node(lambda order_id, tool_call_id: result)), "A1", call_id)
+    assert len(ledger.unknown()) == unknown
+
+
+@pytest.mark.parametrize(
+    ("text", "unknown"),
+    [
+        ("MCP tool 'pay' timed out.", 1),
+        ("MCP tool 'pay' failed with ConnectionClosedError.", 1),
+        ("Error: ReadTimeout('')", 1),
+        ("The timeout must be positive.", 0),
+    ],
+)
+def test_a_class_does_not_accept_a_message_that_tells_of_a_lost_answer(ledger, mode, text, unknown):
+    pay = mode.node(lambda order_id: ToolMessage(text, tool_call_id="1", status="error"))
+    mode.call(guard(ledger, not_applied=ToolException)(pay), "A1")
+    assert len(ledger.unknown()) == unknown
 
 
 def test_a_result_that_is_too_deep_to_search_reaches_its_caller(ledger, mode):

@@ -16,6 +16,7 @@ from langchain_core.tracers.context import register_configure_hook
 from .._history.fresh_ids import messages_in
 from .._history.unfinished import ended_early
 from .._langgraph.questions import may_have_used_resume
+from .._retry.facts import is_mcp_error
 from .._shared.context import tell_stop_watchers, watching_stops
 from .._shared.fields import field_of
 
@@ -55,7 +56,7 @@ def watching() -> Iterator[list[str]]:
 def is_whole(result: object, stops: list[str], config: RunnableConfig) -> bool:
     """Whether `result` may be stored, given what `watching` collected and the config that it was computed under."""
     # One caller's spent budget, or one person's approval, must not answer for everyone who comes after.
-    if stops or may_have_used_resume(config):
+    if stops or may_have_used_resume(config) or is_mcp_error(result):
         return False
     messages = messages_in(result)
     while messages and field_of(messages[-1], "tool_call_id"):  # Tool results before these are history.

@@ -64,6 +64,11 @@ def dig(value: object, *path: str | int) -> Any:
     return value
 
 
+def is_mcp_error(result: object) -> bool:
+    """Whether this is the result with which an MCP client reports that a tool failed."""
+    return type(result).__name__ == "CallToolResult" and bool(dig(result, "is_error") or dig(result, "isError"))
+
+
 def package_of(module: object) -> str:
     package = str(module).partition(".")[0]
     return _FORKS.get(package, package)

@@ -245,7 +245,7 @@ class Call:
                 f"{self._subject()} stays unknown: its reconcile returned None. Return the write's result "
                 "if it happened, or raise NotApplied if it did not."
             )
-        if error := error_in(self.result, self._given):
+        if error := error_in(self.result, self._arguments, self._given):
             raise self._unknown(found, "Its reconcile returned an error message.") from error
         done = done_row(found.row, self._stored(self.result), self._options.ttl)
         # `updated_at` is not checked: the write has happened, even if its worker has shown a sign of life since.
@@ -257,7 +257,7 @@ class Call:
 
     def returned(self, result: Any) -> None:
         """Decide what `save` will record. A tool's error message is no result, and counts as a raised error."""
-        if error := error_in(result, self._given):
+        if error := error_in(result, self._arguments, self._given):
             if self._attempt.holds_failed_write:  # The message may be a nested guard's.
                 mark_leaving_guard(error)
             self.raised(error)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from itertools import zip_longest
 from typing import Any
 
@@ -16,9 +17,16 @@ from .._history.fresh_ids import (
     refreshed,
     tool_call_ids,
 )
+from .._retry.facts import is_mcp_error
 from .._shared.arguments import Arguments
 from .._shared.codec import Stored
 from .._shared.fields import field_of, named_parts
+
+# An error that a tool or a `ToolNode` has turned into a message has lost its cause. Only these words are left of it.
+_LOST_ANSWER = re.compile(
+    r"timed out|timeout(error|exception|\()|connection ?(closed|reset|lost|aborted|error)|broken ?pipe|disconnected",
+    re.IGNORECASE,
+)
 
 
 def as_given(arguments: Arguments) -> dict[str, Any]:
@@ -34,20 +42,33 @@ def _with_lists_copied(value: Any) -> Any:
     return {**parts, **lists} if lists and not is_message(value, None) else value
 
 
-def error_in(result: Any, given: dict[str, Any]) -> Exception | None:
-    """The error that `result` stands for, if all the messages that it adds are a tool's errors."""
+def error_in(result: Any, arguments: Arguments, given: dict[str, Any]) -> Exception | None:
+    """The error that `result` stands for, if it is a tool's error."""
     try:
-        messages = messages_in(result)
-        earlier = {field_of(message, "id") or id(message) for message in (messages and messages_in(given))}
-        added = [message for message in messages if (field_of(message, "id") or id(message)) not in earlier]
-        if not added or not all(field_of(message, "status") == "error" for message in added):
+        if (text := _error_text(result, arguments, given)) is None:
             return None
-        texts = [ToolMessage(field_of(message, "content"), tool_call_id="").text for message in added]
     except Exception:  # The write has happened, so a result that cannot be read must still reach its caller.
         return None
     from langchain_core.tools import ToolException  # It is slow to import.
 
-    return ToolException("\n".join(texts))
+    error = ToolException(text)
+    if _LOST_ANSWER.search(text):
+        error.__cause__ = ConnectionError()
+    return error
+
+
+def _error_text(result: Any, arguments: Arguments, given: dict[str, Any]) -> str | None:
+    """The answer to a tool's own call decides. Without one, all the messages that `result` adds must be errors."""
+    if is_mcp_error(result):
+        return "\n".join(block.text for block in result.content if block.type == "text")
+    messages = messages_in(result)
+    earlier = {field_of(message, "id") or id(message) for message in (messages and messages_in(given))}
+    added = [message for message in messages if (field_of(message, "id") or id(message)) not in earlier]
+    if added and (call_id := arguments.tool_call_id() or arguments.sent_tool_call_id()):
+        added = [message for message in added if field_of(message, "tool_call_id") == call_id] or added
+    if not added or not all(field_of(message, "status") == "error" for message in added):
+        return None
+    return "\n".join(ToolMessage(field_of(message, "content"), tool_call_id="").text for message in added)
 
 
 def to_store(result: Any, arguments: Arguments, given: dict[str, Any]) -> Stored:
