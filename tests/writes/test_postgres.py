@@ -153,6 +153,16 @@ def test_a_second_ledger_can_be_asked_for_and_one_that_exists_opens(new_url, cap
     assert [warning.bounded_setting for warning in events(caplog, "ledger_unsafe")] == ["search_path"]
 
 
+def test_a_role_that_may_not_use_the_named_schema_begins_no_ledger_in_the_next(new_url):
+    [role], [own_url] = roles_with_schemas(url := new_url("postgres"), 1)
+    run(url, "CREATE SCHEMA app")
+    open_ledger(in_schema(url, "app")).close()
+    run(url, f'ALTER ROLE "{role}" NOSUPERUSER; ALTER ROLE "{role}" SET search_path = app, "{role}"')
+    with pytest.raises(LedgerError, match=f"'{role}'.*'app'.*USAGE"):
+        open_ledger(own_url)
+    assert schemas_with_a_ledger(url) == {"app"}
+
+
 def test_of_roles_that_start_together_one_begins_a_ledger(new_url):
     _, urls = roles_with_schemas(url := new_url("postgres"), 6)
     with ThreadPoolExecutor(6) as threads:

@@ -41,11 +41,14 @@ _OWN_SCHEMA = """
         ORDER BY array_position(current_schemas(false), nspname) LIMIT 1
     ), current_schema()::text"""
 # The ledgers from which "$user" parts this role: it has led this role to its own schema, or other roles to theirs.
+# Or one that its search path names, and that Postgres passes over without a word because the role may not use it.
 _OTHER_SCHEMAS = """
     SELECT nspname::text FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
     WHERE relname = 'bounded_format' AND nspname::text <> $1 AND (
         $1 = current_user::text AND current_setting('search_path') ~* '[$]user'
         OR nspname IN (SELECT rolname FROM pg_roles) AND current_setting('search_path') ~* '^[ "]*[$]user'
+        OR NOT has_schema_privilege(relnamespace, 'USAGE')
+            AND nspname::text IN (SELECT btrim(unnest(string_to_array(current_setting('search_path'), ',')), ' "'))
     ) ORDER BY 1"""
 _SHARE_A_SCHEMA = (
     "A write could run once in each. Name the schema that is meant: add ?options=-csearch_path%3DSCHEMA to the URL, "
@@ -126,8 +129,5 @@ class PostgresLedger(SqlLedger):
 def _clash(cursor: psycopg.RawCursor[Any], schema: str) -> str | None:
     """What is wrong with a ledger in `schema`, if other roles of the database would use another."""
     if others := ", ".join(repr(name) for (name,) in cursor.execute(_OTHER_SCHEMAS, [schema])):
-        return (
-            f'With "$user" in its search_path, this role gets the schema {schema!r}, '
-            f"but there is a ledger in {others}. {_SHARE_A_SCHEMA}"
-        )
+        return f"This role's search_path leads to {schema!r}, but there is a ledger in {others}. {_SHARE_A_SCHEMA}"
     return None
