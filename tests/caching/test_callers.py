@@ -163,6 +163,28 @@ def test_a_task(mode):
     assert ([mode.invoke(graph, "a", thread("1", tenant=tenant)) for tenant in TENANTS], len(calls)) == (TENANTS, 2)
 
 
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_a_tasks_argument_that_is_not_named(by_keyword):
+    calls = []
+    search = task(cache_policy=cache_policy("query"))(lambda job, tenant: calls.append(1) or tenant)
+
+    @entrypoint(cache=EvictingCache())
+    def graph(tenant):
+        job = {"query": "a", "number": len(calls)}
+        return (search(job, tenant=tenant) if by_keyword else search(job, tenant)).result()
+
+    assert ([graph.invoke(tenant) for tenant in TENANTS], len(calls)) == (TENANTS, 2)
+
+
+def test_a_tools_argument_is_no_state(mode, events):
+    def search(request: dict):
+        return request["tenant"]
+
+    search = tool(cached("query")(mode.node(search)), description="Search.")
+    assert [mode.invoke(search, {"request": {"query": "a", "tenant": tenant}}) for tenant in TENANTS] == TENANTS
+    assert len(events("cache_hit")) == 1
+
+
 def test_instances_and_partials_that_share_a_cache_and_a_name(mode, events):
     shared = cached("query", cache=EvictingCache(), name="search")
 

@@ -212,7 +212,9 @@ class _CachedFunction:
         if parameters.receiver and self._is_shared:
             yield parameters.receiver, arguments.instance
         left_out = {*self._fields, *parameters.call_id_names}
-        if not given.keys() >= set(self._fields):  # A field is read from the first argument, so that is the state.
+        # If a field is read from the first argument, that is the state, unless it came by keyword as a tool's does.
+        is_by_keyword = parameters.first in arguments.kwargs and parameters.first != "state"
+        if not (given.keys() >= set(self._fields) or is_by_keyword):
             left_out.add(parameters.first or "")
         # In a shared cache, another function of this name may have come with other objects.
         if not self._is_shared:

@@ -36,7 +36,8 @@ def cache_key(*fields: str, version: object = None) -> Callable[..., str]:
 
     Args:
         *fields: The fields of the node's input that its result depends on. With none, the whole input
-            counts. For a `@task`, a field is a keyword argument, else a field of the first argument.
+            counts. For a `@task`, a field is a keyword argument, else a field of the first argument. Its arguments
+            after the first always count.
         version: Any data, such as a prompt or a number. Change it to leave the old entries behind.
 
     Returns:
@@ -69,6 +70,9 @@ def cache_key(*fields: str, version: object = None) -> Callable[..., str]:
         # A hit replays the route, which is right only for the state from which the router chose it.
         routed = without_library_keys(task.state_for_routers())
         seen = [*seen_in_config(task.config), *((f"state[{key!r}]", routed[key]) for key in sorted(routed))]
+        if names:  # A `@task` has more arguments than the first, which stands for its state.
+            seen += [(f"argument {place}", value) for place, value in enumerate(args[1:], 2)]
+            seen += [(name, kwargs[name]) for name in sorted(kwargs.keys() - names)]
         caller = callers.digest(seen)
         state = args[0] if names and args else None
         call = CachedCall(_NAME, values, state=state, context=[context, caller], is_node=True, is_graph=task.runs_graph)
