@@ -123,6 +123,9 @@ def test_a_tool_in_a_graph(mode, read, events):
 def hidden(query, who: Annotated[dict, InjectedToolArg]): ...
 
 
+def hidden_namesake(query, writer: Annotated[str, InjectedToolArg]): ...
+
+
 def configured(query, config: RunnableConfig): ...
 
 
@@ -135,6 +138,7 @@ def configured(query, config: RunnableConfig): ...
         (lambda query, thread_id: None, lambda tenant: ("a", tenant)),
         (lambda query, runtime: None, lambda tenant: ("a", Runtime(context=tenant))),
         (hidden, lambda tenant: ("a", {"metadata": tenant})),
+        (hidden_namesake, lambda tenant: ("a", tenant)),
         (configured, lambda tenant: ("a", thread(uuid4(), tenant=tenant))),
         (configured, lambda tenant: ("a", {"configurable": {}, "tenant": tenant})),
     ],

@@ -49,7 +49,7 @@ def seen_in_arguments(arguments: Arguments, left_out: set[str], config: Mapping[
             yield from seen_in_config(value)
         elif isinstance(value, BaseStore) and value is getattr(runtime_in(config), "store", None):
             continue
-        elif name in own or not (name in states or name in _INJECTED_BY_NAME):
+        elif name in own or not (name in states or name in _INJECTED_BY_NAME - arguments.parameters.hidden_from_model):
             yield name, value
 
 

@@ -145,6 +145,7 @@ class Parameters:
         self.call_id_names = frozenset(
             name for name in type_names if name == "tool_call_id" or "InjectedToolCallId" in type_names[name]
         )
+        self.hidden_from_model = frozenset(name for name in type_names if "InjectedToolArg" in type_names[name])
         self._state_names = tuple(name for name in type_names if "InjectedState" in type_names[name])
         self._config_names = (*(name for name in type_names if "RunnableConfig" in type_names[name]), "config")
         self.first = next((p.name for p in declared[:1] if p.name != self._extra), None)
