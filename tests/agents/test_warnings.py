@@ -226,3 +226,23 @@ def test_the_other_providers_accept_it(provider, client):
 def test_a_bad_share_is_refused(share):
     with pytest.raises((TypeError, ValueError), match="warn_at"):
         BoundedMiddleware(Budget(), warn_at=share)
+
+
+@pytest.mark.parametrize("rule", ["nothing new", "the same error"])
+def test_the_model_is_warned_before_a_new_rule_with_repeats_of_two(mode, rule):
+    @tool
+    def read(path: str) -> str:
+        """Read a file."""
+        if rule == "the same error":
+            raise ToolException("Denied.")
+        return path
+
+    read.handle_tool_error, last = True, []
+
+    def script(messages):
+        last.append(messages[-1].text)
+        return tool_call("read", path=str(len(last) % 7))
+
+    agent = create_agent(ScriptedModel(script), [read], middleware=[BoundedMiddleware(Budget(repeats=2), warn_at=0.9)])
+    assert report(mode.invoke(agent, {"messages": "Go."})).detail == rule
+    assert last[-2].startswith("Budget notice")

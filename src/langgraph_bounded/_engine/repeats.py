@@ -258,6 +258,6 @@ def rule_about_to_stop(loop: LoopRecord, repeats: int) -> str | None:
     """The rule by which the loop is not stuck yet, but would be after one more round like a recent one."""
     if "recent" not in loop or stop_if_stuck(loop, repeats):
         return None
-    if any(_is_cycling(after_round(loop, earlier), repeats) for earlier in loop["recent"]):
-        return SAME_ROUNDS
-    return _rule_with_streak(loop, 2 * repeats - 1)
+    if rule := _rule_with_streak(loop, 2 * repeats - 1):
+        return rule
+    return SAME_ROUNDS if any(_is_cycling(after_round(loop, each), repeats) for each in loop["recent"]) else None
