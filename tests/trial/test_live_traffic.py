@@ -19,6 +19,7 @@ from ..quotas.support import FORMS, Service, daily, of, spent, tenant
 from ..quotas.test_outages import Flaky
 from ..scenarios.table import FRONT_ENDS, World
 from ..scenarios.test_limits import CUT_OFF, ending_on
+from ..support.crowds import Talker
 from ..support.loops import ASK, QUESTION, State, runaway, thread, verdict, weather
 from ..writes.support import events
 
@@ -196,3 +197,12 @@ def test_longest_loop_is_not_the_sum_of_a_loop_that_is_entered_again(mode):
     builder.add_conditional_edges("check", lambda state: "plan" if next(outer) else END)
     ended = report(mode.invoke(with_budget(builder.compile(), Budget()), QUESTION))
     assert ended.longest_loop == 3 < ended.attempts
+
+
+@pytest.mark.parametrize("enforce", [False, True])
+def test_a_quota_would_have_cut_the_last_stream(mode, enforce):
+    with open_ledger("memory://") as ledger:
+        budget = Budget(quotas=[Quota("all", ledger=ledger, scope="global", tokens=100)], enforce=enforce)
+        graph = with_budget(create_agent(Talker(300)), budget)
+        ended = report([part for _, part in mode.stream(graph, QUESTION, stream_mode=["messages", "values"])][-1])
+    assert (ended.reason, ended.would_stop) == (("quota", None) if enforce else (None, "quota"))

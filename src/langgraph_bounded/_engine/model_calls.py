@@ -309,6 +309,7 @@ class ModelCall:
                 _try_room(enforcer, NOTHING)
         if (quotas := self._quotas) and self._forecast:
             room = max(usage.tokens - self._forecast.estimate, usage.output, 1)
+            quotas.is_of_stream = self.has_streamed
             quotas.charge(spent, figures["calls"], self.holds, (self._forecast.key, room))
             quotas.note_price(self.usage_reader, is_priced=price is not None)
         _log(self.scopes, model, spent.tokens, figures, quotas, estimated=usage.estimated, unpriced=price is None)

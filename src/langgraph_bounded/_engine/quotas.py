@@ -208,6 +208,7 @@ class QuotaHold(HoldOfWork):
 class Quotas:
     """The quotas around one model call or `spend`."""
 
+    is_of_stream = False
     _tried_call: tuple[Forecast, LastCall | None, list[float]] | None = None
     """What was known when the call began, and the seconds of each run that tries a quota."""
 
@@ -246,7 +247,7 @@ class Quotas:
             try:
                 for number, (scope, tried) in enumerate(self._tried):
                     if tried.count_key == change.allowance.count_key:
-                        self._note_verdict(scope.account, tried, number, change.found if answer.result() else None)
+                        self._note_verdict(scope.account, tried, number, change)
             finally:
                 judged.set_result(None)
 
@@ -254,15 +255,15 @@ class Quotas:
         change.answer.add_done_callback(judge)
         return judged
 
-    def _note_verdict(
-        self, account: Account, tried: Allowance, number: int, found: tuple[Quantity, Quantity] | None
-    ) -> None:
-        if not found:
+    def _note_verdict(self, account: Account, tried: Allowance, number: int, change: Change) -> None:
+        if not (found := change.answer.result() and change.found):
             warn_of_lack(account.run, "ledger", tried.name)
         elif self._tried_call:
             (forecast, last, seconds), (spent, smallest_call) = self._tried_call, found
             claim = forecast.claim(last) if last else forecast.first_claim(least=smallest_call)
-            if not tried.limits.less(spent).allow(claim.needed.or_least()):
+            # A stream would have been cut where it passed the limit.
+            needed = claim.needed.at_least(change.amount) if self.is_of_stream else claim.needed
+            if not tried.limits.less(spent).allow(needed.or_least()):
                 note_would_stop(account, "quota", seconds[number])
 
     def hold_makers(self, forecast: Forecast) -> list[Callable[[], HoldOfWork]]:
