@@ -248,6 +248,14 @@ def test_a_wrap_up_writes_the_last_message(mode, script, budget, text):
     assert not budget.reserve or report(result).tokens <= budget.tokens
 
 
+def test_a_wrap_up_with_fallbacks_is_sent_no_tools(mode, provider):
+    provider.script({"text": "Probably rain."})
+    wrap_up = ScriptedModel([TimeoutError()]).with_fallbacks([provider.openai().bind_tools([weather])])
+    graph = with_budget(create_agent(runaway(), [weather]), Budget(attempts=1), wrap_up=wrap_up)
+    assert mode.invoke(graph, QUESTION)["messages"][-1].text == "Probably rain."
+    assert ["tools" in request for request in provider.requests] == [False]
+
+
 def test_no_wrap_up_follows_a_named_node(mode):
     builder = (
         StateGraph(MessagesState).add_node("work", lambda state: None).add_edge(START, "work").add_edge("work", "work")

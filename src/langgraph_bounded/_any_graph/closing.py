@@ -71,7 +71,7 @@ class ClosingStep:
             may_wrap_up and self._is_own and limits.may_wrap_up(report.reason) and report.detail != limits.PROMPT
         )
         self._model = net.terms.wrap_up if self._last_key and may_wrap_up else None
-        self._writes = self._writes_that_lead_on(targets)
+        self._writes, self._leads_on = self._writes_that_lead_on(targets), bool(targets)
 
     def replace_tasks(self) -> None:
         graph, (first, *others) = self._graph, self._tasks
@@ -125,6 +125,8 @@ class ClosingStep:
             if new and graph.closing_update is not None:
                 graph.closing_update[key] = [*graph.closing_update.get(key, ()), *new]
         writes.extend(self._writes)
+        if self._leads_on:  # Not sooner, or the closing step would pause under the name of a node that does not run.
+            graph.steps.heed_breakpoints()
         del self._tasks, self._step  # The task holds this object, and a cycle would keep the whole history.
         return added
 

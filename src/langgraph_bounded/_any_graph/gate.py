@@ -41,7 +41,7 @@ from .rounds import Rounds
 from .tools import HeldToolCall
 
 # A task may start so many graphs after a stop, within so many seconds. Each returns its input, and runs no node.
-_LATE_GRAPHS, _LATE_SECONDS = 100, 2.0
+_LATE_GRAPHS, _LATE_SECONDS = 1000, 2.0
 
 
 def hook_nested_graphs(channel: Any) -> None:
@@ -106,7 +106,8 @@ class Gate:
     def before_step(self) -> None:
         """Put a guard around each of the step's tasks, or replace them all by the closing."""
         graph = self._graph
-        step = NextStep(graph, is_resumed=self._is_first_step and self._open())
+        is_first = self._is_first_step
+        step = NextStep(graph, is_resumed=is_first and self._open())
         was_cut_short, graph.has_closing_step = graph.has_closing_step, False
         self._walk, self._rounds = step.walk, None
         if graph.caller and not all(net.is_open for net in graph.base_nets if net not in graph.own_nets):
@@ -123,7 +124,7 @@ class Gate:
             self._note_input(step)
         if was_cut_short and not any(net.stop for net in graph.base_nets) and (stop := graph.run.tally.get("stop")):
             graph.base_nets[-1].end_with(stop)  # A nested graph was granted the budget again, too late for this one.
-        self._landing.begin_step(step)
+        self._landing.begin_step(step, is_first=is_first)
         if step.nodes and not step.is_input and not graph.stopped_net():
             self._judge(step)
         if step.is_input or not (stopped := graph.stopped_net()):
@@ -240,10 +241,12 @@ class Gate:
         admit_batch(step.account, batches, objection)
 
     def _ends_on_steps(self, net: Net) -> bool:
-        """A nested graph is left to raise `GraphRecursionError` if a function or a handler may be expecting that."""
+        """A nested graph with no named node raises `GraphRecursionError` if a function or a handler may expect that."""
         graph, caller = self._graph, self._graph.caller
         if graph.own_nets or not caller:
             return net in graph.own_nets
+        if self._landing.has_named_node(net):
+            return True
         return (
             graph.is_node and not caller.graph.steps.error_handler_of(caller.task.name) and net is graph.innermost_net()
         )

@@ -194,7 +194,8 @@ class RunningTask(Caller):
             net.mark(task, self.account)
             if self._is_node:
                 self._lead_to_closing(is_cut_short=absorbed_by is not None)
-            elif absorbed_by or not self.admission.lineage:  # A `@task` that has finished keeps its result.
+            elif absorbed_by or (graph.own_nets and not self.admission.lineage):
+                # A `@task` or a nested `@entrypoint` that has finished keeps its result.
                 raise BudgetExceeded(self.account.report()) from None
         resume.save(self.account, task)
 

@@ -30,6 +30,8 @@ class Landing:
         self._named = {net: set(self._nodes(net)) for net in graph.base_nets if not net.exits.is_empty}
         self._following: set[str] = set()
         """The nodes that named ones have led to, before any stop."""
+        self._refused: set[str] = set()
+        """The named nodes that the whole budget has had no room for."""
         self.has_begun = self.has_last_word = False
         """Whether a named node has started since the stop, and whether one has ended well."""
 
@@ -39,12 +41,15 @@ class Landing:
             return []
         return net.exits.nodes(graph.path_from(net), graph.invocation.node_names, reason)
 
-    def begin_step(self, step: NextStep) -> None:
+    def has_named_node(self, net: Net) -> bool:
+        return bool(self._named.get(net))
+
+    def begin_step(self, step: NextStep, *, is_first: bool) -> None:
         """Put the step under the nets that hold it. In a landing, leave out the tasks that are no part of that."""
         graph = self._graph
         graph.nets = graph.base_nets
         if "way_out" in step.walk:
-            self._keep_to_way_out(step)
+            self._keep_to_way_out(step, is_first=is_first)
         elif self._named:
             self.net = next((NamedNet(net) for net in self._named if self._is_last_word(net, step)), None)
         if self.net:
@@ -68,12 +73,14 @@ class Landing:
                 return False
         return True
 
-    def _keep_to_way_out(self, step: NextStep) -> None:
+    def _keep_to_way_out(self, step: NextStep, *, is_first: bool) -> None:
         """After a stop, only the named node and those that it leads to may run, and each of them once."""
         graph, waiting, have_run = self._graph, step.walk.get("waiting", {}), step.walk["way_out"]
         if not self.net and (stopped := graph.stopped_net()):  # The landing is being resumed.
             self.net, self.has_last_word = NamedNet(stopped), bool(have_run)
-        step.nodes = [node for node in step.nodes if node in waiting and node not in have_run]
+        # If none of the nodes that the landing led to is left, a person has answered for them with `update_state`.
+        was_answered = is_first and bool(waiting) and waiting.keys().isdisjoint(step.nodes)
+        step.nodes = [node for node in step.nodes if (node in waiting or was_answered) and node not in have_run]
         step.walk["way_out"] = [*have_run, *step.nodes]
         closing.skip(graph, [task for task in step.tasks if task.name not in step.nodes])
         graph.steps.let_run_on()
@@ -85,7 +92,8 @@ class Landing:
         assert net.stop
         if net not in self._named:
             return []
-        if following := [node for node in step.nodes if node in self._following]:
+        following = [node for node in step.nodes if node in self._following]
+        if following := [node for node in following if node not in walk.trail_to(step.walk, node)]:  # Not of a loop.
             self.has_last_word = True
             return following
         for node in self._nodes(net, net.stop["reason"]):
@@ -99,14 +107,18 @@ class Landing:
     def _is_of_stopped_loop(self, node: str, step: NextStep) -> bool:
         """Whether a node that has run did so in the loop that the stop came in."""
         invocation, visits = self._graph.invocation, step.walk.get("visits", {})
+        if node in self._refused:
+            return False
         for at, trail in (self.trails or {each: walk.trail_to(step.walk, each) for each in step.nodes}).items():
             loops = [
                 since
                 for head, (since, count) in trail.items()
                 if count > 1 and (at in visits.get(head, {}).get("body", ()) or may_reach(invocation, at, head))
             ]
+            in_body = any(node in visits.get(head, {}).get("body", ()) for head in trail)
+            leads_back = node in trail or in_body or may_lead_to(invocation, node, at)
             # Until a loop has gone round, only the wiring shows it.
-            if step.walk["ran"][node] >= max(loops) if loops else may_reach(invocation, at, node):
+            if (leads_back and step.walk["ran"][node] >= max(loops)) if loops else may_reach(invocation, at, node):
                 return True
         return False
 
@@ -138,6 +150,7 @@ class Landing:
         if ran := [task.name for task in (step.tasks if is_final else ended) if task.name in named]:
             after["ran"] = after.get("ran", {}) | dict.fromkeys(ran, graph.run.step_count - 1)
             self.has_begun |= is_final
+            self._refused.update(ran if is_final else ())
         if "way_out" in after:
             self.has_last_word |= bool(ended) and is_well
         else:
@@ -147,5 +160,5 @@ class Landing:
 
     def end(self) -> None:
         """A person has granted the budget again."""
-        self.net = None
+        self.net, self._refused = None, set()
         self.has_begun = self.has_last_word = False

@@ -11,12 +11,12 @@ from itertools import takewhile
 from typing import Any
 
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
-from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig
+from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, RunnableWithFallbacks
 from langgraph.constants import TAG_NOSTREAM
 from langgraph.errors import GraphBubbleUp
 
 from .._budget import limits
-from .._budget.budget import Budget, changed, counted, share, whole_of
+from .._budget.budget import FEW_ATTEMPTS, Budget, DefaultAttempts, changed, counted, share, whole_of
 from .._budget.report import Report
 from .._errors import BudgetExceeded, LedgerError
 from .._history.blocks import with_text
@@ -82,6 +82,9 @@ def checked_wrap_up(argument: str, model: Any) -> Any:
 
 def without_tools(model: Any) -> Any:
     """The model without the tools that were bound to it."""
+    if isinstance(model, RunnableWithFallbacks):
+        fallbacks = list(map(without_tools, model.fallbacks))
+        return model.model_copy(update={"runnable": without_tools(model.runnable), "fallbacks": fallbacks})
     if not isinstance(model, RunnableBinding):
         return model
     return model.model_copy(update={"kwargs": settings_without_tools(model.kwargs)})
@@ -96,7 +99,10 @@ def with_reserve(budget: Budget, left_over: float = 0.0) -> Budget:
 def for_landing(budget: Budget, left_over: float = 0.0) -> Budget:
     """What holds a last word after a stop: the limits that have a reserve, quotas, and those that end a loop."""
     if not whole_of(budget).reserve:
-        return limits.for_loops_only(budget)
+        budget = limits.for_loops_only(budget)
+        # Many attempts, or no limit on them, were safe only beside the limits that have just been lifted.
+        is_open = budget.enforce and isinstance(budget.attempts, DefaultAttempts | None)
+        return replace(budget, attempts=FEW_ATTEMPTS) if is_open else budget
     budget = with_reserve(budget, left_over)
     return replace(budget, tool_calls=None, deadline=None if isinstance(budget.deadline, datetime) else budget.deadline)
 

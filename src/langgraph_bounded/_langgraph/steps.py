@@ -157,6 +157,8 @@ class Steps:
     (what runs: the node, then its edges) are used.
     """
 
+    _breakpoints: tuple[Any, Any] | None = None
+
     @fails_closed
     def __init__(self, invocation: Invocation) -> None:
         loop = self._loop = invocation.loop
@@ -258,7 +260,14 @@ class Steps:
 
     @fails_closed
     def ignore_breakpoints(self) -> None:
+        self._breakpoints = self._breakpoints or (self._loop.interrupt_before, self._loop.interrupt_after)
         self._loop.interrupt_before = self._loop.interrupt_after = ()
+
+    @fails_closed
+    def heed_breakpoints(self) -> None:
+        """Undo `ignore_breakpoints`."""
+        if self._breakpoints:
+            self._loop.interrupt_before, self._loop.interrupt_after = self._breakpoints
 
     @fails_closed
     def error_handler_of(self, node: str) -> str | None:
