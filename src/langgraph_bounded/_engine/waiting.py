@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import math
-import threading
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import closing, suppress
-from contextvars import Context
 from typing import Any, NamedTuple, Protocol
 
 from .._budget.holds import Hold, Verdict
 from .._budget.quota import Quantity
 from .._shared import clock
-from .._shared.threads import is_on_event_loop, until_done
+from .._shared.threads import is_on_event_loop, replace_own_thread, until_done
 from .run import Run
 
 # For a quota, and for a stream that is paused.
@@ -256,17 +254,5 @@ class Holds:
     def _replace_own_thread(self) -> None:
         """A sync node of an async run waits on a thread of its loop's executor, which an async holder may need."""
         holders: Any = self._obstacle.line.granted.copy() if self._obstacle else ()
-        for loop in {holder.loop for holder in holders}:
-            pool = getattr(loop, "_default_executor", None)
-            if pool and threading.current_thread() in pool._threads:
-                with suppress(RuntimeError):  # The loop has been closed.
-                    loop.call_soon_threadsafe(_add_thread, pool, context=Context())
-
-
-def _add_thread(pool: Any) -> None:
-    """Give a `ThreadPoolExecutor` one more thread, if work is queued there. It has no public way to grow."""
-    size, wanted = pool._max_workers, len(pool._threads) + 1
-    pool._max_workers = wanted
-    while len(pool._threads) < wanted and not (pool._work_queue.empty() or pool._shutdown):
-        pool.submit(int)
-    pool._max_workers = size
+        for loop in filter(None, {holder.loop for holder in holders}):
+            replace_own_thread(loop)

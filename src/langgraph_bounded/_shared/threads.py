@@ -1,12 +1,15 @@
-"""What the code needs to know of threads: which kind it is on, how to await one's work, and a lock for many."""
+"""What the code needs to know of threads: which kind it is on, how to wait on one or for one, and a lock for many."""
 
 from __future__ import annotations
 
 import asyncio
+import threading
 import time
+import weakref
 from _thread import RLock
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import Context
 from typing import Any
 
 _PAUSE_SECONDS = 0.0005
@@ -54,3 +57,26 @@ class BriefLock(RLock):  # type: ignore[misc]
         # An event loop must not sleep, and one thread in the queue does no harm.
         while not (self.acquire(False) or (is_on_event_loop() and self.acquire())):
             time.sleep(_PAUSE_SECONDS)
+
+
+def replace_own_thread(loop: Any) -> None:
+    """If this thread is one of the loop's default executor, give that another for the work that is queued there."""
+    thread: Any = threading.current_thread()
+    if hasattr(loop, "_default_executor"):
+        pool = loop._default_executor
+    else:
+        # uvloop hides it. A pool's thread knows its pool, and LangGraph's own pools are of a subclass.
+        reference = next(iter(getattr(thread, "_args", ())), None)
+        pool = reference() if type(reference) is weakref.ref and type(reference()) is ThreadPoolExecutor else None
+    if pool and thread in pool._threads:
+        with suppress(RuntimeError):  # The loop has been closed.
+            loop.call_soon_threadsafe(_add_thread, pool, context=Context())
+
+
+def _add_thread(pool: Any) -> None:
+    """A `ThreadPoolExecutor` has no public way to grow."""
+    size, wanted = pool._max_workers, len(pool._threads) + 1
+    pool._max_workers = wanted
+    while len(pool._threads) < wanted and not (pool._work_queue.empty() or pool._shutdown):
+        pool.submit(int)
+    pool._max_workers = size
