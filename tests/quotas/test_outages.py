@@ -13,7 +13,7 @@ from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import RetryPolicy
 
-from langgraph_bounded import Budget, LedgerError, Quota, open_ledger
+from langgraph_bounded import Budget, LedgerError, Quota, open_ledger, report
 from langgraph_bounded._quotas import clerk
 from langgraph_bounded.ledgers._memory import MemoryLedger
 from langgraph_bounded.middleware import BoundedMiddleware, TransientRetryMiddleware
@@ -172,6 +172,15 @@ def test_one_ledger_that_is_down_leaves_no_hold_in_another(service, mode, flaky,
     with pytest.raises(LedgerError):
         service.ask(service.graph(answering(), [healthy, daily(flaky, calls=9)]))
     assert ending(service.ask(service.graph(answering(), Budget(quotas=[healthy], deadline=10)))) == COMPLETED
+
+
+@in_pairs(service=FORMS)
+def test_the_wait_for_a_charge_does_not_use_up_the_deadline(service, mode, flaky):
+    model = ScriptedModel(lambda messages: setattr(flaky, "is_down", True) or "Sunny.")
+    quota = daily(flaky, calls=9)
+    result = service.ask(service.graph(model, Budget(deadline=4, quotas=[quota])))
+    flaky.is_down = False
+    assert (ending(result), report(result).seconds < 4, spent(quota)) == (COMPLETED, True, (100, 1))
 
 
 @in_pairs(service=FORMS)

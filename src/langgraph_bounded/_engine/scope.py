@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
 from contextvars import ContextVar
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage
 
+from .._budget import limits
 from .._budget.budget import Budget
 from .._budget.tally import Stop
 from .._errors import BoundedError, BudgetExceeded
@@ -85,7 +87,7 @@ class Scope:
                 return self._run(function, args, kwargs)
         finally:
             if self.charges_under_way:
-                wait(self._charges_to_wait_for(is_blocking=True))
+                wait(self._charges_to_wait_for(is_blocking=True), self._patience())
 
     async def acall(self, function: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -93,13 +95,18 @@ class Scope:
                 return await self._arun(function, args, kwargs)
         finally:
             for charge in self._charges_to_wait_for(is_blocking=False) if self.charges_under_way else ():
-                await until_done(charge)
+                await until_done(charge, self._patience())
 
     def _run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
     def _arun(self, function: Callable[..., Awaitable[Any]], args: Any, kwargs: Any) -> Awaitable[Any]:
         return function(*args, **kwargs)
+
+    def _patience(self) -> float | None:
+        """How long to wait for a charge. It lands later anyway, so a ledger that is down must not use up a deadline."""
+        left = limits.seconds_left(self.budget, self.account.worked()) if self.budget else None
+        return None if left is None else min(max(left / 4, 0), threading.TIMEOUT_MAX)
 
     def _charges_to_wait_for(self, *, is_blocking: bool) -> list[Future[Any]]:
         """The charges to quotas that this scope must wait for as it ends.
