@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
+import uvloop
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelRetryMiddleware, ToolRetryMiddleware
 from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
@@ -220,6 +222,35 @@ def test_a_first_hold_has_room_for_what_is_sent_beside_the_text(mode, limit, for
     assert (verdict(result), model.calls) == (limit.stopped, 4)
 
 
+@in_pairs(limit=KINDS)
+@one_by_one
+@pytest.mark.parametrize("told_apart_by", ["tool", "agent"])
+def test_sub_agents_do_not_share_a_forecast(mode, limit, form, told_apart_by):
+    model = Slow([reply_of(100, 1800)], seconds=0.01)
+    agents = {"plan": create_agent(Slow(["A plan."]), name="planner"), "work": create_agent(model, name="worker")}
+    if told_apart_by == "tool":
+        agents = {"plan": create_agent(Slow(["A plan."])), "work": create_agent(model)}
+        tools = [tool_that_runs(agent, name) for name, agent in agents.items()]
+        plan, work = tool_call("plan"), tool_call("work")
+    else:
+        tools = [tool("task", description="Ask.")(lambda kind: agents[kind].invoke(QUESTION)["messages"][-1].text)]
+        plan, work = tool_call("task", kind="plan"), tool_call("task", kind="work")
+    lead = ScriptedModel([plan, AIMessage("", tool_calls=[dict(work.tool_calls[0]) for _ in range(20)]), "Done."])
+    result = mode.invoke(form(mode, lead, limit(10_000), tools), QUESTION, WIDE)
+    assert (verdict(result), model.calls) == (limit.stopped, 5)
+
+
+def test_a_model_that_asks_a_helper_and_writes_its_own_reply_is_charged():
+    class Rewriting(ScriptedModel):
+        def _generate(self, messages, *args, **kwargs):
+            ScriptedModel(["A better query."]).invoke("Rewrite it.")
+            return super()._generate(messages)
+
+    model = Rewriting(["An answer."], input_tokens=None)
+    graph = side_by_side(Budget(), work=node_of(asking(model, "word " * 5000), is_async=False))
+    assert report(graph.invoke({})).tokens > 5000
+
+
 @pytest.mark.parametrize("is_inside", [True, False])
 def test_retry_middleware_does_not_retry_a_refusal(mode, is_inside, monkeypatch):
     waits = []
@@ -391,7 +422,8 @@ def test_a_wait_ends_at_once_when_the_run_is_stopped(mode, limit):
 
 
 @in_pairs(limit=KINDS)
-def test_sync_nodes_that_wait_do_not_starve_an_async_call_of_the_executor(limit):
+@pytest.mark.parametrize("run_loop", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def test_sync_nodes_that_wait_do_not_starve_an_async_call_of_the_executor(limit, run_loop):
     class WithoutAsync(Slow):
         _agenerate = BaseChatModel._agenerate
 
@@ -409,7 +441,7 @@ def test_sync_nodes_that_wait_do_not_starve_an_async_call_of_the_executor(limit)
         await asyncio.sleep(0)
         return await side_by_side(limit(300), **{f"worker{n}": worker for n in range(4)}, z=first).ainvoke({})
 
-    result = asyncio.run(run())
+    result = run_loop(run())
     assert (verdict(result), limit.spent(result), report(result).seconds < 30) == (limit.stopped, 300, True)
 
 

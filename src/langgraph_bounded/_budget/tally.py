@@ -151,7 +151,7 @@ class Tally(TypedDict, total=False):
     models: dict[str, ModelRecord]
     tools: dict[str, ToolRecord]
     loops: dict[str, LoopRecord]
-    # For forecasts: the `LastCall` under "node|model", and what was spent without a hold under "|unheld".
+    # For forecasts: each `LastCall`, and under "|unheld" what was spent without a hold.
     last_calls: dict[str, list[Any]]
     # By node, the names of the quotas that it has applied.
     quotas: dict[str, list[str]]

@@ -30,7 +30,7 @@ _served_as: dict[str, str] = {}
 
 
 class LastCall(NamedTuple):
-    """A node's latest call to a model. The tally stores it as a list under "node|model".
+    """A node's latest call to a model. The tally stores it as a list under "node|model|tool|agent".
 
     Version 0.2.0 stored the first three, under the node alone.
     """
@@ -49,12 +49,14 @@ class Forecast:
     _limits_cost = False
     _rates: tuple[float, float] | None = None
 
-    def __init__(self, reader: UsageReader, prompt: Sequence[Any], node_path: str, details: Mapping[str, Any]) -> None:
-        self._reader, self.node_path = reader, node_path
-        self.key = f"{node_path}|{reader.models[-1]}"
-        self.estimate = text_tokens(prompt)
-        settings, given = details.get("invocation_params") or {}, (details.get("metadata") or {}).get("ls_max_tokens")
-        given = given or next(filter(None, map(settings.get, _MAX_TOKENS)), None)
+    def __init__(
+        self, reader: UsageReader, prompt: Sequence[Any], node_path: str, tool: str, details: Mapping[str, Any]
+    ) -> None:
+        settings, metadata = details.get("invocation_params") or {}, details.get("metadata") or {}
+        self._reader, self.node_path, self.estimate = reader, node_path, text_tokens(prompt)
+        # The nodes of all agents have the same names, so an agent's own name and the tool around it tell them apart.
+        self.key = f"{node_path}|{reader.models[-1]}|{tool}|{metadata.get('lc_agent_name') or ''}".rstrip("|")
+        given = metadata.get("ls_max_tokens") or next(filter(None, map(settings.get, _MAX_TOKENS)), None)
         self._max_tokens = given if type(given) is int and given > 0 else math.inf
 
     def limit_cost(self) -> None:

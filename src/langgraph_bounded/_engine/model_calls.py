@@ -21,11 +21,12 @@ from .._errors import LedgerError, UncaughtLedgerError
 from .._history.unfinished import ended_early, is_cut_off_text
 from .._langgraph.namespaces import node_path
 from .._metering import prices
+from .._metering.estimates import text_tokens
 from .._metering.usage import Usage
 from .._metering.usage_reader import UsageReader
 from .._shared.log import log_event, logger
 from .enforcer import Enforcer, enforcers_of, is_cancelled
-from .forecasts import Forecast, note_unheld_spend
+from .forecasts import LARGE_CHANGE, Forecast, note_unheld_spend
 from .quotas import Quotas
 from .roles import AGENT_KEY
 from .run import Run
@@ -111,7 +112,8 @@ class ModelCall:
         limiting = [each for each in self.enforcers if limits.limits_spend(counted(each.budget))]
         quotas = self._quotas = Quotas.around(self.scopes)
         if limiting or quotas:
-            self._forecast = Forecast(self.usage_reader, self._prompt, node_path(self.namespace), self._details)
+            path, tool = node_path(self.namespace), running_tool()
+            self._forecast = Forecast(self.usage_reader, self._prompt, path, tool.name if tool else "", self._details)
             if (quotas and quotas.on_cost) or any(counted(each.budget).cost is not None for each in limiting):
                 self._forecast.limit_cost()
         for enforcer in self.enforcers:
@@ -268,7 +270,10 @@ class ModelCall:
     def _has_relayed(self, usage: Usage) -> bool:
         """Whether the model has only passed on what other models gave it, as a router or a guard does."""
         if usage.estimated:
-            return self._is_like_inner_output(usage.output)
+            passed_on = sum(text_tokens(call._prompt) for call in self._inner_calls)
+            return (
+                self._is_like_inner_output(usage.output) and text_tokens(self._prompt) <= 2 * passed_on + LARGE_CHANGE
+            )
         if self._reply_id and any(call._reply_id == self._reply_id for call in self._inner_calls):
             return True
         sizes = [call._usage.tokens for call in self._inner_calls if call._usage]
