@@ -1,10 +1,12 @@
 """Landings beside breakpoints, parallel branches, wide batches, and loops that the wiring does not show."""
 
+import time
+
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint
 from langgraph.graph import START, StateGraph
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 
 from langgraph_bounded import Budget, report, with_budget
 from langgraph_bounded.testing import ScriptedModel
@@ -129,3 +131,58 @@ def test_a_nested_entrypoint_returns_what_its_graph_has_landed_with(mode):
     builder = with_nodes(mode, "write").add_node("research", workflow).add_edge(START, "research")
     graph = with_budget(builder.compile(), Budget(attempts=2), on_exhausted=["*/summarise", "write"])
     assert mode.invoke(graph, {"log": []})["log"] == ["search", "search", "summarise", "write"]
+
+
+def test_a_named_node_that_finished_beside_the_stopped_task_does_not_run_again(mode):
+    builder = with_nodes(mode, "notify", "sorry").add_node("research", endless(mode).compile())
+    builder.add_edge(START, "notify").add_edge(START, "research")
+    graph = with_budget(builder.compile(), Budget(attempts=20), on_exhausted=["notify", "sorry"])
+    log = mode.invoke(graph, {"log": []})["log"]
+    assert (log.count("notify"), log[-1]) == (1, "sorry")
+
+
+@pytest.mark.parametrize("tokens", [100, 200])
+def test_the_nodes_after_a_named_one_run_when_the_stop_comes_in_them(mode, tokens):
+    model, builder = ScriptedModel(["Text."]), StateGraph(Log).add_edge(START, "search")
+    steps = [
+        (name, lambda state, name=name: model.invoke("Go.") and {"log": [name]}) for name in ("search", "write", "cite")
+    ]
+    builder.add_sequence([(name, mode.node(step)) for name, step in steps])
+    graph = with_budget(builder.compile(), Budget(tokens=tokens), on_exhausted="write")
+    assert mode.invoke(graph, {"log": []})["log"] == ["search", "write", "cite"]
+
+
+def test_a_resumed_landing_streams_no_none_for_a_task_that_was_cut_short(mode):
+    model = ScriptedModel(["Text."])
+    inner = StateGraph(Log).add_node("search", mode.node(lambda state: model.invoke("Go.") and {"log": ["search"]}))
+    inner.add_node("ask", mode.node(lambda state: {"log": [interrupt("Enough?")]}))
+    inner.add_edge(START, "search").add_edge("search", "search")
+
+    def other(state):
+        time.sleep(0.2)
+        model.invoke("Go.")
+
+    builder = StateGraph(Log).add_node("research", inner.compile()).add_node(other)
+    builder.add_edge(START, "research").add_edge(START, "other")
+    graph = with_budget(builder.compile(InMemorySaver()), Budget(attempts=2), on_exhausted=["ask"])
+    config = thread()
+    mode.invoke(graph, {"log": []}, config)
+    updates = mode.stream(graph, Command(resume="yes"), config, stream_mode="updates")
+    assert [update for update in updates if None in update.values()] == []
+
+
+def test_a_subgraph_that_paused_before_the_stop_lands_at_the_resume(mode):
+    model = ScriptedModel(["Text."])
+    asking = StateGraph(Log).add_node("find", mode.node(lambda state: model.invoke("Go.") and {"log": ["find"]}))
+    asking.add_node("ask", mode.node(lambda state: {"log": [interrupt("Go on?")]}))
+    asking.add_edge(START, "find").add_edge("find", "ask")
+    slow = (
+        StateGraph(Log).add_node("poll", lambda state: time.sleep(0.1)).add_edge(START, "poll").add_edge("poll", "poll")
+    )
+    builder = with_nodes(mode, "write").add_node("one", asking.compile()).add_node("two", slow.compile())
+    builder.add_edge(START, "one").add_edge(START, "two")
+    graph = with_budget(builder.compile(InMemorySaver()), Budget(attempts=2), on_exhausted="write")
+    config = thread()
+    assert "__interrupt__" in mode.invoke(graph, {"log": []}, config)
+    result = mode.invoke(graph, Command(resume="yes"), config)
+    assert (result["log"], report(result).tokens) == (["find", "write"], model.tokens_served)

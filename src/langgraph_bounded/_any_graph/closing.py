@@ -28,6 +28,14 @@ def skip(graph: GraphRun, tasks: Sequence[Any]) -> None:
         graph.steps.hide(task.id)
 
 
+def hide_those_cut_short(graph: GraphRun, step: NextStep) -> None:
+    """A resume streams each finished task again, also one that the stop left without an update."""
+    keys = step.reader.state_keys()
+    for task in step.tasks:
+        if task.writes and not any(key in keys for key, _ in task.writes):
+            graph.steps.hide(task.id)
+
+
 def show_stop(graph: GraphRun, tally: Tally) -> None:
     """Send the one update that tells of the stop. It has the messages that the closing has added."""
     if graph.closing_update is not None:

@@ -70,6 +70,7 @@ def _seconds_to_spare(net: Net, nesting: Nesting) -> float:
     kept = (limits.seconds_left(whole, net.main.worked()) or 0.0) - left if whole is not work else 0.0
     moment = min(_MOMENT_SECONDS, kept / 4) if kept > 0.001 else _MOMENT_SECONDS
     if not nesting.graphs:
-        return nesting.landed_at + moment - clock.monotonic()
+        # A graph may also have returned just before the deadline.
+        return max(nesting.landed_at + moment, nesting.returned_at + moment / 10) - clock.monotonic()
     # A sync node cannot be cancelled, and must not take the time that is kept for the last word.
     return min(moment, left + kept / 2 + moment) if kept > 0.001 and net.main.has_last_word else moment

@@ -92,7 +92,8 @@ class Gate:
         self._is_first_step = True
         self._is_late = self._has_closed = False
         """Whether it began after its run was stopped, and whether it has closed."""
-        self._landings_to_resume: dict[str, Stop] = {}
+        self._landings_to_resume: dict[str, Stop | None] = {}
+        """The tasks that were left in a nested graph. After a stop they run again all the same, so that it can land."""
         self._notes_of_calls: resume.NotesByTask | None = None
         # These are about the current step.
         self._walk: Walk = {}
@@ -128,10 +129,12 @@ class Gate:
         if step.nodes and not step.is_input and not graph.stopped_net():
             self._judge(step)
         if step.is_input or not (stopped := graph.stopped_net()):
+            self._landings_to_resume = {}
             graph.tasks_to_end = len(step.to_run())
             graph.steps.wrap_tasks(self._guard)
         elif any(task.id in self._landings_to_resume for task in step.to_run()):
             closing.skip(graph, [task for task in step.to_run() if task.id not in self._landings_to_resume])
+            closing.hide_those_cut_short(graph, step)
             graph.steps.wrap_tasks(lambda task: task.proc if task.id in graph.steps.hidden else self._guard(task))
         else:
             self._close(stopped, step)
@@ -336,8 +339,9 @@ class Gate:
 
     def _exit(self, error: BaseException | None) -> None:
         if caller := self._graph.caller:
+            caller.nesting.returned_at = clock.monotonic()
             if caller.graph.stopped_net():
-                caller.nesting.landed_at = clock.monotonic()
+                caller.nesting.landed_at = caller.nesting.returned_at
             caller.nesting.graphs.discard(self._graph)
             if error is None or isinstance(error, ParentCommand):
                 subgraphs.hand_over_verdict(self._graph)

@@ -26,8 +26,8 @@ from .net import Net, Terms
 class Nesting:
     """What a task knows of the graphs that it calls."""
 
-    landed_at = -math.inf
-    """When one of them last returned from a stopped run."""
+    returned_at = landed_at = -math.inf
+    """When one of them last returned, and when one last did so from a stopped run."""
     passes_errors = False
     """Whether a named node of one has raised. Its error must not pass for a result of the stop."""
     is_stored = False

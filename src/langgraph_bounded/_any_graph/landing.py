@@ -30,8 +30,6 @@ class Landing:
         self._named = {net: set(self._nodes(net)) for net in graph.base_nets if not net.exits.is_empty}
         self._following: set[str] = set()
         """The nodes that named ones have led to, before any stop."""
-        self._refused: set[str] = set()
-        """The named nodes that the whole budget has had no room for."""
         self.has_begun = self.has_last_word = False
         """Whether a named node has started since the stop, and whether one has ended well."""
 
@@ -92,8 +90,7 @@ class Landing:
         assert net.stop
         if net not in self._named:
             return []
-        following = [node for node in step.nodes if node in self._following]
-        if following := [node for node in following if node not in walk.trail_to(step.walk, node)]:  # Not of a loop.
+        if following := [node for node in step.nodes if node in self._following]:
             self.has_last_word = True
             return following
         for node in self._nodes(net, net.stop["reason"]):
@@ -107,19 +104,20 @@ class Landing:
     def _is_of_stopped_loop(self, node: str, step: NextStep) -> bool:
         """Whether a node that has run did so in the loop that the stop came in."""
         invocation, visits = self._graph.invocation, step.walk.get("visits", {})
-        if node in self._refused:
-            return False
         for at, trail in (self.trails or {each: walk.trail_to(step.walk, each) for each in step.nodes}).items():
             loops = [
                 since
                 for head, (since, count) in trail.items()
                 if count > 1 and (at in visits.get(head, {}).get("body", ()) or may_reach(invocation, at, head))
             ]
-            in_body = any(node in visits.get(head, {}).get("body", ()) for head in trail)
-            leads_back = node in trail or in_body or may_lead_to(invocation, node, at)
-            # Until a loop has gone round, only the wiring shows it.
-            if (leads_back and step.walk["ran"][node] >= max(loops)) if loops else may_reach(invocation, at, node):
-                return True
+            if loops:
+                is_in_body = node in trail or any(node in visits.get(head, {}).get("body", ()) for head in trail)
+                if step.walk["ran"][node] >= max(loops) and (is_in_body or may_lead_to(invocation, node, at)):
+                    return True
+            else:  # Until a loop has gone round, only the wiring shows it.
+                links = invocation.links()[at]
+                if any(may_reach(invocation, after, node) for after in links.always | links.maybe):
+                    return True
         return False
 
     def begin(self, net: Net, targets: list[str], before: Walk) -> Walk:
@@ -150,15 +148,19 @@ class Landing:
         if ran := [task.name for task in (step.tasks if is_final else ended) if task.name in named]:
             after["ran"] = after.get("ran", {}) | dict.fromkeys(ran, graph.run.step_count - 1)
             self.has_begun |= is_final
-            self._refused.update(ran if is_final else ())
         if "way_out" in after:
             self.has_last_word |= bool(ended) and is_well
         else:
-            led_to = (node for task in ended for node in graph.steps.nodes_triggered(task.writes))
-            self._following = set(led_to) if net and is_well else set()
+            led_to = {node for task in ended for node in graph.steps.nodes_triggered(task.writes)}
+            if not net or is_final:
+                self._following = set()
+            elif is_well:  # One that has led here before is a loop, which must not go on after a stop.
+                self._following = {node for node in led_to if node not in walk.trail_to(after, node)}
+            else:  # Without a reserve they were held as ordinary work is, and a landing lets them finish.
+                self._following &= {task.name for task in step.tasks if task.id in graph.steps.hidden}
             self.trails = {} if is_final else self.trails
 
     def end(self) -> None:
         """A person has granted the budget again."""
-        self.net, self._refused = None, set()
+        self.net = None
         self.has_begun = self.has_last_word = False

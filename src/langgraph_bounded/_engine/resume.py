@@ -71,15 +71,15 @@ def keep_unfinished_step(run: Run, invocation: Invocation, earlier_exits: int) -
                 entry = _entry_of_finished(account)
             else:
                 entry = _entry_of_unfinished(account)
-                rejoining = [subgraph for subgraph in account.subgraphs.values() if subgraph.rejoins_on_resume]
-                in_subgraphs[task_id] = _spend_with(account, rejoining, own=False)
+                if rejoining := [subgraph for subgraph in account.subgraphs.values() if subgraph.rejoins_on_resume]:
+                    in_subgraphs[task_id] = _spend_with(account, rejoining, own=False)
             accounts[task_id] = [
                 entry | {"seconds": run.stored_seconds()},
                 account.parked_step or account.memory or None,
             ]
         note = {"version": VERSION, "exits": earlier_exits + 1, "step": invocation.step_number(), "accounts": accounts}
         # A resumed subgraph brings its spend along from its own checkpoint, so a resume does not read that part.
-        note["in_subgraphs"] = {task_id: spend for task_id, spend in in_subgraphs.items() if spend}
+        note["in_subgraphs"] = in_subgraphs
         note["open_writes"] = dict(run.open_writes)
     invocation.keep(note)
 
@@ -92,10 +92,12 @@ def keep_landing(account: Account, stop: Stop) -> None:
             invocation.keep({"version": VERSION, "landing": account.task_id, "stop": stop})
 
 
-def kept_landings(invocation: Invocation) -> dict[str, Stop]:
-    """By id, the tasks of this step that an earlier invocation left waiting for a landing, each with its stop."""
-    notes = [note for note in invocation.kept_notes() if isinstance(note, dict) and "landing" in note]
-    return {note["landing"]: note["stop"] for note in notes if note["landing"] in invocation.tasks()}
+def kept_landings(invocation: Invocation) -> dict[str, Stop | None]:
+    """By id, the tasks of this step that an earlier invocation left in a nested graph, with its stop if it had one."""
+    notes = invocation.kept_notes()
+    found = dict.fromkeys(_latest(notes).get("in_subgraphs", ()))
+    found |= {note["landing"]: note["stop"] for note in notes if isinstance(note, dict) and "landing" in note}
+    return {task_id: stop for task_id, stop in found.items() if task_id in invocation.tasks()}
 
 
 def _latest(kept: Iterable[Any]) -> Mapping[str, Any]:
