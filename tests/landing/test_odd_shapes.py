@@ -171,11 +171,13 @@ def test_a_resumed_landing_streams_no_none_for_a_task_that_was_cut_short(mode):
     assert [update for update in updates if None in update.values()] == []
 
 
-def test_a_subgraph_that_paused_before_the_stop_lands_at_the_resume(mode):
+@pytest.mark.parametrize("lingers", [0, 0.5])
+def test_a_subgraph_that_paused_before_the_stop_lands_at_the_resume(mode, lingers):
     model = ScriptedModel(["Text."])
     asking = StateGraph(Log).add_node("find", mode.node(lambda state: model.invoke("Go.") and {"log": ["find"]}))
     asking.add_node("ask", mode.node(lambda state: {"log": [interrupt("Go on?")]}))
-    asking.add_edge(START, "find").add_edge("find", "ask")
+    asking.add_node("linger", lambda state: time.sleep(lingers))  # The pause leaves the subgraph only after this.
+    asking.add_edge(START, "find").add_edge("find", "ask").add_edge("find", "linger")
     slow = (
         StateGraph(Log).add_node("poll", lambda state: time.sleep(0.1)).add_edge(START, "poll").add_edge("poll", "poll")
     )

@@ -29,7 +29,7 @@ class Nesting:
     returned_at = landed_at = -math.inf
     """When one of them last returned, and when one last did so from a stopped run."""
     passes_errors = False
-    """Whether a named node of one has raised. Its error must not pass for a result of the stop."""
+    """Whether one has paused, or its named node has raised. Its error must not pass for a result of the stop."""
     is_stored = False
     """Whether it has been stored that the task is waiting for a landing."""
     late_starts: tuple[int, float] | None = None

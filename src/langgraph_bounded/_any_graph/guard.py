@@ -157,13 +157,16 @@ class RunningTask(Caller):
         return True
 
     def _let_through(self, error: Exception) -> None:
-        """The error or the interrupt of a named node comes out as any node's does, although the run is stopped."""
-        graph = self.graph
-        if graph.nets is not graph.base_nets:
-            for caller in graph.callers():
-                caller.nesting.passes_errors = True
-            if isinstance(error, GraphInterrupt):
-                closing.show_stop(graph, self.account.view())
+        """The error of a named node comes out as any node's does, although the run is stopped.
+
+        So does an interrupt from before the stop, or the work of the graph that it has paused would be lost.
+        """
+        graph, is_interrupt = self.graph, isinstance(error, GraphInterrupt)
+        is_named = graph.nets is not graph.base_nets
+        for caller in graph.callers() if is_named or is_interrupt else ():
+            caller.nesting.passes_errors = True
+        if is_named and is_interrupt:
+            closing.show_stop(graph, self.account.view())
 
     def _net_that_absorbs(self, error: Exception) -> Net | None:
         """The stopped net, if the error is a result of its stop.
