@@ -150,6 +150,8 @@ ROWS = [
     chanting("one sentence", "I see. " + SENTENCE * 3000),
     chanting("one thought", SENTENCE * 3000, as_reasoning=True),
     healthy("a table", ["".join(f"| {row:04} | unavailable | unavailable |\n" for row in range(150))], model=Streaming),
+    healthy("a list", ["".join(f"- Item {row} is unavailable.\n" for row in range(200))], model=Streaming),
+    healthy("code", ["".join(f"    assert read(files[{row}]) is None\n" for row in range(150))], model=Streaming),
 ]
 
 
