@@ -74,7 +74,7 @@ class KeyConflict(BoundedError):
 
 
 class WriteInProgress(BoundedError):
-    """Another caller holds the key, and did not finish within `wait` seconds. It is safe to call again later."""
+    """Another caller has the key, and did not finish within `wait` seconds. It is safe to call again later."""
 
 
 class OutcomeUnknown(BoundedError):

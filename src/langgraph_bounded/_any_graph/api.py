@@ -40,9 +40,9 @@ def with_budget(
     wrap_up: Runnable[Any, Any] | None = None,
     progress: Progress | None = None,
 ) -> Graph:
-    """Hold any compiled graph to a budget, with the subgraphs and sub-agents in it. Read the outcome with `report`.
+    """Apply a budget to any compiled graph, with the subgraphs and sub-agents in it. Read the outcome with `report`.
 
-    Every model call is metered and every cycle is held, with no mixin, decorator, router or checkpointer. A limit
+    Every model call is counted and every cycle is bounded, with no mixin, decorator, router or checkpointer. A limit
     ends the whole run without an exception: open tool calls are answered, and a marked notice comes last. An
     `@entrypoint` has no state to return, so it raises `BudgetExceeded`.
 
@@ -94,7 +94,7 @@ def _check_graph_type(graph: object) -> None:
         raise TypeError("with_budget takes a compiled graph. Write with_budget(builder.compile(), budget).")
     if is_named(graph, "RemoteGraph"):
         raise TypeError(
-            "A RemoteGraph runs on its server, where no budget of this process can hold it. "
+            "A RemoteGraph runs on its server, where no budget of this process can reach it. "
             "Call with_budget in the code that the server runs."
         )
     if not isinstance(graph, Pregel):

@@ -78,8 +78,8 @@ class Budget:
     reserve: float = 0.0
     """The share of `tokens`, `cost` and a relative `deadline` that is kept for the end, from 0 to below 1.
 
-    Ordinary work stops at the rest. The nodes named in `on_exhausted`, and a wrap-up, may use the reserve, and are held
-    to the full limit. Landings in nested graphs may together use half of it, if the outermost graph has a last word to
+    Ordinary work stops at the rest. The nodes named in `on_exhausted`, and a wrap-up, may use the reserve, up to
+    the full limit. Landings in nested graphs may together use half of it, if the outermost graph has a last word to
     come.
     """
 

@@ -20,7 +20,7 @@ class EvictingCache(BaseCache[ValueT]):
     out, and never serialized, so they keep their types.
 
     Args:
-        maxsize: The most entries to hold, over all namespaces. When it is full, expired entries go first,
+        maxsize: The most entries to keep, over all namespaces. When it is full, expired entries go first,
             then the least recently used.
 
     Example:

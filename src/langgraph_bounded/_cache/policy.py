@@ -42,7 +42,7 @@ def cache_key(*fields: str, version: object = None) -> Callable[..., str]:
 
     Returns:
         A function from the input to its key. It raises `UsageError`, naming the field, if a field is
-        missing or holds what cannot be encoded.
+        missing or has what cannot be encoded.
 
     Example:
         ```python

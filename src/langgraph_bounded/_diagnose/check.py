@@ -171,8 +171,8 @@ def _edge_from_nowhere(name: Hashable) -> str:
 
 def _unnamed_exit(node: str, labels: Sequence[Hashable]) -> str:
     return (
-        f"After {node!r}, {listed(labels)} cannot lead back, but is in neither done nor failed. It would be held "
-        'to the budget, and the run would be reported as "completed". Name it in done= or failed=.'
+        f"After {node!r}, {listed(labels)} cannot lead back, but is in neither done nor failed. It would count as "
+        'a round, and the run would be reported as "completed". Name it in done= or failed=.'
     )
 
 

@@ -11,7 +11,7 @@ from itertools import takewhile
 from typing import Any
 
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
-from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig, RunnableWithFallbacks
+from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig
 from langgraph.constants import TAG_NOSTREAM
 from langgraph.errors import GraphBubbleUp
 
@@ -25,6 +25,7 @@ from .._history.loose_ends import without_signed_thinking
 from .._history.repair import repaired
 from .._history.unfinished import why_unfinished
 from .._langgraph.task import Task
+from .._shared.callables import is_named
 from .._shared.log import log_event
 from .batches import admitted_ids
 from .enforcer import Enforcer, WrapUpEnforcer
@@ -82,7 +83,7 @@ def checked_wrap_up(argument: str, model: Any) -> Any:
 
 def without_tools(model: Any) -> Any:
     """The model without the tools that were bound to it."""
-    if isinstance(model, RunnableWithFallbacks):
+    if is_named(model, "RunnableWithFallbacks"):
         fallbacks = list(map(without_tools, model.fallbacks))
         return model.model_copy(update={"runnable": without_tools(model.runnable), "fallbacks": fallbacks})
     if not isinstance(model, RunnableBinding):

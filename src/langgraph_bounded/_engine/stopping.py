@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping, Sized
 from dataclasses import replace
+from typing import Any
 
 from langgraph.errors import GraphBubbleUp, ParentCommand
 
@@ -94,7 +95,6 @@ def as_last_report(run: Run, report: Report) -> Report:
 def log_stop(run: Run, node: str | None, stop: Stop, task: Task | None = None) -> None:
     if not logger.isEnabledFor(logging.WARNING):
         return
-    spent = run.report()
     state: Mapping[str, object] = task.read(key for key in task.state_keys() if key != KEY) if task else {}
     log_event(
         logging.WARNING,
@@ -105,15 +105,15 @@ def log_stop(run: Run, node: str | None, stop: Stop, task: Task | None = None) -
         detail=stop["detail"],
         node=node,
         step=run.invocation.step_number(),
-        attempts=spent.attempts,
-        tokens=spent.tokens,
-        cost=spent.cost,
-        seconds=spent.seconds,
-        longest_loop=spent.longest_loop,
-        would_stop=spent.would_stop,
-        **run.identity(),
+        **_figures(run, run.report()),
         state={key: _size(value) for key, value in state.items()},
     )
+
+
+def _figures(run: Run, spent: Report) -> dict[str, Any]:
+    """The fields that the records of a stop and of a run's end both have."""
+    names = ("attempts", "tokens", "cost", "seconds", "longest_loop", "would_stop")
+    return {name: getattr(spent, name) for name in names} | run.identity()
 
 
 def _size(value: object) -> int | None:
@@ -144,13 +144,7 @@ def log_run_end(run: Run, error: BaseException | None) -> None:
         outcome=outcome,
         reason=reason,
         detail=detail,
-        attempts=spent.attempts,
-        tokens=spent.tokens,
-        cost=spent.cost,
         tool_calls=spent.tool_calls,
-        seconds=spent.seconds,
         estimated=spent.estimated,
-        longest_loop=spent.longest_loop,
-        would_stop=spent.would_stop,
-        **run.identity(),
+        **_figures(run, spent),
     )

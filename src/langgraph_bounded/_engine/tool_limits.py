@@ -207,7 +207,7 @@ def require_held(holders: Holders, run: Run, name: str, result: Any) -> None:
     if limits_for(name, holders) and not (tool and runs_as_usual(tool)):
         raise UncaughtUsageError(
             f"The budget's tools has a limit for {name!r}, but that was answered without running a LangChain tool, so "
-            "the limit cannot be held. Make it a @tool, and run it with tool_node() or its invoke(). If the answer "
+            "the limit cannot be applied. Make it a @tool, and run it with tool_node() or its invoke(). If the answer "
             'turns the call down, give it status="error".'
         )
 

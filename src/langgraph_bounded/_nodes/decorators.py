@@ -63,12 +63,12 @@ def metered(node: Any, /) -> Any:
 def bounded(
     budget: BudgetSource, *, when_spent: Literal["raise", "skip"] = "raise", reserve_tokens: int = 0
 ) -> NodeDecorator:
-    """Meter a node, and hold it to the budget's `tokens`, `cost`, `deadline` and `quotas` from the inside.
+    """Apply the budget's `tokens`, `cost`, `deadline` and `quotas` inside a node.
 
     The node does not start, or make another model call, once one of them is spent. An async node is cancelled
     at the deadline. Either marks the run stopped, so its next bounded router takes `on_exhausted`. A quota refuses
-    only model calls, so it does not keep the node from starting. Around a compiled graph, it also holds the loops
-    of that graph to `attempts`, `tool_calls` and `repeats`.
+    only model calls, so it does not keep the node from starting. Around a compiled graph, it also applies
+    `attempts`, `tool_calls` and `repeats` to the loops of that graph.
 
     Args:
         budget: A `Budget`, or a function from the state to one.

@@ -95,13 +95,13 @@ def stop_node(*, message: Notice | None = None, model: Runnable[Any, Any] | None
     """A node for `on_exhausted` that leaves a history which a provider accepts.
 
     It answers each pending tool call with an error, then adds a last `AIMessage`, whose
-    `response_metadata["bounded"]` holds the outcome and the reason.
+    `response_metadata["bounded"]` has the outcome and the reason.
 
     Args:
         message: The text of that message, or a function from the `Report` to it.
         model: A chat model that writes the message, from what is known so far and without tools. That one call
-            is metered, and may pass the budget. If it fails, or the history has grown too much to be sent,
-            `message` is used.
+            is counted, and without `reserve` may pass the budget. If it fails, or the history has grown too much to be
+            sent, `message` is used.
 
     Example:
         ```python
@@ -238,7 +238,7 @@ def start_node() -> Callable[..., dict[str, Any] | None]:
 
 
 def tool_node(tools: Sequence[Any], **kwargs: Any) -> "ToolNode":
-    """LangGraph's `ToolNode`, metered, and aware of guarded writes.
+    """LangGraph's `ToolNode`, aware of `ToolLimit`, cut-off calls and guarded writes.
 
     No call of a reply that was cut off runs. A `KeyConflict`, an unusable key and a sub-agent's
     `GraphRecursionError` go back to the model as tool errors. A write left unknown is answered as such, and marks

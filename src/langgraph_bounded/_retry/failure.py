@@ -12,7 +12,7 @@ from .._shared.callables import is_async
 
 @dataclass(frozen=True)
 class Failure:
-    """What an error means for the next attempt. It holds plain values, so it can be stored.
+    """What an error means for the next attempt. It has only plain values, so it can be stored.
 
     Attributes:
         transient: Whether the same call may succeed later. If not, the error is systemic.

@@ -97,7 +97,7 @@ def bounded_command(
     on_exhausted: OnExhausted | None = None,
     progress: Progress | None = None,
 ) -> NodeDecorator:
-    """`bounded_router` for a node that returns `Command(goto=...)`. It keeps the node's update, and meters it.
+    """`bounded_router` for a node that returns `Command(goto=...)`. It keeps the node's update.
 
     With a `Command[Literal[...]]` return type, labels are checked here and destinations at `compile()`.
 

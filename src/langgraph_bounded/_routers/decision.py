@@ -114,7 +114,7 @@ class Decision:
             if invocation.remembered(is_in_loop, node, source):
                 raise UsageError(
                     f"The budget of the loop at {source!r} has tools=, but {node!r} is LangGraph's own ToolNode, which "
-                    "cannot hold all of that. Use tool_node(tools) in its place, or with_budget(graph, budget)."
+                    "cannot apply all of that. Use tool_node(tools) in its place, or with_budget(graph, budget)."
                 )
         require_batch_held([(budget, run)], run, messages)
 

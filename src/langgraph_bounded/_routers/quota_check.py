@@ -33,8 +33,8 @@ def require_holders(budget: Budget, account: Account) -> None:
                 return  # What a budget function gives is not known until its node has run.
     if unheld:
         raise UsageError(
-            f"The budget of the loop at {account.node!r} has the quota {min(unheld)!r}, but nothing in the loop holds "
-            "it. Decorate each node that calls a model with @bounded(budget), or use with_budget(graph, budget)."
+            f"The budget of the loop at {account.node!r} has the quota {min(unheld)!r}, but nothing in the loop "
+            "applies it. Put @bounded(budget) on each node that calls a model, or use with_budget(graph, budget)."
         )
 
 

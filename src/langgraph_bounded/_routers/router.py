@@ -117,7 +117,7 @@ def bounded_router(
 ) -> Any:
     """Wrap a routing function for `add_conditional_edges`, so that its loop ends on a budget.
 
-    An exit is taken whatever is left of the budget. Every other label goes round, and is held to it.
+    An exit is taken whatever is left of the budget. Every other label goes round, if the budget allows.
     A `Send` counts as its node's name.
 
     Args:

@@ -27,7 +27,7 @@ def open_ledger(url: str, *, accept_loss: bool = False) -> Ledger:
 
     Raises:
         ValueError: The URL is not one of these.
-        LedgerError: The extra is missing, the store cannot be reached, it holds something other than a
+        LedgerError: The extra is missing, the store cannot be reached, it has something other than a
             ledger that this version can read, or this Postgres role would begin a second ledger by accident.
 
     Example:

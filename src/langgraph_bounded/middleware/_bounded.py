@@ -28,7 +28,7 @@ class _State(AgentState[Any]):
 
 
 class BoundedMiddleware(AgentMiddleware[_State, Any, Any]):
-    """Hold a `create_agent` agent to a budget. Read the outcome with `report`.
+    """Apply a budget to a `create_agent` agent. Read the outcome with `report`.
 
     An attempt is a model call. Sub-agents called from tools spend, and are stopped by, the same budget.
     It does for an agent what `start_node`, `tool_node` and `stop_node` do for a graph, and adds no step.

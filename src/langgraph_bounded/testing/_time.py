@@ -39,7 +39,7 @@ class Clock:
 def virtual_clock() -> Iterator[Clock]:
     """Skip every backoff, and move the library's clock by that much instead. The clock is put back afterwards.
 
-    It holds for the whole process, sync and async. Deadlines, the `ttl` of `@cached` and `EvictingCache`, and a
+    It applies to the whole process, sync and async. Deadlines, the `ttl` of `@cached` and `EvictingCache`, and a
     `memory://` ledger follow this clock. `time.time()`, node timeouts and the other ledgers do not.
 
     Yields:
