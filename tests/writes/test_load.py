@@ -134,8 +134,8 @@ def test_a_store_that_cannot_keep_up_gets_fewer_writes_and_none_lapses(caplog):
 
     def overload(mode):
         paid = []
-        with OwnLedger(latency=0.02, connections=1) as ledger:
-            results = outcomes(mode, guard(ledger, lease=2, wait=1.5)(slow_write(mode, paid, 2.5)), 140)
+        with OwnLedger(latency=0.04, connections=1) as ledger:
+            results = outcomes(mode, guard(ledger, lease=4, wait=3)(slow_write(mode, paid, 5)), 140)
             assert ledger.unfinished() == []
         refused = [result for result in results if isinstance(result, LedgerError)]
         assert sorted(paid) == [result for result in results if isinstance(result, int)]
