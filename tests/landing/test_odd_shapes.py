@@ -5,7 +5,7 @@ import time
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint
-from langgraph.graph import START, StateGraph
+from langgraph.graph import END, START, StateGraph
 from langgraph.types import Command, interrupt
 
 from langgraph_bounded import Budget, report, with_budget
@@ -188,3 +188,20 @@ def test_a_subgraph_that_paused_before_the_stop_lands_at_the_resume(mode, linger
     assert "__interrupt__" in mode.invoke(graph, {"log": []}, config)
     result = mode.invoke(graph, Command(resume="yes"), config)
     assert (result["log"], report(result).tokens) == (["find", "write"], model.tokens_served)
+
+
+@pytest.mark.parametrize("pause", ["breakpoint", "interrupt"])
+@pytest.mark.parametrize("leads_back", [False, True])
+def test_an_edit_of_a_paused_landing_does_not_start_the_stopped_loop_again(mode, pause, leads_back):
+    builder = StateGraph(Log).add_edge(START, "think")
+    for name in ("think", "act"):
+        builder.add_node(name, lambda state, name=name: {"log": [name]})
+    builder.add_node("write", lambda state: {"log": [interrupt("Well?") if pause == "interrupt" else "write"]})
+    builder.add_conditional_edges("think", lambda state: "act", ["act", "write"]).add_edge("act", "think")
+    if leads_back:
+        builder.add_conditional_edges("write", lambda state: END, ["think", END])
+    graph = builder.compile(InMemorySaver(), interrupt_before=["write"] if pause == "breakpoint" else [])
+    graph, config = with_budget(graph, Budget(attempts=2), on_exhausted="write"), thread()
+    before = mode.invoke(graph, {"log": []}, config)["log"]
+    graph.update_state(config, {"log": ["edit"]})
+    assert {"think", "act"}.isdisjoint(mode.invoke(graph, None, config)["log"][len(before) :])

@@ -74,11 +74,16 @@ class Landing:
     def _keep_to_way_out(self, step: NextStep, *, is_first: bool) -> None:
         """After a stop, only the named node and those that it leads to may run, and each of them once."""
         graph, waiting, have_run = self._graph, step.walk.get("waiting", {}), step.walk["way_out"]
+        allowed = set(waiting)
+        if is_first and waiting and allowed.isdisjoint(step.nodes):
+            # A person has answered for those nodes with `update_state`, or an edit has led back into the stopped work.
+            links = [each for name, each in graph.invocation.links().items() if name in waiting]
+            allowed = {node for each in links for node in each.always | each.maybe if node in step.nodes}
+            if not (allowed or have_run):
+                return  # The step closes once more, which leads to the named node again.
         if not self.net and (stopped := graph.stopped_net()):  # The landing is being resumed.
             self.net, self.has_last_word = NamedNet(stopped), bool(have_run)
-        # If none of the nodes that the landing led to is left, a person has answered for them with `update_state`.
-        was_answered = is_first and bool(waiting) and waiting.keys().isdisjoint(step.nodes)
-        step.nodes = [node for node in step.nodes if (node in waiting or was_answered) and node not in have_run]
+        step.nodes = [node for node in step.nodes if node in allowed and node not in have_run]
         step.walk["way_out"] = [*have_run, *step.nodes]
         closing.skip(graph, [task for task in step.tasks if task.name not in step.nodes])
         graph.steps.let_run_on()
