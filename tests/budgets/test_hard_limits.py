@@ -251,6 +251,25 @@ def test_a_model_that_asks_a_helper_and_writes_its_own_reply_is_charged():
     assert report(graph.invoke({})).tokens > 5000
 
 
+@in_pairs(limit=KINDS)
+def test_a_paused_stream_and_a_later_call_do_not_wait_for_each_other(mode, limit):
+    class Guard(Relay):
+        def _generate(self, *args, **kwargs):
+            time.sleep(0.5)
+            return super()._generate(*args, **kwargs)
+
+        _agenerate = BaseChatModel._agenerate
+
+    jobs = {
+        "guarded": asking(Guard(Slow([reply_of(10, 20)], max_tokens=400, model_name="other")), max_tokens=400),
+        "stream": asking(Talker(800), stream=True, max_tokens=100),
+    }
+    graph = side_by_side(limit(1000, deadline=30), **{name: node_of(job, mode.is_async) for name, job in jobs.items()})
+    result = mode.invoke(graph, {})
+    assert verdict(result) in (COMPLETED, limit.stopped)
+    assert limit.spent(result) <= 1000
+
+
 @pytest.mark.parametrize("is_inside", [True, False])
 def test_retry_middleware_does_not_retry_a_refusal(mode, is_inside, monkeypatch):
     waits = []

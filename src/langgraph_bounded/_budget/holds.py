@@ -103,6 +103,8 @@ class Line:
 
     def serve(self) -> Iterator[tuple[Hold, Verdict]]:
         """Grant or refuse those that wait, up to the first that is still blocked."""
+        if self._paused and any(hold.stalled_by for hold in self.granted):
+            self._wake_paused()  # The hold that a stream waits for may now be waiting for that stream.
         while (hold := self.first_waiter()) and (verdict := self._judge(hold)) != "blocked":
             del self._lane(hold)[hold]
             if verdict == "fits":
