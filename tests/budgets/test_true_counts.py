@@ -6,7 +6,7 @@ import operator
 import threading
 from contextvars import copy_context
 from functools import wraps
-from typing import Annotated
+from typing import Annotated, TypedDict
 
 import pytest
 from langchain.agents import create_agent
@@ -115,6 +115,8 @@ KEEPING = {
     "label": (LABEL, lambda reply: {"text": reply.text}, None, None),
     "title": (HALF, lambda reply: {"text": reply.text, "messages": [AIMessage("It will rain all day.")]}, None, None),
     "answered later": (HALF, lambda reply: {"text": reply.text}, lambda: {"messages": [AIMessage("No.")]}, None),
+    "answered by an SDK": (HALF, lambda reply: {"text": reply.text}, lambda: {"text": "It will rain."}, None),
+    "published": (HALF, lambda reply: {"text": reply.text}, lambda: {"text": "Sent."}, "length"),
     "redone": (
         HALF,
         lambda reply: {"text": reply.text},
@@ -132,6 +134,16 @@ def test_a_final_reply_that_was_cut_off_counts_in_any_form(mode, way, reply, kee
     builder.add_node("publish", lambda state: later and later()).add_edge(START, "write").add_edge("write", "publish")
     graph = builder.compile() if way == "mixin" else with_budget(builder.compile(), Budget())
     assert report(mode.invoke(graph, QUESTION)).reason == reason
+
+
+def test_nor_does_it_count_beside_a_longer_answer(mode):
+    def writing(key, reply):
+        return mode.node(lambda state: {key: ScriptedModel([reply]).invoke("Write.").text})
+
+    builder = StateGraph(TypedDict("Texts", {"a": str, "b": str, "c": str}))
+    for name, reply in (("a", "It will rain."), ("b", HALF), ("c", "Yes.")):
+        builder.add_node(f"write_{name}", writing(name, reply)).add_edge(START, f"write_{name}")
+    assert verdict(mode.invoke(with_budget(builder.compile(), Budget()), {})) == ("completed", None)
 
 
 @pytest.mark.parametrize("way", ["router", "with_budget"])

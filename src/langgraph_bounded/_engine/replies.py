@@ -7,7 +7,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage
 
-from .._budget.tally import Stop, Tally
+from .._budget.tally import KEY, Stop, Tally
 from .._history.calls import Batch, latest_batch
 from .._history.in_state import history_of, reply_among
 from .._history.unfinished import ended_early, is_cut_off_text, why_unfinished
@@ -87,28 +87,35 @@ def label_at_the_end(run: Run, state: Task) -> Stop | None:
 def note_replies(run: Run, step: Step) -> Tally:
     """What the tally must keep of the step's replies, for the run's end to look at. Hold the run's lock."""
     found: Tally = {}
-    has_reply = False
+    cut_length, writer = run.tally.get("cut_length", 0), None
     for task in step.tasks:
         account, reply = run.accounts.get(task.id), reply_among(task.writes)
         cut_text = account.cut_text if account else None
-        has_reply = has_reply or reply is not None or cut_text is not None
-        if cut_text and any(_has_text(value, cut_text) for _, value in task.writes):
-            found["cut_length"] = len(cut_text)
+        if cut_text and any(cut_text in text for text in _texts_of(task)):
+            cut_length, writer = len(cut_text), task
+        elif not writer and (reply or cut_text is not None):
+            cut_length = 0
         if reply and account and account.last_call_failed and _stands_in_for_error(run.invocation, task.name, reply):
             reply.response_metadata[_GAVE_UP] = True
         if reply and (ended_early(reply) or _made_up_ending(reply)):
             found["unfinished_at"] = run.step_count + 1
-    if "cut_length" in run.tally and not has_reply:
-        found["cut_length"] = run.tally["cut_length"]
+    # A longer text from another task is the answer, whether a model, a cache or an SDK gave it.
+    if cut_length and all(len(text) <= cut_length for t in step.tasks if t is not writer for text in _texts_of(t)):
+        found["cut_length"] = cut_length
     return found
 
 
-def _has_text(value: Any, text: str, depth: int = 4) -> bool:
-    """Whether the text is in a written value, in one of its fields, or at the end of one of its lists."""
+def _texts_of(task: Any) -> list[str]:
+    """The texts that a task has written to the user's state."""
+    return [text for key, value in task.writes if key != KEY and key[:2] != "__" for text in _texts_in(value)]
+
+
+def _texts_in(value: Any, depth: int = 4) -> list[str]:
+    """The texts in a value, in its fields, and at the end of its lists."""
     if isinstance(value, str) or not depth:
-        return isinstance(value, str) and text in value
+        return [value] if isinstance(value, str) else []
     parts = value[-1:] if isinstance(value, list | tuple) else fields_of(value).values()
-    return any(_has_text(part, text, depth - 1) for part in parts)
+    return [text for part in parts for text in _texts_in(part, depth - 1)]
 
 
 def _stands_in_for_error(invocation: MaybeInvocation, node: str, reply: AIMessage) -> bool:
