@@ -132,7 +132,7 @@ class GraphRun:
     def leads_to_tools(self, node: str) -> bool:
         """Whether the node is a `ToolNode`, or its edges can lead to one."""
         links = self.invocation.links()
-        return not self.tool_nodes.names.isdisjoint(reachable([node], lambda at: links[at].always | links[at].maybe))
+        return not self.tool_nodes.names.isdisjoint(reachable([node], lambda at: links[at].successors))
 
     def history(self, task: Task) -> tuple[str | None, Sequence[Any]]:
         """The key and the messages of the graph's history, after the task's writes. The key is `None` without one."""

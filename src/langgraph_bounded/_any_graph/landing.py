@@ -67,7 +67,7 @@ class Landing:
             links = invocation.links()[node]
             if not (node in named or is_after) or node in walk.trail_to(step.walk, node) or not links.complete:
                 return False
-            if any(may_lead_to(invocation, after, node) for after in links.always | links.maybe):
+            if any(may_lead_to(invocation, after, node) for after in links.successors):
                 return False
         return True
 
@@ -78,7 +78,7 @@ class Landing:
         if is_first and waiting and allowed.isdisjoint(step.nodes):
             # A person has answered for those nodes with `update_state`, or an edit has led back into the stopped work.
             links = [each for name, each in graph.invocation.links().items() if name in waiting]
-            allowed = {node for each in links for node in each.always | each.maybe if node in step.nodes}
+            allowed = {node for each in links for node in each.successors if node in step.nodes}
             if not (allowed or have_run):
                 return  # The step closes once more, which leads to the named node again.
         if not self.net and (stopped := graph.stopped_net()):  # The landing is being resumed.
@@ -121,7 +121,7 @@ class Landing:
                     return True
             else:  # Until a loop has gone round, only the wiring shows it.
                 links = invocation.links()[at]
-                if any(may_reach(invocation, after, node) for after in links.always | links.maybe):
+                if any(may_reach(invocation, after, node) for after in links.successors):
                     return True
         return False
 

@@ -19,14 +19,14 @@ def loop_body(invocation: MaybeInvocation, source: str, destinations: Iterable[s
     links = invocation.links()
     ahead = reachable(
         links.keys() & destinations,
-        lambda name: () if name == source else links[name].always | links[name].maybe,
+        lambda name: () if name == source else links[name].successors,
     )
     for name in ahead - {source}:
         if not links[name].complete or (not links[name].maybe and roles.routing_of(invocation.node(name))):
             return None
     before = defaultdict(list)
     for name in ahead - {source}:
-        for successor in links[name].always | links[name].maybe:
+        for successor in links[name].successors:
             before[successor].append(name)
     return reachable(ahead & {source}, before.__getitem__)
 
@@ -36,7 +36,7 @@ def is_in_loop(invocation: MaybeInvocation, node: str, source: str) -> bool:
     if node == source:
         return True
     links = invocation.links()[source]
-    body = loop_body(invocation, source, links.always | links.maybe) if links.complete else None
+    body = loop_body(invocation, source, links.successors) if links.complete else None
     return not body or node in body
 
 
@@ -46,7 +46,7 @@ def may_lead_to(invocation: MaybeInvocation, start: str, target: str) -> bool:
 
     def successors(name: str) -> set[str]:
         handled = roles.destinations_of(invocation.node(name)) or ()
-        return links[name].always | links[name].maybe | (links.keys() & handled)
+        return links[name].successors | (links.keys() & handled)
 
     ahead = reachable(links.keys() & {start}, successors)
     return target in ahead or not all(links[name].complete for name in ahead)
@@ -55,7 +55,7 @@ def may_lead_to(invocation: MaybeInvocation, start: str, target: str) -> bool:
 def may_reach(invocation: MaybeInvocation, start: str, target: str) -> bool:
     """Whether the declared edges lead from `start` to `target`."""
     links = invocation.links()
-    return target in reachable(links.keys() & {start}, lambda name: links[name].always | links[name].maybe)
+    return target in reachable(links.keys() & {start}, lambda name: links[name].successors)
 
 
 def is_bypassed(invocation: MaybeInvocation, source: str) -> bool:
@@ -96,7 +96,7 @@ def longest_round(invocation: MaybeInvocation, source: str, destinations: tuple[
     # Each step moves all branches on. A cycle inside the body is followed only as far as the body has nodes.
     steps, running = 1, body.intersection(destinations) - {source}
     while running and steps < len(body):
-        running = {after for name in running for after in links[name].always | links[name].maybe} & body - {source}
+        running = {after for name in running for after in links[name].successors} & body - {source}
         steps += 1
     return steps
 

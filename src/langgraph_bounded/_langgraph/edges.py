@@ -19,6 +19,10 @@ class Links(NamedTuple):
     complete: bool
     """False if one of its routers declares no destinations."""
 
+    @property
+    def successors(self) -> set[str]:
+        return self.always | self.maybe
+
 
 @fails_closed
 def branches_of(node: Any) -> list[Any]:
