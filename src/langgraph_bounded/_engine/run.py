@@ -70,20 +70,20 @@ class Account:
         self.streams: set[Any] = set()
         """Each `ModelCall` of the task that has holds, and is in the middle of its stream."""
 
-    def _successor(self) -> Account:
-        """The account of the current step, if there is one, for work that has outlived its own."""
-        return self.run.account(NO_TASK + self.node, self.node) if self.run.is_open else self
+    def _open_account(self) -> Account:
+        """This account or, for work that has outlived its step, that of the current step if there is one."""
+        return self.run.account(NO_TASK + self.node, self.node) if self.is_closed and self.run.is_open else self
 
     def charge(self, spend: Tally, sign: int = 1) -> None:
         """Add to what the task and the run have spent."""
         with self.run.lock:
-            add_spend((self._successor() if self.is_closed else self).spent, spend, sign)
+            add_spend(self._open_account().spent, spend, sign)
             self.run.charge(spend, sign)
 
     def add(self, entry: Tally) -> None:
         """Add to the task's verdicts."""
         with self.run.lock:
-            tallies.join((self._successor() if self.is_closed else self).entry, entry)
+            tallies.join(self._open_account().entry, entry)
 
     def discard(self, field: Literal["stop", "loops", "owed"]) -> None:
         with self.run.lock:
