@@ -100,7 +100,7 @@ class Rounds:
         run = self._graph.run
         for node, rounds, body in self._new_rounds:
             # Otherwise its own router reports it.
-            if not [name for name, loop in run.tally.get("loops", {}).items() if has_router(loop) and name in body]:
+            if not any(has_router(loop) and name in body for name, loop in run.tally.get("loops", {}).items()):
                 step.account.add({"loops": {node: walk.record_of(rounds, is_admitted, run.step_count + 1)}})
 
     def trail_of(self, node: str) -> Trail:

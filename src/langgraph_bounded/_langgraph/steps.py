@@ -95,7 +95,7 @@ def hook_starting_graph(before_step: Callable[[Any, Any], None], find_caller: Ca
 
 def is_task_start(tags: Sequence[str] | None) -> bool:
     """Whether the tags of an `on_chain_start` callback are those of a graph's task."""
-    return bool(tags and [tag for tag in tags if tag.startswith("graph:step:")])
+    return any(tag.startswith("graph:step:") for tag in tags or ())
 
 
 @fails_closed
