@@ -18,11 +18,7 @@ from .tables import may_hide_a_loss, recognise
 _UNKNOWN = Failure(transient=False, reason="unknown")
 _CONTROL_FLOW = Failure(transient=False, reason="control_flow")
 _REFUSAL = Failure(transient=False, reason="refusal")
-_CANCELLATIONS = {
-    "concurrent.CancelledError",
-    "langchain_core.ExpectedCancellation",
-    "langgraph.NodeCancelledError",
-}
+_CANCELLATIONS = {"concurrent.CancelledError", "langchain_core.ExpectedCancellation", "langgraph.NodeCancelledError"}
 _CONNECTION_FAULTS = ("timeout", "connection_lost", "connect_failed", "tls")
 _MAX_EXCEPTIONS = 5_000
 _MAX_LINKS = 100
@@ -108,7 +104,7 @@ class _Classifier:
             return _UNKNOWN
         # The innermost error may be a group, an interrupt or one of our refusals, which the tables do not cover.
         last = chain[-1]
-        ending = _never_retried(last) or self._group_verdict(last.error)
+        ending = self._group_verdict(last.error) if isinstance(last.error, BaseExceptionGroup) else _never_retried(last)
         if self._has_met_spent_budget:  # Whatever it is wrapped in, another attempt has no more to spend.
             return _REFUSAL
         is_final = ending in (_CONTROL_FLOW, _REFUSAL)
@@ -116,7 +112,8 @@ class _Classifier:
         # No rule can overrule those two, unless an outer error decided: a timeout's cause is a cancellation.
         if is_final and known == ending:
             return known
-        failure = self._from_rules(chain[:-1] if is_final else chain) or known
+        answers = (_ask(rule, facts.error) for facts in (chain[:-1] if is_final else chain) for rule in self._rules)
+        failure = next(filter(None, answers), known)
         if isinstance(error, NotApplied):
             reason = "not_applied" if failure == _UNKNOWN else failure.reason
             return replace(failure, not_applied=True, reason=reason)
@@ -132,10 +129,8 @@ class _Classifier:
             error = None if isinstance(error, BaseExceptionGroup) or _never_retried(facts) else facts.cause
         return list(chain.values())
 
-    def _group_verdict(self, error: BaseException) -> Failure | None:
-        if not isinstance(error, BaseExceptionGroup):
-            return None
-        members = [self.verdict(member) for member in error.exceptions]
+    def _group_verdict(self, group: BaseExceptionGroup[BaseException]) -> Failure:
+        members = [self.verdict(member) for member in group.exceptions]
         if final := next((m for m in members if m in (_CONTROL_FLOW, _REFUSAL)), None):
             return final
         worst = next((m for m in members if not m.transient), members[0])
@@ -143,15 +138,9 @@ class _Classifier:
         # A group holds only the tasks that failed. Their siblings may have written.
         return replace(worst, retry_after=max(waits, default=None), not_applied=False)
 
-    def _from_rules(self, chain: list[Facts]) -> Failure | None:
-        answers = (_ask(rule, facts.error) for facts in chain for rule in self._rules)
-        return next(filter(None, answers), None)
-
 
 def _never_retried(facts: Facts) -> Failure | None:
     error = facts.error
-    if isinstance(error, BaseExceptionGroup):
-        return None
     if isinstance(error, GraphBubbleUp) or not isinstance(error, Exception) or facts.types & _CANCELLATIONS:
         return _CONTROL_FLOW
     # NotApplied is the user's word about a request, not a refusal of ours.

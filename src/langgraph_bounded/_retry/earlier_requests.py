@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
-from .facts import Facts, dig, module_of, package_of
+from .facts import Facts, dig
 from .tables import recognise
 
 _MAX_HANDLED = 200
 _EARLIER_ATTEMPT = "_follows_earlier_attempt"
-_AFTER_SEVERAL_REQUESTS = {"*.RetryError", "google.ContinuationInterruptedError"}
+_AFTER_SEVERAL_REQUESTS = {"RetryError", "google.ContinuationInterruptedError"}
 # An error that these packages catch is part of the same request, such as the TimeoutError behind a ConnectTimeout.
 _TRANSPORTS = sys.stdlib_module_names | {
     "aiohappyeyeballs", "aiohttp", "anyio", "botocore", "httpcore", "httpx", "psycopg", "redis", "requests",
@@ -101,25 +101,25 @@ def _shows_earlier_request(facts: Facts) -> bool:
         or dig(facts.response, "history")
         or dig(facts.response, "raw", "retries", "history")
         or dig(facts.response, "ResponseMetadata", "RetryAttempts")
-        or _stainless_retries(facts)
+        # The OpenAI and Anthropic clients number their own retries in a request header.
+        or (dig(facts.error, "request", "headers") or {}).get("x-stainless-retry-count", "0") != "0"
         or _may_be_resent_without_trace(facts)
-        or any(map(_frame_shows_earlier_work, facts.frames))
+        or any(map(_frame_shows_earlier_work, facts.packages, facts.frames))
         # The first frame is the one that caught the error. If it counts attempts, it is asking about this one.
-        or any(map(_counts_a_later_attempt, facts.frames[1:]))
+        or any(map(_counts_a_later_attempt, facts.packages[1:], facts.frames[1:]))
         or _may_have_left_rows(facts)
     )
 
 
-def _frame_shows_earlier_work(frame: FrameType) -> bool:
-    package = package_of(module_of(frame))
+def _frame_shows_earlier_work(package: str, frame: FrameType) -> bool:
     shows = _FRAMES.get((package, frame.f_code.co_name)) or _FRAMES.get((package, "*"))
     return bool(shows and shows(dict(frame.f_locals)))
 
 
-def _counts_a_later_attempt(frame: FrameType) -> bool:
+def _counts_a_later_attempt(package: str, frame: FrameType) -> bool:
     """Whether this is a retry loop, of any client, that is past its first attempt."""
     # Inside a guarded write, `retry_policy` lets LangGraph repeat only what had no effect.
-    if package_of(module_of(frame)) == "langgraph" or _COUNTERS.keys().isdisjoint(frame.f_code.co_varnames):
+    if package == "langgraph" or _COUNTERS.keys().isdisjoint(frame.f_code.co_varnames):
         return False
     local = frame.f_locals
     return any(type(count := local.get(name)) is int and count > first for name, first in _COUNTERS.items())
@@ -146,28 +146,27 @@ def _may_have_left_rows(facts: Facts) -> bool:
     driver = type(facts.error).__module__.partition(".")[0]
     if driver not in _DRIVERS_WITH_PARTIAL_BATCHES:
         return False
-    traceback = facts.error.__traceback__
+    return any(
+        word in ("executemany", "executescript") or (driver == "sqlite3" and _SQL_THAT_LEAVES_WORK.search(word))
+        for word in _words_of_calls(facts.error.__traceback__)
+    )
+
+
+def _words_of_calls(traceback: TracebackType | None) -> Iterator[str]:
+    """The method names and the texts in each expression that raised. A function written in C has no frame to read."""
     while traceback:
-        for word in _words_of_call(traceback):
-            if word in ("executemany", "executescript") or (driver == "sqlite3" and _SQL_THAT_LEAVES_WORK.search(word)):
-                return True
+        frame = traceback.tb_frame
+        instructions = [i for i in dis.get_instructions(frame.f_code) if i.offset <= traceback.tb_lasti]
+        start, end = _span(instructions[-1])
+        variables = frame.f_globals | dict(frame.f_locals)
+        for instruction in instructions:
+            if instruction.opname.startswith("LOAD_") and start <= _span(instruction)[1] <= end:
+                is_variable = not instruction.opname.startswith(("LOAD_CONST", "LOAD_ATTR", "LOAD_METHOD"))
+                # From Python 3.13, one instruction may load two variables.
+                loaded = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+                values = map(variables.get, loaded) if is_variable else loaded
+                yield from (value for value in values if isinstance(value, str))
         traceback = traceback.tb_next
-    return False
-
-
-def _words_of_call(traceback: TracebackType) -> Iterator[str]:
-    """The method names and the texts in the expression that raised. A function written in C has no frame to read."""
-    frame = traceback.tb_frame
-    instructions = [i for i in dis.get_instructions(frame.f_code) if i.offset <= traceback.tb_lasti]
-    start, end = _span(instructions[-1])
-    variables = frame.f_globals | dict(frame.f_locals)
-    for instruction in instructions:
-        if instruction.opname.startswith("LOAD_") and start <= _span(instruction)[1] <= end:
-            is_variable = not instruction.opname.startswith(("LOAD_CONST", "LOAD_ATTR", "LOAD_METHOD"))
-            # From Python 3.13, one instruction may load two variables.
-            loaded = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-            values = map(variables.get, loaded) if is_variable else loaded
-            yield from (value for value in values if isinstance(value, str))
 
 
 def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -176,25 +175,14 @@ def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int
     return (line, column), (end_line, end_column)
 
 
-def _stainless_retries(facts: Facts) -> bool:
-    """The OpenAI and Anthropic clients number their own retries in a request header."""
-    headers = dig(facts.error, "request", "headers")
-    return headers is not None and headers.get("x-stainless-retry-count", "0") != "0"
-
-
 def _follows_possible_effect(chain: list[Facts]) -> bool:
     """Whether the request was sent while handling a failure that may have taken effect, such as a timeout."""
     seen = {id(facts.error) for facts in chain}
-    waiting = [facts.error.__context__ for facts in chain]
-    for _ in range(len(chain) + _MAX_HANDLED):
-        if not waiting:
-            return False
-        if (error := waiting.pop()) is None or id(error) in seen:
-            continue
-        seen.add(id(error))
-        facts = Facts(error)
-        known = None if facts.caught_in in _TRANSPORTS else recognise(facts)
-        if known and not known.proves_not_applied(facts):
-            return True
-        waiting.append(error.__context__)
-    return True
+    for facts in chain:
+        while (error := facts.error.__context__) is not None and id(error) not in seen:
+            seen.add(id(error))
+            facts = Facts(error)
+            known = recognise(facts) if _TRANSPORTS.isdisjoint(facts.packages[:1]) else None
+            if (known and not known.proves_not_applied(facts)) or len(seen) > len(chain) + _MAX_HANDLED:
+                return True
+    return False

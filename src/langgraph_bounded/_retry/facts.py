@@ -13,7 +13,6 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 from functools import cached_property
 from traceback import walk_tb
-from types import FrameType
 from typing import Any
 
 from .._shared import clock
@@ -69,13 +68,9 @@ def is_mcp_error(result: object) -> bool:
     return type(result).__name__ == "CallToolResult" and bool(dig(result, "is_error") or dig(result, "isError"))
 
 
-def package_of(module: object) -> str:
-    package = str(module).partition(".")[0]
+def _package_of(name: object) -> str:
+    package = str(name).partition(".")[0]
     return _FORKS.get(package, package)
-
-
-def module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
 
 
 def _first_status(*candidates: object) -> int | None:
@@ -88,29 +83,25 @@ def _first_status(*candidates: object) -> int | None:
 
 
 class Facts:
-    """One exception, apart from its causes. Each fact is read when first asked for."""
+    """One exception, apart from its causes.
+
+    Attributes:
+        types: The class and its bases, each as `package.Name` and as `Name`.
+        frames: From where the error was caught to where it was raised.
+        functions: The full name of each frame's function.
+        packages: The package of each frame.
+    """
 
     def __init__(self, error: BaseException) -> None:
-        self.error = error
-
-    @cached_property
-    def types(self) -> set[str]:
-        """The class and its bases, each as `package.Name` and as `*.Name`."""
-        classes = type(self.error).__mro__
-        return {f"{package}.{c.__name__}" for c in classes for package in (package_of(c.__module__), "*")}
-
-    @cached_property
-    def frames(self) -> list[FrameType]:
-        """From where the error was caught to where it was raised."""
-        return [frame for frame, _ in walk_tb(dig(self.error, "__traceback__"))]
-
-    @cached_property
-    def raised_in(self) -> str:
-        return package_of(module_of(self.frames[-1])) if self.frames else ""
-
-    @cached_property
-    def caught_in(self) -> str:
-        return package_of(module_of(self.frames[0])) if self.frames else ""
+        self.error, self.response = error, dig(error, "response")
+        classes = type(error).__mro__
+        self.types = {name for c in classes for name in (c.__name__, f"{_package_of(c.__module__)}.{c.__name__}")}
+        self.frames = [frame for frame, _ in walk_tb(dig(error, "__traceback__"))]
+        self.functions = [f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}" for frame in self.frames]
+        self.packages = [_package_of(function) for function in self.functions]
+        self._raised_in = self.packages[-1] if self.packages else ""
+        # LangChain's chat models pass some of a provider's errors on as a ValueError.
+        self._is_relayed = type(error) is ValueError and self._raised_in in ("langchain_openai", "langchain_aws")
 
     @cached_property
     def _code(self) -> object:
@@ -119,10 +110,6 @@ class Facts:
                 return dig(self.error, "code")().name
         # In aiohttp it is an old name for the status, and reading it raises a DeprecationWarning.
         return None if "aiohttp.ClientResponseError" in self.types else dig(self.error, "code")
-
-    @cached_property
-    def response(self) -> Any:
-        return dig(self.error, "response")
 
     @cached_property
     def wire_status(self) -> int | None:
@@ -168,11 +155,6 @@ class Facts:
         return {}
 
     @cached_property
-    def _is_relayed(self) -> bool:
-        """Whether this is a provider's error that a LangChain chat model passed on as a ValueError."""
-        return type(self.error) is ValueError and self.raised_in in ("langchain_openai", "langchain_aws")
-
-    @cached_property
     def body(self) -> Any:
         """The error object in the server's reply."""
         if self._is_relayed:
@@ -214,7 +196,7 @@ class Facts:
 
     @cached_property
     def codes(self) -> set[str]:
-        """Every machine-readable label, in lower case. Those that we derive have a prefix, as in `sqlstate:40`."""
+        """Every machine-readable label, in lower case. Those that we derive have a prefix, as in `sqlstate:40001`."""
         return {code.lower() for code in self._codes() if isinstance(code, str)}
 
     def _codes(self) -> Iterator[object]:
@@ -222,45 +204,31 @@ class Facts:
             yield self._code if field == "code" else dig(self.error, field)
             yield dig(self.body, field)
         yield dig(self.body, "Code")
+        yield dig(self.body, "details", "error_code")
         if isinstance(word := dig(self.body, "error"), str) and word.isidentifier():  # Else it is a message.
             yield word
-        yield dig(self.body, "details", "error_code")
         if self._is_relayed and (named := _CODE_IN_TEXT.match(self.text)):
             yield named[1]
-        if any("PerDay" in quota for quota in self._quota_ids()):
-            yield "quota:per-day"
-        if advice := self.headers.get("x-should-retry"):
-            yield f"x-should-retry:{advice}"
-        if self.headers.get("stripe-should-retry") == "true":
-            yield "x-should-retry:true"
+        for detail in self.details:
+            with suppress(Exception):
+                for violation in dig(detail, "violations"):
+                    yield f"quota:{dig(violation, 'quotaId') or dig(violation, 'quota_id')}"
+        for name in ("x-should-retry", "stripe-should-retry", "x-ratelimit-remaining"):
+            yield f"{name}:{self.headers.get(name)}"
         if self.retry_after is not None:
             yield "retry-after:given"
-        if remaining := self.headers.get("x-ratelimit-remaining"):
-            yield f"x-ratelimit-remaining:{remaining}"
+        for name in ("is_retryable", "retryable", "smtp_code", "sqlite_errorname"):
+            if isinstance(label := dig(self.error, name), str | int):
+                yield f"{name}:{label}"
+        state = dig(self.error, "sqlstate") or dig(self.error, "pgcode")
+        yield f"sqlstate:{state if isinstance(state, str) else None}"
         if self.types & {"mcp.McpError", "mcp.MCPError"}:
             yield f"mcp:{dig(self.error, 'error', 'code')}"
         if self.types & {"pymysql.MySQLError", "MySQLdb.MySQLError"}:
             yield f"mysql:{dig(self.error, 'args', 0)}"
-        if isinstance(number := dig(self.error, "smtp_code"), int):
-            yield f"smtp:{number // 100}xx"
-        for name in ("is_retryable", "retryable"):  # LangChain's and google-auth's.
-            if isinstance(flag := dig(self.error, name), bool):
-                yield f"retryable:{flag}"
-        if isinstance(state := dig(self.error, "sqlstate") or dig(self.error, "pgcode"), str):
-            yield from (f"sqlstate:{state}", f"sqlstate:{state[:2]}")
-        else:
-            yield "sqlstate:none"
-        if isinstance(name := dig(self.error, "sqlite_errorname"), str):
-            yield "sqlite:" + name.removeprefix("SQLITE_").partition("_")[0]
         # An SSLError's `errno` is OpenSSL's, not the system's.
         if isinstance(number := dig(self.error, "errno"), int) and "ssl.SSLError" not in self.types:
             yield f"errno:{_ERRNO_NAMES.get(number)}"
-
-    def _quota_ids(self) -> Iterator[str]:
-        for detail in self.details:
-            with suppress(Exception):
-                for violation in dig(detail, "violations"):
-                    yield str(dig(violation, "quotaId") or dig(violation, "quota_id"))
 
     @cached_property
     def retry_after(self) -> float | None:
@@ -271,7 +239,6 @@ class Facts:
         yield _seconds(self.headers.get("retry-after-ms"), per_second=1000)
         yield _seconds(self.headers.get("x-amz-retry-after"), per_second=1000)
         yield _seconds(self.headers.get("retry-after"))
-        yield _seconds_until(self.headers.get("retry-after"))
         for detail in self.details:
             if isinstance(delay := dig(detail, "retryDelay"), str):
                 yield _seconds(delay.removesuffix("s"))
@@ -289,26 +256,18 @@ class Facts:
                 return inner
         context: BaseException | None = dig(self.error, "__context__")
         caught_in = dig(context, "__traceback__", "tb_frame")
-        if self.raised_in in _TRANSLATING_PACKAGES and caught_in is self.frames[-1]:
+        if self._raised_in in _TRANSLATING_PACKAGES and caught_in is self.frames[-1]:
             return context
         return None
 
 
 def _seconds(text: str | None, per_second: int = 1) -> float | None:
+    """Read a wait that is given as a number, or as the date at which it ends."""
     if text is None or "inf" in text.lower():
         return None
-    try:
-        value = float(text)
-    except ValueError:
-        return None
-    return min(value / per_second, sys.float_info.max) if value >= 0 else None
-
-
-def _seconds_until(text: str | None) -> float | None:
-    if text is None:
-        return None
-    try:
+    with suppress(ValueError):
+        return min(float(text) / per_second, sys.float_info.max) if float(text) >= 0 else None
+    with suppress(Exception):  # Malformed dates raise several kinds of error, by Python version.
         when = parsedate_to_datetime(text)
         return max(0.0, when.replace(tzinfo=when.tzinfo or UTC).timestamp() - clock.now())
-    except Exception:  # Malformed dates raise several kinds of error, by Python version.
-        return None
+    return None

@@ -5,12 +5,13 @@ To teach the classifier an error, add a line here and a case to `tests/retries/c
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Container
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
 
-from .facts import Facts, module_of
+from .facts import Facts
 
 # A timeout, a conflict, a failed dependency and a client that hung up may each follow real work.
 _REJECTIONS = frozenset(range(400, 500)) - {408, 409, 424, 499}
@@ -41,15 +42,12 @@ class Known:
     Every condition that is given must hold, by any one of its values.
 
     Attributes:
-        types: `package.Name` of the class or of a base, or `*.Name` for any package; split on spaces.
-        codes: Values of `Facts.codes`, in any case; split on spaces.
-        named: A regular expression that matches the name of the class or of a base.
-        code_like: A regular expression that matches one of `Facts.codes`.
+        types: Regular expressions for the whole of one of `Facts.types`, split on spaces.
+        codes: The same for `Facts.codes`, in any case.
         statuses: HTTP statuses. `None` stands for an error without one.
         starts: How the message begins, in lower case.
         phrases: Parts of the message, in lower case.
-        through: Modules that the traceback passes through, by prefix.
-        raised_by: The qualified name of the function that raised the error.
+        through: Functions that the traceback passes through, by how their full names begin.
         vague: The error says little by itself, so a cause that we know overrules it.
     """
 
@@ -59,26 +57,20 @@ class Known:
     _: KW_ONLY
     types: str = ""
     codes: str = ""
-    named: str = ""
-    code_like: str = ""
     statuses: Container[int | None] = ()
     starts: tuple[str, ...] = ()
     phrases: tuple[str, ...] = ()
     through: tuple[str, ...] = ()
-    raised_by: str = ""
     vague: bool = False
 
     def matches(self, facts: Facts) -> bool:
         return (
-            (not self.types or not facts.types.isdisjoint(self.types.split()))
-            and (not self.raised_by or any(f.f_code.co_qualname == self.raised_by for f in facts.frames[-1:]))
-            and (not self.statuses or facts.status in self.statuses)
-            and (not self.codes or not facts.codes.isdisjoint(self.codes.lower().split()))
-            and (not self.named or any(re.fullmatch(self.named, name.partition(".")[2]) for name in facts.types))
-            and (not self.code_like or any(re.fullmatch(self.code_like, code[:200]) for code in facts.codes))
+            (not self.statuses or facts.status in self.statuses)
+            and (not self.types or any(map(_one_of(self.types).fullmatch, facts.types)))
+            and (not self.codes or any(map(_one_of(self.codes, re.IGNORECASE).fullmatch, facts.codes)))
             and (not self.starts or facts.text.startswith(self.starts))
             and (not self.phrases or any(phrase in facts.text for phrase in self.phrases))
-            and (not self.through or any(module_of(f).startswith(self.through) for f in facts.frames))
+            and (not self.through or any(name.startswith(self.through) for name in facts.functions))
         )
 
     def proves_not_applied(self, facts: Facts) -> bool:
@@ -89,6 +81,11 @@ class Known:
                 and not any(phrase in facts.text for phrase in _TEXT_OF_BEGUN_WORK)
             )
         return self.effect is Effect.NONE
+
+
+@functools.cache
+def _one_of(patterns: str, flags: int = 0) -> re.Pattern[str]:
+    return re.compile("|".join(patterns.split()), flags)
 
 
 TRANSIENT, SYSTEMIC = True, False
@@ -106,7 +103,8 @@ _NO_CONNECTION = (
 )  # fmt: skip
 
 # fmt: off
-MODELS = (
+_KNOWN = (
+    # A node that timed out, and replies that a model got wrong.
     Known("timeout", TRANSIENT, types="langgraph.NodeTimeoutError"),
     Known("bad_reply", TRANSIENT, types="""
         langchain_core.OutputParserException langchain.StructuredOutputValidationError
@@ -124,22 +122,17 @@ MODELS = (
     Known("too_large", SYSTEMIC, IF_REJECTED, types="langchain_core.ContextOverflowError"),
     Known("too_large", SYSTEMIC, types="openai.LengthFinishReasonError"),
     Known("declined", SYSTEMIC, types="langchain_core.ModelRefusalError openai.ContentFilterFinishReasonError"),
-)
 
-PROVIDERS = (
     # DashScope words its per-minute limit as OpenAI does a spent account. Only the link in the message differs.
-    Known("quota", SYSTEMIC, IF_REJECTED, code_like=r"insufficient_quota|throttling.*", phrases=(
+    Known("quota", SYSTEMIC, IF_REJECTED, codes="insufficient_quota throttling.*", phrases=(
         "free allocated quota", "hour allocated quota", "week allocated quota", "month allocated quota")),
     Known("rate_limit", TRANSIENT, IF_REJECTED, codes="insufficient_quota", phrases=("#token-limit",)),
 
     # Money and size, which often arrive as a 429.
-    Known("quota", SYSTEMIC, IF_REJECTED, codes="""
-        insufficient_quota credit_balance_exhausted billing_not_active billing_hard_limit_reached
-        usage_limit_exceeded usage_limit_reached organization_usage_limit_exceeded
-        organization_spend_limit_exceeded project_spend_limit_exceeded api_key_spend_limit_exceeded
-        billing_error contract_spend_limit_reached enforced_spend_limit_reached
-        linked_organization_spend_limit_reached linked_billing_required
-        ServiceQuotaExceededException quota:per-day exceeded_current_quota_error
+    Known("quota", SYSTEMIC, IF_REJECTED, codes=r"""
+        \w*(spend|usage)_limit_(exceeded|reached) \w*budget_exceeded insufficient_quota credit_balance_exhausted
+        billing_not_active billing_hard_limit_reached billing_error linked_billing_required
+        ServiceQuotaExceededException quota:.*PerDay.* exceeded_current_quota_error
         SetLimitExceeded AccountOverdueError AccountQuotaExceeded ModelAccountTpdRateLimitExceeded
         OperationDenied.ServiceOverdue QuotaExceeded.AgentPlanQuotaExceeded
         Arrearage PrepaidBillOverdue PostpaidBillOverdue CommodityNotPurchased BudgetLimitExceeded"""),
@@ -148,7 +141,6 @@ PROVIDERS = (
         1113 1304 1308 1309 1310 1314 1316 1317 1318 1319 1320 1321"""),
     Known("auth", SYSTEMIC, IF_REJECTED, statuses={429, None}, codes="1110 1112 1121 1311 1315"),
     Known("quota", SYSTEMIC, IF_REJECTED, codes="rate_limit_reached_error", phrases=("tpd rate limit",)),
-    Known("quota", SYSTEMIC, IF_REJECTED, code_like=r"\w*budget_exceeded"),
     Known("quota", SYSTEMIC, IF_REJECTED, statuses={402}),
     Known("quota", SYSTEMIC, IF_REJECTED, statuses={400, 429}, phrases=_NO_MONEY),
     Known("quota", SYSTEMIC, IF_REJECTED, codes="QuotaExceeded rate_limit_error", phrases=_NO_MONEY),
@@ -159,14 +151,13 @@ PROVIDERS = (
     Known("too_large", SYSTEMIC, types="ollama.ResponseError", phrases=("requires more system memory",)),
 
     Known("server_advice", SYSTEMIC, IF_REJECTED, codes="x-should-retry:false"),
-    Known("server_advice", TRANSIENT, codes="x-should-retry:true", statuses={501}),
+    Known("server_advice", TRANSIENT, codes="(x|stripe)-should-retry:true", statuses={501}),
     Known("unsupported", SYSTEMIC, statuses={501}),
 
     # Codes that mean the same at any status: AWS throttles on 400, and a stream fails on 200.
-    Known("rate_limit", TRANSIENT, IF_REJECTED, codes="""
-        Throttling ThrottlingException ThrottledException RequestThrottled RequestThrottledException
-        TooManyRequestsException ProvisionedThroughputExceededException RequestLimitExceeded
-        BandwidthLimitExceeded LimitExceededException SlowDown EC2ThrottledException
+    Known("rate_limit", TRANSIENT, IF_REJECTED, codes=r"""
+        \w*Throttl(ing|ed)(Exception)? TooManyRequestsException ProvisionedThroughputExceededException
+        RequestLimitExceeded BandwidthLimitExceeded LimitExceededException SlowDown
         rate_limit_exceeded rate_limit_error rateLimitExceeded userRateLimitExceeded too_many_requests
         TooManyRequests rate_limit rate_limited ratelimited rate_limit_reached_error
         limit_requests limit_burst_rate"""),
@@ -176,13 +167,12 @@ PROVIDERS = (
         overloaded_error server_overloaded server_is_overloaded flex_unavailable ServerOverloaded
         ModelNotReadyException ServiceUnavailableException service_unavailable_error service_unavailable
         capacity_exceeded engine_overloaded_error"""),
-    Known("busy", TRANSIENT, codes="PriorRequestNotComplete TransactionInProgressException"),
+    Known("busy", TRANSIENT, codes="PriorRequestNotComplete TransactionInProgressException idempotency_key_in_use"),
     Known("busy", TRANSIENT, IF_REJECTED, codes="conversation_locked DatabaseResumingException"),
-    Known("busy", TRANSIENT, codes="idempotency_key_in_use"),
     # Google's two kinds of 409: "aborted" lost a race, and "already exists" will stay so.
     Known("busy", TRANSIENT, types="google.Aborted"),
     Known("busy", TRANSIENT, statuses={409}, codes="ABORTED"),
-    Known("timeout", TRANSIENT, code_like=r"(?!invalid)\w*time[d_]*out(_?error|exception)?"),
+    Known("timeout", TRANSIENT, codes=r"(?!invalid)\w*time[d_]*out(_?error|exception)?"),
     Known("server_error", TRANSIENT, codes="""
         server_error internal_server_error InternalServerException InternalServiceError
         ModelStreamErrorException"""),
@@ -193,17 +183,16 @@ PROVIDERS = (
     Known("server_error", TRANSIENT, statuses={None}, types="ollama.ResponseError"),
     Known("bad_request", SYSTEMIC, statuses={None}, codes="""
         invalid_request_error invalid_prompt ValidationException"""),
-)
 
-STATUSES = (
     # aiohttp reports a reply that it cannot parse as status 400, which no server sent.
-    Known("connection_lost", TRANSIENT, types="aiohttp.ClientResponseError", raised_by="ClientResponse.start"),
+    Known("connection_lost", TRANSIENT, types="aiohttp.ClientResponseError",
+        through=("aiohttp.client_reqrep.ClientResponse.start",)),
     Known("timeout", TRANSIENT, statuses={408, 504}),
     Known("rate_limit", TRANSIENT, IF_REJECTED, statuses={429}),
     Known("overloaded", TRANSIENT, statuses={503, 529}),
     Known("overloaded", TRANSIENT, IF_REJECTED, statuses={498}),  # Groq's flex tier is full.
     Known("server_error", TRANSIENT, statuses=range(500, 600)),
-    Known("server_advice", TRANSIENT, IF_REJECTED, codes="x-should-retry:true", statuses=range(300, 500)),
+    Known("server_advice", TRANSIENT, IF_REJECTED, codes="(x|stripe)-should-retry:true", statuses=range(300, 500)),
     # Some servers, such as GitHub's, send a rate limit as a 403. Other errors may just carry the same headers.
     Known("rate_limit", TRANSIENT, IF_REJECTED, codes="x-ratelimit-remaining:0", statuses={403}),
     Known("rate_limit", TRANSIENT, IF_REJECTED, codes="retry-after:given", statuses=range(400, 500)),
@@ -211,9 +200,7 @@ STATUSES = (
     Known("auth", SYSTEMIC, IF_REJECTED, statuses={401, 403, 407}),
     Known("too_large", SYSTEMIC, IF_REJECTED, statuses={413}),
     Known("bad_request", SYSTEMIC, IF_REJECTED, statuses=range(300, 500)),
-)
 
-SQL = (
     # MySQL's own numbers say more than its SQLSTATE.
     Known("connect_failed", TRANSIENT, NOT_APPLIED, codes="mysql:2002 mysql:2003", vague=True),
     Known("connection_lost", TRANSIENT, codes="mysql:2006 mysql:2013"),
@@ -223,22 +210,19 @@ SQL = (
     Known("connection_lost", TRANSIENT, codes="sqlstate:40003"),
     Known("connect_failed", TRANSIENT, NOT_APPLIED, codes="sqlstate:57P03"),
     # Class 08 comes with a SQLSTATE only over a connection that was open, so it proves nothing.
-    Known("connection_lost", TRANSIENT, codes="""
-        sqlstate:08 sqlstate:57P01 sqlstate:57P02 sqlstate:57P05 sqlstate:25P03 sqlstate:25P04"""),
-    Known("busy", TRANSIENT, NOT_APPLIED, codes="""
-        sqlstate:40 sqlstate:53300 sqlstate:55P03 sqlite:BUSY sqlite:LOCKED"""),
+    Known("connection_lost", TRANSIENT, codes="sqlstate:(08.*|57P01|57P02|57P05|25P03|25P04)"),
+    Known("busy", TRANSIENT, NOT_APPLIED, codes="sqlstate:(40.*|53300|55P03)"),
+    Known("busy", TRANSIENT, NOT_APPLIED, codes="sqlite_errorname:SQLITE_(BUSY|LOCKED).*"),
     Known("busy", TRANSIENT, NOT_APPLIED, types="sqlite3.OperationalError",
         starts=("database is locked", "database table is locked")),
     Known("cancelled", SYSTEMIC, NOT_APPLIED, codes="sqlstate:57014", phrases=("due to user request",)),
     Known("timeout", TRANSIENT, NOT_APPLIED, codes="sqlstate:57014"),
-    Known("auth", SYSTEMIC, NOT_APPLIED, codes="sqlstate:28 sqlstate:42501"),
+    Known("auth", SYSTEMIC, NOT_APPLIED, codes="sqlstate:(28.*|42501)"),
     Known("bad_request", SYSTEMIC, NOT_APPLIED, codes="""
-        sqlstate:0A sqlstate:21 sqlstate:22 sqlstate:23 sqlstate:25 sqlstate:2B sqlstate:3D sqlstate:3F
-        sqlstate:42 sqlstate:44 sqlstate:54 sqlstate:55 sqlstate:P0
-        sqlite:CONSTRAINT sqlite:ERROR sqlite:MISMATCH sqlite:READONLY sqlite:CANTOPEN sqlite:TOOBIG"""),
+        sqlstate:(0A|21|22|23|25|2B|3D|3F|42|44|54|55|P0).*
+        sqlite_errorname:SQLITE_(CONSTRAINT|ERROR|MISMATCH|READONLY|CANTOPEN|TOOBIG).*"""),
     Known("database_fault", SYSTEMIC, codes="""
-        sqlstate:53 sqlstate:57 sqlstate:58 sqlstate:F0 sqlstate:XX
-        sqlite:FULL sqlite:IOERR sqlite:CORRUPT sqlite:NOTADB"""),
+        sqlstate:(53|57|58|F0|XX).* sqlite_errorname:SQLITE_(FULL|IOERR|CORRUPT|NOTADB).*"""),
     Known("busy", TRANSIENT, NOT_APPLIED, types="""
         psycopg_pool.PoolTimeout psycopg_pool.TooManyRequests sqlalchemy.TimeoutError"""),
     Known("bad_request", SYSTEMIC, NOT_APPLIED, types="psycopg_pool.PoolClosed"),
@@ -256,10 +240,8 @@ SQL = (
     Known("connection_lost", TRANSIENT, types="psycopg.OperationalError", codes="sqlstate:none",
         phrases=("connection", "consuming input failed", "ssl syscall")),
     Known("connection_lost", TRANSIENT, types="sqlalchemy.DisconnectionError"),
-)
 
-REDIS = (
-    # The first two subclass redis's ConnectionError.
+    # Several of these subclass redis's ConnectionError, so they stand before it.
     Known("auth", SYSTEMIC, NOT_APPLIED, types="""
         redis.AuthenticationError redis.AuthorizationError redis.NoPermissionError"""),
     Known("busy", TRANSIENT, NOT_APPLIED, types="""
@@ -272,15 +254,13 @@ REDIS = (
         phrases=(" connecting to ",), vague=True),
     Known("timeout", TRANSIENT, types="redis.TimeoutError"),
     Known("connection_lost", TRANSIENT, types="redis.ConnectionError redis.WatchError"),
-)
 
-OTHER_CLIENTS = (
     # pymongo reports every failure to reach a server as this timeout, and keeps only the text of the cause.
     Known("tls", SYSTEMIC, NOT_APPLIED, types="pymongo.ServerSelectionTimeoutError",
         phrases=("certificate_verify_failed",)),
     Known("connect_failed", TRANSIENT, NOT_APPLIED, types="pymongo.ServerSelectionTimeoutError"),
     Known("connection_lost", TRANSIENT, types="pymongo.ConnectionFailure smtplib.SMTPServerDisconnected"),
-    Known("busy", TRANSIENT, codes="smtp:4xx"),
+    Known("busy", TRANSIENT, codes="smtp_code:4.."),
     # The MCP client gives its timeout the code 408 in version 1, and -32001 in version 2.
     Known("timeout", TRANSIENT, codes="mcp:408 mcp:-32001"),
     Known("connection_lost", TRANSIENT, codes="mcp:-32000", starts=("connection closed", "sse stream ended")),
@@ -289,9 +269,7 @@ OTHER_CLIENTS = (
     Known("connection_lost", TRANSIENT, types="anyio.ClosedResourceError anyio.BrokenResourceError anyio.EndOfStream"),
     # Tavily raises this for a 429. A plan that is used up is a 432, and another class.
     Known("rate_limit", TRANSIENT, types="tavily.UsageLimitExceededError"),
-)
 
-NETWORK = (
     Known("tls", SYSTEMIC, NOT_APPLIED, types="""
         ssl.SSLCertVerificationError aiohttp.ClientConnectorCertificateError
         aiohttp.ServerFingerprintMismatch"""),
@@ -341,24 +319,22 @@ NETWORK = (
         langchain_core.IncompleteStreamError"""),
     Known("connection_lost", TRANSIENT, types="builtins.OSError", codes="""
         errno:ENETDOWN errno:ENETUNREACH errno:ENETRESET errno:EHOSTDOWN errno:EHOSTUNREACH errno:ENOTCONN"""),
-)
 
-WRAPPERS = (
     # Most SDKs name these errors alike.
-    Known("timeout", TRANSIENT, vague=True, named=r"(?!Invalid)\w*Timeout(Error|Exception)?"),
-    Known("rate_limit", TRANSIENT, vague=True, named=r"\w*(RateLimit(ed|Exceeded)?|TooManyRequests)(Error|Exception)?"),
-    Known("overloaded", TRANSIENT, vague=True, named=r"\w*ServiceUnavailable(Error|Exception)?"),
+    Known("timeout", TRANSIENT, vague=True, types=r"(?!Invalid)\w*Timeout(Error|Exception)?"),
+    Known("rate_limit", TRANSIENT, vague=True, types=r"\w*(RateLimit(ed|Exceeded)?|TooManyRequests)(Error|Exception)?"),
+    Known("overloaded", TRANSIENT, vague=True, types=r"\w*ServiceUnavailable(Error|Exception)?"),
     Known("connection_lost", TRANSIENT, vague=True, types="""
-        *.APIConnectionError *.ConnectionError aiohttp.ClientConnectionError httpx.ProxyError google.TransportError
+        APIConnectionError ConnectionError aiohttp.ClientConnectionError httpx.ProxyError google.TransportError
         azure.ServiceRequestError azure.ServiceResponseError azure.IncompleteReadError"""),
     # urllib3 ran out of its own retries on a status.
     Known("server_error", TRANSIENT, types="urllib3.ResponseError", phrases=("too many 5", "too many 429")),
     # This one has no response. LangGraph retries it too, and its guides raise one to simulate a failure.
     Known("server_error", TRANSIENT, vague=True, types="requests.HTTPError", statuses={None}),
     Known("client_advice", TRANSIENT, vague=True, types="anthropic.RetryableError"),
-    # These come last, because LangChain sets it on every 429, an exhausted quota included.
-    Known("client_advice", TRANSIENT, vague=True, codes="retryable:true"),
-    Known("client_advice", SYSTEMIC, vague=True, codes="retryable:false"),
+    # LangChain's flag and google-auth's come last, because LangChain sets its own on every 429, a spent quota included.
+    Known("client_advice", TRANSIENT, vague=True, codes="(is_)?retryable:true"),
+    Known("client_advice", SYSTEMIC, vague=True, codes="(is_)?retryable:false"),
 )
 
 # These are no verdicts of `classify`. Each can be all that is left to see of a timeout or a broken connection.
@@ -366,15 +342,13 @@ _HIDDEN_LOSSES = (
     Known("gateway", TRANSIENT, statuses={502, 520, 524}),
     # The MCP client puts this in place of any HTTP status, a 504 included.
     Known("gateway", SYSTEMIC, codes="mcp:-32603", starts=("server returned an error response",)),
-    Known("cut_off", SYSTEMIC, types="builtins.EOFError *.CancelledError websockets.ConnectionClosed"),
+    Known("cut_off", SYSTEMIC, types="builtins.EOFError CancelledError websockets.ConnectionClosed"),
 )
 # fmt: on
 
-_ALL = (*MODELS, *PROVIDERS, *STATUSES, *SQL, *REDIS, *OTHER_CLIENTS, *NETWORK, *WRAPPERS)
-
 
 def recognise(facts: Facts) -> Known | None:
-    return next((known for known in _ALL if known.matches(facts)), None)
+    return next((known for known in _KNOWN if known.matches(facts)), None)
 
 
 def may_hide_a_loss(facts: Facts) -> bool:
