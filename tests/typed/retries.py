@@ -20,3 +20,5 @@ async def use() -> None:
     assert_type(await name(upper=True), str)
     double("1")  # type: ignore[arg-type]
     await name()  # type: ignore[call-arg]
+    assert_type(retrying(double, max_attempts=4)(1), int)
+    retrying(double, max_attempts="4")  # type: ignore[call-overload]

@@ -8,7 +8,8 @@ import logging
 import math
 import random
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, TypeVar, overload
+from contextlib import suppress
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from langgraph.types import RetryPolicy
 
@@ -27,19 +28,20 @@ F = TypeVar("F", bound=Callable[..., Any])
 Objection = Callable[[BaseException], str | None]
 
 
+class _Settings(TypedDict, total=False):
+    max_attempts: int
+    rules: Iterable[Rule]
+    initial_interval: float
+    backoff_factor: float
+    max_interval: float
+    jitter: bool
+    max_retry_after: float
+
+
 @overload
-def retrying(function: F, /) -> F: ...
+def retrying(function: F, /, **settings: Unpack[_Settings]) -> F: ...
 @overload
-def retrying(
-    *,
-    max_attempts: int = ...,
-    rules: Iterable[Rule] = ...,
-    initial_interval: float = ...,
-    backoff_factor: float = ...,
-    max_interval: float = ...,
-    jitter: bool = ...,
-    max_retry_after: float = ...,
-) -> Callable[[F], F]: ...
+def retrying(**settings: Unpack[_Settings]) -> Callable[[F], F]: ...
 def retrying(
     function: Callable[..., Any] | None = None,
     /,
@@ -78,8 +80,8 @@ def retrying(
             return {"page": httpx.get(state["url"]).raise_for_status().text}
         ```
     """
-    loop = RetryLoop(max_attempts, rules, initial_interval, backoff_factor, max_interval, jitter, max_retry_after)
-    decorate = functools.partial(_wrap, loop)
+    backoff = RetryPolicy(initial_interval, backoff_factor, max_interval, max_attempts, jitter)
+    decorate = functools.partial(_wrap, RetryLoop(backoff, rules, max_retry_after))
     return decorate if function is None else decorate(function)
 
 
@@ -124,92 +126,73 @@ def checked_backoff(given: RetryPolicy) -> RetryPolicy:
 class RetryLoop:
     """Runs calls with retries. Any number of calls can share one. `retrying` documents the settings."""
 
-    def __init__(
-        self,
-        max_attempts: int,
-        rules: Iterable[Rule],
-        initial_interval: float,
-        backoff_factor: float,
-        max_interval: float,
-        jitter: bool,
-        max_retry_after: float,
-    ) -> None:
-        self.backoff = checked_backoff(
-            RetryPolicy(initial_interval, backoff_factor, max_interval, max_attempts, jitter)
-        )
+    def __init__(self, backoff: RetryPolicy, rules: Iterable[Rule], max_retry_after: float) -> None:
+        self._backoff = checked_backoff(backoff)
         self.rules = checked_rules(rules)
         # It must be finite, or one bad header could stall a run for good.
-        self.max_retry_after = checks.seconds("max_retry_after", max_retry_after)
+        self._max_retry_after = checks.seconds("max_retry_after", max_retry_after)
 
     def call(self, name: str, attempt: Callable[[], T], objection: Objection | None = None) -> T:
         """Return what `attempt` returns, or raise its last error. `name` is for the log."""
-        series = _Attempts(self, name, objection)
+        earlier: list[Failure] = []
         while True:
             try:
                 return attempt()
             except Exception as error:
-                if (wait := series.wait_after(error)) is None:
+                if (wait := self._wait_after(error, earlier, name, objection)) is None:
                     raise
             clock.sleep(wait)
 
     async def acall(self, name: str, attempt: Callable[[], Awaitable[T]], objection: Objection | None = None) -> T:
         """As `call`, for a function that returns an awaitable."""
-        series = _Attempts(self, name, objection)
+        earlier: list[Failure] = []
         while True:
             try:
                 return await attempt()
             except Exception as error:
-                if (wait := series.wait_after(error)) is None:
+                if (wait := self._wait_after(error, earlier, name, objection)) is None:
                     raise
             await clock.asleep(wait)
 
-
-class _Attempts:
-    """The attempts of one call."""
-
-    def __init__(self, loop: RetryLoop, name: str, objection: Objection | None) -> None:
-        self._loop, self._name, self._objection = loop, name, objection
-        self._made = 0
-        self._interval = loop.backoff.initial_interval
-        self._may_have_applied = False
-
-    def wait_after(self, error: Exception) -> float | None:
-        """The seconds until the next attempt, or `None` to give up."""
-        self._made += 1
-        failure = classify(error, self._loop.rules)
+    def _wait_after(
+        self, error: Exception, earlier: list[Failure], name: str, objection: Objection | None
+    ) -> float | None:
+        """The seconds until the next attempt, or `None` to give up. A failure that is retried joins `earlier`."""
+        failure, made = classify(error, self.rules), len(earlier) + 1
         if failure.transient:
-            wait = self._wait(failure.retry_after)
-            obstacle = self._obstacle(error, failure, wait)
-            log_failure(self._name, error, failure, self._made, obstacle, wait)
+            wait = self._interval(made) if failure.retry_after is None else self._spread(failure.retry_after)
+            obstacle = (objection and objection(error)) or self._obstacle(error, failure, made, wait)
+            log_failure(name, error, failure, made, obstacle, wait)
             if not obstacle:
-                # Inside a guarded write, only what had no effect comes this far.
-                self._may_have_applied |= not failure.not_applied and open_guard.get() is None
+                earlier.append(failure)
                 return wait
-        if self._may_have_applied:
+        # Inside a guarded write, only what had no effect is retried.
+        if open_guard.get() is None and not all(each.not_applied for each in earlier):
             mark_earlier_attempt(error)
         return None
 
-    def _wait(self, asked: float | None) -> float:
-        backoff = self._loop.backoff
-        interval = min(self._interval, backoff.max_interval)
-        self._interval = self._interval and self._interval * backoff.backoff_factor
-        if not backoff.jitter:
-            return interval if asked is None else asked
-        if asked is None:
-            return interval * random.uniform(0.5, 1)
+    def _interval(self, made: int) -> float:
+        """The backoff after so many attempts."""
+        first, interval = self._backoff.initial_interval, self._backoff.max_interval
+        with suppress(OverflowError):
+            interval = min(interval, first and first * self._backoff.backoff_factor ** (made - 1))
+        return interval * random.uniform(0.5, 1) if self._backoff.jitter else interval
+
+    def _spread(self, asked: float) -> float:
+        """The wait that the server asked for, with jitter."""
+        if not self._backoff.jitter:
+            return asked
         # Half of the time between the wait's end and the deadline is kept for the attempt itself.
         before_deadline = math.inf if (left := seconds_left()) is None else (left - asked) / 2
-        return asked + random.uniform(0, max(0, min(asked / 5, self._loop.max_retry_after - asked, before_deadline)))
+        return asked + random.uniform(0, max(0, min(asked / 5, self._max_retry_after - asked, before_deadline)))
 
-    def _obstacle(self, error: Exception, failure: Failure, wait: float) -> str | None:
+    def _obstacle(self, error: Exception, failure: Failure, made: int, wait: float) -> str | None:
         """Why a transient error is not retried, as a word for the log."""
-        if self._objection and (objection := self._objection(error)):
-            return objection
-        if self._made >= self._loop.backoff.max_attempts:
+        if made >= self._backoff.max_attempts:
             return "max_attempts"
         if may_repeat_a_write(error):
             return "may_have_applied"
-        if (failure.retry_after or 0) > self._loop.max_retry_after:
+        if (failure.retry_after or 0) > self._max_retry_after:
             return "max_retry_after"
         if (left := seconds_left()) is not None and wait >= left:
             return "deadline"

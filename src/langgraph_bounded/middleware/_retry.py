@@ -10,6 +10,7 @@ from langchain.agents.middleware import AgentMiddleware, ModelRequest
 from langchain.agents.middleware.types import ToolCallRequest
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
+from langgraph.types import RetryPolicy
 
 from .._history.calls import error_answer
 from .._langgraph.tool_bodies import bodies_of, noting_handled_errors
@@ -60,9 +61,8 @@ class TransientRetryMiddleware(AgentMiddleware[Any, Any, Any]):
     ) -> None:
         # `self.tools` is taken: there, LangChain looks for tools that a middleware adds to the agent.
         self._retried = tools if isinstance(tools, bool) else _tool_names(tools)
-        self._loop = RetryLoop(
-            max_attempts, rules, initial_interval, backoff_factor, max_interval, jitter, max_retry_after
-        )
+        backoff = RetryPolicy(initial_interval, backoff_factor, max_interval, max_attempts, jitter)
+        self._loop = RetryLoop(backoff, rules, max_retry_after)
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[Any], Any]) -> Any:
         return self._loop.call("model", lambda: handler(request))
