@@ -73,6 +73,14 @@ def test_a_retry_policy_inside_a_guard_repeats_only_what_would_release(mode, sta
     assert server.requests == sent
 
 
+def test_a_retry_policy_that_is_given_more_attempts_later_repeats_no_write():
+    policy = retry_policy(max_attempts=1, initial_interval=0.01, jitter=False)._replace(max_attempts=3)
+    with Server(reply(503), reply(200)) as server, suppress(requests.HTTPError):
+        graph = one_node(lambda state: post(server.url), retry_policy=policy)
+        guard(single_request=True)(lambda url: graph.invoke({}))(server.url)
+    assert server.requests == 1
+
+
 def test_retries_around_a_guard_stop_at_its_refusal(mode, waits):
     pay = guard(single_request=True)(post)
     with Server(reply(503), reply(200)) as server:

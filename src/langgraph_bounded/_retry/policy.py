@@ -42,9 +42,10 @@ def retry_policy(*, rules: Iterable[Rule] = (), **kwargs: Any) -> RetryPolicy:
             return False
         node, attempt = failed_attempt(error)
         is_last = attempt is not None and attempt >= policy.max_attempts
-        obstacle = "max_attempts" if is_last else "may_have_applied" if may_repeat_a_write(error) else None
+        is_unsafe = may_repeat_a_write(error)
+        obstacle = "max_attempts" if is_last else "may_have_applied" if is_unsafe else None
         log_failure(node, error, failure, attempt, obstacle)
-        return obstacle != "may_have_applied"
+        return not is_unsafe
 
     policy = checked_backoff(RetryPolicy(**kwargs, retry_on=retry_on))
     return policy
