@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any
 
 from langchain_core.messages import AIMessage
@@ -12,7 +12,7 @@ from .._shared.fields import field_of
 Block = dict[str, Any]
 
 
-def unwrapped(block: Any) -> Block:
+def _unwrapped(block: Any) -> Block:
     """The provider's block, which LangChain wraps where it has no standard form for it."""
     if not isinstance(block, dict):
         return {"type": "text", "text": block}
@@ -23,7 +23,7 @@ def unwrapped(block: Any) -> Block:
 def blocks_of(message: Any) -> list[Block]:
     """One block for each item of the message's content, and none if that is plain text."""
     content = getattr(message, "content", None)
-    return [unwrapped(block) for block in content] if isinstance(content, list) else []
+    return [_unwrapped(block) for block in content] if isinstance(content, list) else []
 
 
 def is_thinking(block: Block) -> bool:
@@ -33,16 +33,15 @@ def is_thinking(block: Block) -> bool:
 
 def is_signed_thinking(block: Block) -> bool:
     """Whether the block is signed or sealed reasoning. Claude's is valid only after the prompt that led to it."""
-    if not is_thinking(block):
-        return False
-    holders = (block, block.get("extras"), block.get("reasoning_content"))
+    holders = (block, block.get("extras"), block.get("reasoning_content")) if is_thinking(block) else ()
     return any(field_of(holder, key) for holder in holders for key in ("signature", "data", "redacted_content"))
 
 
-def without_blocks(reply: AIMessage, is_unwanted: Callable[[Block], bool]) -> AIMessage:
-    """A copy of `reply` without some of its blocks, or `reply` itself if it has none of them."""
-    kept = [item for item, block in zip(reply.content, blocks_of(reply), strict=False) if not is_unwanted(block)]
-    return reply if len(kept) == len(blocks_of(reply)) else reply.model_copy(update={"content": kept})
+def without_blocks(reply: AIMessage, positions: Collection[int]) -> AIMessage:
+    """A copy of `reply` without the blocks at `positions`, or `reply` itself if there are none."""
+    if not positions:
+        return reply
+    return reply.model_copy(update={"content": [item for i, item in enumerate(reply.content) if i not in positions]})
 
 
 def with_text(reply: AIMessage, text: str) -> AIMessage:

@@ -71,8 +71,9 @@ def latest_batch(messages: Sequence[Any], *, across_turns: bool = False, before:
         message = messages[position]
         kind = kind_of(message)
         if kind == "tool":
-            result = ToolMessage(**_tool_fields(message)) if isinstance(message, dict) else message
-            results[result.tool_call_id] = result
+            if isinstance(message, dict):
+                message = ToolMessage(message.get("content") or "", tool_call_id=message["tool_call_id"])
+            results[message.tool_call_id] = message
         elif kind == "ai":
             return Batch(message, position, results)
         elif kind == "human" and not across_turns and not is_warning(message):
@@ -85,10 +86,6 @@ def batches_backwards(messages: Sequence[Any], *, across_turns: bool) -> Iterato
     batch = None
     while batch := latest_batch(messages, across_turns=across_turns, before=batch):
         yield batch
-
-
-def _tool_fields(message: Mapping[str, Any]) -> dict[str, Any]:
-    return {"content": message.get("content") or "", "tool_call_id": message["tool_call_id"]}
 
 
 def is_warning(message: Any) -> bool:

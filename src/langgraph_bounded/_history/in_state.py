@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 from uuid import uuid4
 
 from langchain_core.messages import AIMessage, BaseMessage, RemoveMessage, ToolMessage
@@ -16,13 +16,6 @@ from .._langgraph.nodes import Write
 from .._langgraph.task import Task
 from .._shared.fields import field_of
 from .calls import kind_of
-
-
-class HasChannels(Protocol):
-    """A running task, or a compiled graph."""
-
-    @property
-    def channels(self) -> Mapping[str, Any]: ...
 
 
 def messages_of(task: Task, state: Any = None, more: Sequence[Write] = ()) -> tuple[str, Sequence[Any]]:
@@ -80,7 +73,7 @@ def reply_among(writes: Sequence[Write]) -> AIMessage | None:
 
 
 def update_for(
-    owner: HasChannels, key: str, old: Sequence[Any], new: list[Any], *, replaces_all: bool = False
+    task: Task, key: str, old: Sequence[Any], new: list[Any], *, replaces_all: bool = False
 ) -> list[Any] | Overwrite:
     """What to write to `key` so that its history `old` becomes `new`, whichever reducer it has.
 
@@ -90,8 +83,12 @@ def update_for(
     Args:
         replaces_all: Whether the update must also undo an earlier write of the same step.
     """
-    updates = [*([] if replaces_all else _edits_by_id(old, new)), [RemoveMessage(id=REMOVE_ALL_MESSAGES), *new]]
-    channel = owner.channels.get(key)
+    updates = [[RemoveMessage(id=REMOVE_ALL_MESSAGES), *new]]
+    edits = [(field_of(before, "id"), after) for before, after in zip(old, new, strict=False) if before is not after]
+    # The edited and the added messages are enough, unless one was inserted, which takes a whole rewrite.
+    if not replaces_all and all(old_id and old_id == field_of(after, "id") for old_id, after in edits):
+        updates.insert(0, [*(after for _, after in edits), *new[len(old) :]])
+    channel = task.channels.get(key)
     if channel is None or isinstance(channel, Topic):
         return updates[0]
     if not isinstance(channel, BinaryOperatorAggregate | DeltaChannel):
@@ -110,13 +107,6 @@ def makes_messages(channel: Any) -> bool:
     """Whether the channel's reducer turns what it is given into messages, as `add_messages` does."""
     has_reducer = isinstance(channel, BinaryOperatorAggregate | DeltaChannel)
     return has_reducer and _holds_messages(_reduced(channel, [], [("ai", "")]))
-
-
-def _edits_by_id(old: Sequence[Any], new: list[Any]) -> Iterator[list[Any]]:
-    """The edited and the added messages as one update, unless a message was inserted, which takes a whole rewrite."""
-    edits = [(before, after) for before, after in zip(old, new, strict=False) if before is not after]
-    if all(field_of(before, "id") and field_of(before, "id") == field_of(after, "id") for before, after in edits):
-        yield [*(after for _, after in edits), *new[len(old) :]]
 
 
 def _reduced(channel: Any, old: Sequence[Any], update: list[Any]) -> Any:

@@ -47,33 +47,22 @@ def ids_answered_by(message: Any) -> list[Any]:
 
 def without_loose_ends(reply: AIMessage, answered_ids: set[Any]) -> AIMessage:
     """`reply` without what can no longer be finished: calls that nothing can answer, and reasoning that led nowhere."""
-    closed = _without_open_built_in_calls(reply, answered_ids)
+    unwanted: list[int] = []
+    for position, block in enumerate(blocks_of(reply)):
+        # Thinking that follows a call was signed with that call before it.
+        if _is_open_built_in_call(block, reply, answered_ids) or (unwanted and is_signed_thinking(block)):
+            unwanted.append(position)
+    closed = without_blocks(reply, unwanted)
     if any(call["id"] is None for call in reply.invalid_tool_calls):
         answerable = [call for call in reply.invalid_tool_calls if call["id"] is not None]
         closed = closed.model_copy(update={"invalid_tool_calls": answerable})
     if closed.tool_calls or closed.invalid_tool_calls:
         return closed
     blocks = blocks_of(closed)
-    last_said = max((index for index, block in enumerate(blocks) if _says_something(block)), default=-1)
-    loose = [block for block in blocks[last_said + 1 :] if is_thinking(block)]
-    is_sendable = not loose and not _is_empty(closed)
+    loose = [i for i, block in enumerate(blocks) if is_thinking(block) and not any(map(_says_something, blocks[i:]))]
+    mended = _never_empty(without_blocks(closed, loose))
     # A provider accepts a reply that it called finished, however odd that looks.
-    if is_sendable or (closed is reply and not ended_early(reply)):
-        return closed
-    return _never_empty(without_blocks(closed, lambda block: any(block is thought for thought in loose)))
-
-
-def _without_open_built_in_calls(reply: AIMessage, answered_ids: set[Any]) -> AIMessage:
-    is_after_open_call = False
-
-    def is_unwanted(block: Block) -> bool:
-        nonlocal is_after_open_call
-        if _is_open_built_in_call(block, reply, answered_ids):
-            is_after_open_call = True
-            return True
-        return is_after_open_call and is_signed_thinking(block)
-
-    return without_blocks(reply, is_unwanted)
+    return reply if closed is reply and mended is not reply and not ended_early(reply) else mended
 
 
 def _is_open_built_in_call(block: Block, reply: AIMessage, answered_ids: set[Any]) -> bool:
@@ -94,13 +83,13 @@ def without_lost_callers(messages: list[Any]) -> list[Any]:
         extras = field_of(item, "extras")
         return item | {"extras": new} if extras and (new := mended(extras)) is not extras else item
 
-    def mended_reply(reply: AIMessage) -> AIMessage:
-        content = [mended(item) for item in reply.content]
-        return reply if content == reply.content else reply.model_copy(update={"content": content})
+    def mended_message(message: Any) -> Any:
+        if kind_of(message) != "ai" or not blocks_of(message):
+            return message
+        content = [mended(item) for item in message.content]
+        return message if content == message.content else message.model_copy(update={"content": content})
 
-    return [
-        mended_reply(message) if kind_of(message) == "ai" and blocks_of(message) else message for message in messages
-    ]
+    return [mended_message(message) for message in messages]
 
 
 def _says_something(block: Block) -> bool:
@@ -110,14 +99,10 @@ def _says_something(block: Block) -> bool:
     return not is_thinking(block) and block.get("type") not in ("refusal", "invalid_tool_call")
 
 
-def _is_empty(reply: AIMessage) -> bool:
-    has_calls = reply.tool_calls or reply.invalid_tool_calls
-    return not (has_calls or reply.text.strip() or any(map(_says_something, blocks_of(reply))))
-
-
 def _never_empty(reply: AIMessage) -> AIMessage:
     """`reply`, or a few words in its place if it has nothing that a client would send."""
-    if not _is_empty(reply):
+    has_calls = reply.tool_calls or reply.invalid_tool_calls
+    if has_calls or reply.text.strip() or any(map(_says_something, blocks_of(reply))):
         return reply
     refusals = [reply.additional_kwargs.get("refusal"), *(block.get("refusal") for block in blocks_of(reply))]
     return with_text(reply, next(filter(None, refusals), NO_CONTENT))
@@ -132,5 +117,5 @@ def _without_signed_thinking(reply: AIMessage) -> AIMessage:
     if any(key in reply.additional_kwargs for key in _THINKING_KEYS):
         kept = {key: value for key, value in reply.additional_kwargs.items() if key not in _THINKING_KEYS}
         reply = reply.model_copy(update={"additional_kwargs": kept})
-    shorter = without_blocks(reply, is_signed_thinking)
-    return reply if shorter is reply else _never_empty(shorter)
+    signed = [position for position, block in enumerate(blocks_of(reply)) if is_signed_thinking(block)]
+    return _never_empty(without_blocks(reply, signed)) if signed else reply

@@ -170,7 +170,7 @@ def _is_plainly_finished(reply: AIMessage) -> bool:
     fields = vars(reply)
     metadata, extra = fields["response_metadata"], fields["additional_kwargs"]
     for key in _VERDICT_KEYS.intersection(metadata):
-        if (word := metadata[key]) is not None and (type(word) is not str or _kind_of(word) or said_once(word) != word):
+        if (word := metadata[key]) is not None and (type(word) is not str or _kind_of(word)):
             return False
     has_odd_part = fields["invalid_tool_calls"] or fields.get("tool_call_chunks") or any(extra.values())
     return type(fields["content"]) is str and not has_odd_part
@@ -178,7 +178,7 @@ def _is_plainly_finished(reply: AIMessage) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _kind_of(word: str) -> str | None:
-    letters = re.sub("[^a-z]", "", word.lower())
+    letters = re.sub("[^a-z]", "", said_once(word).lower())
     return next((kind for kind, parts in _PARTS_BY_KIND.items() if re.search(parts, letters)), None)
 
 
@@ -203,7 +203,7 @@ def _repaired_arguments(reply: AIMessage) -> Iterator[str]:
     """The arguments of the reply's parsed calls as they were streamed, where the reply still has that text."""
     raw_calls = reply.additional_kwargs.get("tool_calls") or ()
     parts = (*vars(reply).get("tool_call_chunks", ()), *blocks_of(reply), *raw_calls)
-    parsed = {call["id"] for call in reply.tool_calls} if parts else ()
+    parsed = {call["id"] for call in reply.tool_calls}
     for part in parts if parsed else ():
         if (field_of(part, "call_id") or field_of(part, "id")) in parsed:
             holder = field_of(part, "function") or part
