@@ -100,8 +100,7 @@ def _described(value: Any) -> Any:
 class StreamedOutput:
     """The running estimate of one reply's output tokens. A chunk takes the same time however many came before it."""
 
-    def __init__(self) -> None:
-        self._by_chunks, self._by_text = 0, 0.0
+    _by_chunks, _by_text = 0, 0.0
 
     @property
     def tokens(self) -> int:

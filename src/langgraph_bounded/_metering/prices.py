@@ -19,8 +19,6 @@ from .usage_reader import UsageReader
 _SELF_HOSTED = ("ollama", "ollama_chat", "llamacpp", "llamafile", "lm_studio", "gpt4all")
 # The settings of a request by which genai-prices chooses between a model's prices.
 _PRICE_TIERS = ("service_tier", "speed")
-
-
 # The prices of `set_price`, by model: of input, of output, and of cached input.
 _own: dict[str, tuple[float, ...]] = {}
 # For each name of a model that had no price: the one in its reply, and the one that it was requested by.
@@ -81,8 +79,9 @@ def cost_of(usage: Usage, call: UsageReader) -> float | None:
 def _cost_of_pass(usage: Usage, models: tuple[str, ...], call: UsageReader) -> float | None:
     for model in models:
         if price := _own.get(_normal(model)):
-            counts = usage.input - usage.cache_read, usage.output, usage.cache_read
-            return sum(count * each for count, each in zip(counts, price, strict=True)) / 1e6
+            of_input, of_output, of_cached = price
+            fresh = usage.input - usage.cache_read
+            return (fresh * of_input + usage.output * of_output + usage.cache_read * of_cached) / 1e6
     url = _url_of(call)
     if _is_self_hosted(call, url):
         # Ollama also relays to its own cloud, whose prices are not published by the token.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from langchain_core.messages import AIMessage, AIMessageChunk
@@ -30,22 +31,23 @@ class UsageReader:
         last_prose: The text and reasoning of the latest chunk.
     """
 
+    reply_metadata: Mapping[str, Any] = {}
+    last_prose = ""
+    has_replied = _has_chunks = _has_events = _has_running_totals = False
+    _chunk_usage: UsageMetadata | None = None
+
     def __init__(self, prompt: Sequence[Any], serialized: Any, details: Mapping[str, Any]) -> None:
         """`details` are the keywords that LangChain gives a callback at the start of the call."""
         metadata = details.get("metadata") or {}
-        self._prompt = prompt
+        self._prompt, self.output = prompt, StreamedOutput()
         self._settings: Mapping[str, Any] = details.get("invocation_params") or {}
-        self._calls = StreamedCalls()
-        self._chunk_usage: UsageMetadata | None = None
-        self._has_running_totals = False
-        self._has_chunks = self._has_events = False
-        self.output = StreamedOutput()
-        self.last_prose = ""
         self.client: Mapping[str, Any] = serialized or {}
         self.provider = str(metadata.get("ls_provider") or "")
         self.models: tuple[str, ...] = (str(metadata.get("ls_model_name") or self.client.get("name", "model")),)
-        self.reply_metadata: Mapping[str, Any] = {}
-        self.has_replied = False
+
+    @cached_property
+    def _calls(self) -> StreamedCalls:
+        return StreamedCalls()
 
     def assume_name(self, served: str) -> None:
         """Go by this name too, until a reply gives the model's own."""
@@ -114,16 +116,16 @@ class UsageReader:
         # The event protocol keeps only the last chunk's count of cached tokens.
         if self._chunk_usage and (self._has_running_totals or self._has_events):
             reported = self._chunk_usage
-        if usage := usage_by_pass(about.get("usage")):
-            return self._with_server_work(usage, message)
-        raw = reported_usage(about.get("token_usage")) or reported_usage(about.get("usage"))
-        if usage := reported_usage(reported) or raw:
-            if raw and usage.cache_read < raw.cache_read <= usage.input:  # LangChain misses a host's own name for it.
-                usage = usage._replace(cache_read=raw.cache_read)
-            return self._with_server_work(self._with_cache_lifetime(usage), message)
-        replies = [getattr(generation, "message", generation.text) for generation in generations]
-        reasoning = text_in(getattr(message, "additional_kwargs", None))
-        return self._with_server_work(self._estimate(text_tokens(replies) + text_tokens([reasoning])), message)
+        usage = reported_usage(reported)
+        if "token_usage" in about or "usage" in about:
+            usage = usage_by_pass(about.get("usage")) or self._with_own_counts(usage)
+        if not usage:
+            replies = [getattr(generation, "message", generation.text) for generation in generations]
+            reasoning = text_in(getattr(message, "additional_kwargs", None))
+            usage = self._estimate(text_tokens(replies) + text_tokens([reasoning]))
+        elif usage.cache_write and not usage.passes:
+            usage = self._with_cache_lifetime(usage)
+        return self._with_server_work(usage, message)
 
     def failed(self, error: BaseException | None, response: LLMResult | None) -> Usage | None:
         """What the call used before it failed. `None` if there is no sign that the model served anything."""
@@ -144,9 +146,16 @@ class UsageReader:
         usage = reported_usage(self._chunk_usage) or Usage(tokens_in_request(self._prompt, self._settings), 0)
         return usage._replace(output=max(output, self.output.tokens, 1), estimated=True)
 
+    def _with_own_counts(self, usage: Usage | None) -> Usage | None:
+        """Fill in from the provider's own counts. LangChain misses some hosts' names for cached tokens."""
+        own = reported_usage(self.reply_metadata.get("token_usage")) or reported_usage(self.reply_metadata.get("usage"))
+        if usage and own and usage.cache_read < own.cache_read <= usage.input:
+            return usage._replace(cache_read=own.cache_read)
+        return usage or own
+
     def _with_cache_lifetime(self, usage: Usage) -> Usage:
         """A stream does not say how long its cache writes live, which sets their price. The request does."""
-        if not usage.cache_write or "cache_write_1h_tokens" in usage.priced_apart:
+        if "cache_write_1h_tokens" in usage.priced_apart:
             return usage
         blocks = [block for message in self._prompt for block in blocks_of(message)]
         holders = (self._settings, self._settings.get("model_kwargs"), *(self._settings.get("tools") or ()), *blocks)
@@ -158,6 +167,8 @@ class UsageReader:
     def _with_server_work(self, usage: Usage, reply: Any) -> Usage:
         """Add what the provider did on its own side and LangChain's counts leave out: more passes, and searches."""
         blocks, raw = blocks_of(reply), self.reply_metadata.get("usage")
+        if not (blocks or raw or "grounding_metadata" in self.reply_metadata):
+            return usage
         if raw is None and self.provider.startswith("anthropic") and (passes := list(self._passes_behind(blocks))):
             usage = sum_of_passes([*passes, (None, usage)])
         searches = field_of(field_of(raw, "server_tool_use"), "web_search_requests")
