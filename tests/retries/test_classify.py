@@ -62,6 +62,8 @@ def test_an_unknown_error_is_systemic_and_proves_nothing():
     [
         (429, None, "rate_limit"),
         (429, {"error": {"code": "insufficient_quota"}}, "quota"),
+        (429, {"error": {"code": "team_spend_limit_reached"}}, "quota"),
+        (400, {"error": {"code": "KMSThrottlingException"}}, "rate_limit"),
         (401, None, "auth"),
         (422, None, "bad_request"),
         (503, None, "overloaded"),
