@@ -156,6 +156,16 @@ class Held:
     def __call__(self, state):
         return Command(goto="a")
 
+    @bounded_command(BUDGET, on_exhausted=END)
+    def go_round(self, state):
+        return Command(goto="a")
+
+    def only_calls(self, state):
+        return self.go_round(state)
+
+    def goes_by_itself(self, state):
+        return Command(goto="a")
+
 
 HELD_ROUTER = bounded("a", END, on_exhausted=END)
 
@@ -169,6 +179,7 @@ def by_command(node):
     [
         by_command(functools.partial(held, client=1)),
         by_command(Held()),
+        by_command(Held().only_calls),
         by_command(lambda state: held(state, 1)),
         build("a", a=(lambda state: HELD_ROUTER(state), ["a", END])),
     ],
@@ -182,6 +193,10 @@ def test_a_wrapper_that_can_go_round_the_budget_is_unbounded():
     assert both(by_command(lambda state: held(state) if state["messages"] else go_back(state))) == [
         ("unbounded-loop", "a")
     ]
+
+
+def test_a_method_is_not_held_by_the_other_methods_of_its_object():
+    assert both(by_command(Held().goes_by_itself)) == [("unbounded-loop", "a")]
 
 
 class Lazy:

@@ -6,11 +6,11 @@ import dis
 import functools
 import inspect
 import typing
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from itertools import takewhile
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from langchain_core import runnables
 from langchain_core.runnables import Runnable, RunnableLambda, RunnableParallel, RunnableSequence
@@ -23,6 +23,161 @@ from .._budget.labels import Routing
 from .._engine import roles
 from .._langgraph.nodes import callable_of
 from .._langgraph.tool_bodies import functions_of_tool
+
+_GRAPH_BUILDERS = {"add_node", "add_sequence", "create_agent", "create_react_agent"}
+
+
+class Code:
+    """The user's own function in `target`, under any decorators and wrappers. If there is none, it says nothing."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+        while inner := _inside(target):
+            target = inner[-1]
+        if _is_proxy(target) or not inspect.isroutine(target):
+            self._owner, function = target, type(target).__call__
+        else:
+            self._owner, function = getattr(target, "__self__", None), getattr(target, "__func__", target)
+        function = inspect.unwrap(function)
+        self._function = function if isinstance(function, FunctionType) else None
+        bodies = [self._function.__code__] if self._function else []
+        for body in bodies:  # Inner functions count too.
+            bodies += [constant for constant in body.co_consts if isinstance(constant, CodeType)]
+        self._names = dict.fromkeys(name for body in bodies for name in (*body.co_names, *body.co_freevars))
+        # Python keeps the keywords of each call as a constant tuple.
+        keywords = {word for body in bodies for each in body.co_consts if isinstance(each, tuple) for word in each}
+        self.builds_graph = not _GRAPH_BUILDERS.isdisjoint(self._names)
+        self.makes_command = "Command" in self._names
+        self.goes_to = self.makes_command and "goto" in keywords
+        self.only_updates = self.makes_command and "update" in keywords and not self.goes_to
+        self.goes_to_parent = self.makes_command and "PARENT" in self._names and not self.only_updates
+
+    def _return_hint(self) -> Any:
+        """The return type, or its text if that cannot be evaluated. Other hints may name a local class."""
+        if not (self._function and (hint := self._function.__annotations__.get("return"))):
+            return None
+        with suppress(NameError, TypeError, AttributeError, SyntaxError):
+            alone = SimpleNamespace(__annotations__={"return": hint})
+            return typing.get_type_hints(alone, self._function.__globals__)["return"]
+        return hint
+
+    def labels(self) -> tuple[Hashable, ...]:
+        """The labels of a `Literal` return type."""
+        return _literals(self._return_hint())
+
+    def command_hint(self) -> tuple[str, ...] | None:
+        """The destinations of each `Command` in the return type, or `None` if that has no `Command`."""
+        hints = [self._return_hint()]
+        if isinstance(hints[0], str):
+            return () if "Command" in hints[0] else None
+        for hint in hints:
+            if typing.get_origin(hint) not in (Command, Literal):
+                hints += typing.get_args(hint)
+        commands = [typing.get_args(hint) for hint in hints if (typing.get_origin(hint) or hint) is Command]
+        return tuple(node for args in commands for arg in args for node in _literals(arg)) if commands else None
+
+    def routing(self) -> Routing | None:
+        """The settings of the bounded router or command that this is, or that it only wraps, as a lambda may."""
+        if (routing := roles.routing_of(self.target)) or not self._function:
+            return routing
+        routings = {roles.routing_of(value) for value in self._mentioned() if callable(value) and not _is_proxy(value)}
+        routings.discard(None)
+        if len(routings) != 1 or any("_IF_" in step.opname for step in dis.get_instructions(self._function)):
+            return None  # A call under a condition need not be made in each round.
+        return routings.pop()
+
+    def _mentioned(self) -> Iterator[Any]:
+        """The values outside itself that the function names. No property is evaluated."""
+        if not (function := self._function):
+            return
+        values = [*map(function.__globals__.get, self._names), *(function.__defaults__ or ())]
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # Not assigned yet.
+                values.append(cell.cell_contents)
+        yield from values
+        for holder in (self._owner, *filter(_is_safe_to_read, values)):
+            for name in self._names if holder is not None else ():
+                found = inspect.getattr_static(holder, name, None)
+                is_method = _is_a(found, FunctionType) and found is inspect.getattr_static(type(holder), name, None)
+                yield MethodType(found, holder) if is_method else found
+
+    def callees(self) -> Iterator[Any]:
+        """What the target wraps or holds, or else the Runnables, tools and helpers that its function names."""
+        from langchain_core.tools import BaseTool  # These are slow to import.
+        from langgraph.prebuilt import ToolNode
+
+        if _is_a(self.target, ToolNode):
+            for tool in self.target.tools_by_name.values():
+                yield from (tool, *functions_of_tool(tool))
+        elif inner := _inside(self.target):
+            yield from (each for each in inner if callable(each) or _is_a(each, Runnable))
+        elif not (_is_a(self.target, Runnable | type) or _is_proxy(self.target)):
+            for value in self._mentioned():
+                if _is_a(value, Runnable) or self._is_helper(value):
+                    yield value
+                elif type(value) in (dict, list, tuple):  # A node that runs calls by hand keeps its tools in one.
+                    members = value.values() if type(value) is dict else value
+                    yield from takewhile(lambda member: _is_a(member, BaseTool), members)
+
+    def _is_helper(self, value: object) -> bool:
+        """Whether `value` is a function of the same module, or one of another that routes."""
+        if not (self._function and _is_a(value, FunctionType | MethodType | functools.partial)):
+            return False
+        other = Code(value)
+        return not other._function or other._function.__globals__ is self._function.__globals__ or other.goes_to
+
+
+class Callees:
+    """What a node does, itself or through its helpers and tools."""
+
+    def __init__(self, code: Code) -> None:
+        from langchain_core.tools import BaseTool  # Slow to import.
+
+        targets = [each.target for each in _reached(code, through_builders=True)]
+        self.graphs: list[Pregel[Any, Any, Any, Any]] = [target for target in targets if _is_a(target, Pregel)]
+        self.tools: set[str] = {target.name for target in targets if _is_a(target, BaseTool)}
+        # The commands in the code that builds a graph are that graph's.
+        own = [each for each in _reached(code, through_builders=False) if not each.builds_graph]
+        self.goes_to = any(each.goes_to for each in own)
+        self.goes_to_parent = any(each.goes_to_parent for each in own)
+
+
+def _reached(root: Code, *, through_builders: bool) -> list[Code]:
+    """`root`, and all that it wraps or calls, short of the nodes of another graph."""
+    found, seen = [root], set()
+    for code in found:
+        for callee in code.callees() if through_builders or not code.builds_graph else ():
+            # Each read of a method makes a new object.
+            identity = (id(callee.__func__), id(callee.__self__)) if _is_a(callee, MethodType) else id(callee)
+            if identity not in seen:
+                seen.add(identity)
+                found.append(Code(callee))
+    return found
+
+
+def _literals(hint: Any) -> tuple[Any, ...]:
+    return typing.get_args(hint) if typing.get_origin(hint) is Literal else ()
+
+
+def _inside(target: Any) -> list[Any]:
+    """What a decorator or a wrapper of any kind holds. The last of them makes its result."""
+    if _is_a(target, functools.partial):
+        return [*target.args, *target.keywords.values(), target.func]
+    if _is_a(target, MethodType):
+        return [target.__self__] if _is_a(target.__self__, Runnable) else []
+    if not _is_a(target, Runnable):
+        inner = target if _is_proxy(target) else inspect.unwrap(target, stop=inspect.ismethod)
+    elif isinstance(target, RunnableSequence):
+        return target.steps
+    elif isinstance(target, RunnableParallel):
+        return list(target.steps__.values())
+    elif isinstance(target, runnables.RunnableWithFallbacks):  # Importing this name at the top would be slow.
+        return list(target.runnables)
+    elif isinstance(target, RunnableLambda):
+        inner = getattr(target, "func", None) or target.afunc
+    else:
+        inner = target.bound if isinstance(target, RunnableBindingBase) else callable_of(target)
+    return [] if inner is target else [inner]
 
 
 def _is_decorated(value: object) -> bool:
@@ -43,239 +198,7 @@ def _is_proxy(value: object) -> bool:
     return any("__getattr__" in vars(base) or "__class__" in vars(base) for base in bases)
 
 
-def _inside(target: Any) -> list[Any]:
-    """What a wrapper of any kind holds."""
-    if not _is_a(target, Runnable | functools.partial | MethodType):
-        return []
-    if isinstance(target, RunnableBindingBase):
-        return [target.bound]
-    if isinstance(target, RunnableSequence):
-        return target.steps
-    if isinstance(target, RunnableParallel):
-        return list(target.steps__.values())
-    if isinstance(target, runnables.RunnableWithFallbacks):  # Importing this name at the top would be slow.
-        return list(target.runnables)
-    if isinstance(target, RunnableLambda):
-        return [getattr(target, "func", None) or target.afunc]
-    if isinstance(target, functools.partial):
-        return [*target.args, *target.keywords.values(), target.func]
-    if isinstance(target, MethodType) and _is_a(target.__self__, Runnable):
-        return [target.__self__]
-    if isinstance(target, Runnable):
-        function = callable_of(target)
-        return [] if function is target else [function]
-    return []
-
-
-def _function(target: Any) -> FunctionType | None:
-    """The user's own function, under any decorators and wrappers."""
-    while inner := _inside(target := target if _is_proxy(target) else inspect.unwrap(target)):
-        target = inner[-1]
-    if _is_proxy(target):
-        target = type(target).__call__
-    if callable(target) and not inspect.isroutine(target):
-        target = type(target).__call__
-    target = inspect.unwrap(getattr(target, "__func__", target))
-    return target if isinstance(target, FunctionType) else None
-
-
-class _Words(NamedTuple):
-    """The names that a function uses, and the keywords of its calls."""
-
-    names: tuple[str, ...]
-    keywords: frozenset[object]
-
-    @property
-    def goes_to(self) -> bool:
-        return "Command" in self.names and "goto" in self.keywords
-
-    @property
-    def only_updates(self) -> bool:
-        return "Command" in self.names and "update" in self.keywords and "goto" not in self.keywords
-
-    @property
-    def builds_graph(self) -> bool:
-        return not {"add_node", "add_sequence", "create_agent", "create_react_agent"}.isdisjoint(self.names)
-
-
-@functools.lru_cache(maxsize=256)
-def _words(code: CodeType) -> _Words:
-    """The words of `code` and of its inner functions."""
-    codes = [code]
-    for each in codes:
-        codes += [constant for constant in each.co_consts if isinstance(constant, CodeType)]
-    return _Words(
-        tuple(dict.fromkeys(name for each in codes for name in (*each.co_names, *each.co_freevars))),
-        frozenset(word for each in codes for c in each.co_consts if isinstance(c, tuple) for word in c),
-    )
-
-
-def _words_of(target: object) -> _Words:
-    function = _function(target)
-    return _words(function.__code__) if function else _Words((), frozenset())
-
-
-def _return_hint(function: FunctionType | None) -> Any:
-    """The return type, or its text if it cannot be evaluated. Other hints are left out: they may name a local class."""
-    hint = function and function.__annotations__.get("return")
-    if function and hint:
-        with suppress(NameError, TypeError, AttributeError, SyntaxError):
-            alone = SimpleNamespace(__annotations__={"return": hint})
-            return typing.get_type_hints(alone, function.__globals__)["return"]
-    return hint
-
-
-def _literals(hint: Any) -> tuple[Any, ...]:
-    return typing.get_args(hint) if typing.get_origin(hint) is Literal else ()
-
-
-def labels_of(router: object) -> tuple[Hashable, ...]:
-    """The labels of a `Literal` return type."""
-    return _literals(_return_hint(_function(router)))
-
-
-class Commands(NamedTuple):
-    """The signs that a node routes itself."""
-
-    hinted: bool
-    """Its return type has a `Command`."""
-    destinations: tuple[str, ...]
-    built: bool
-    """Its own code makes a `Command`."""
-    only_updates: bool
-    """It gives that `Command` an update, and nowhere to go."""
-
-
-def commands_of(node: object) -> Commands:
-    function = _function(node)
-    hints = [_return_hint(function)]
-    for hint in hints:
-        if typing.get_origin(hint) not in (Command, Literal):
-            hints += typing.get_args(hint)
-    commands = [hint for hint in hints if (typing.get_origin(hint) or hint) is Command]
-    words = _words_of(function)
-    return Commands(
-        hinted=bool(commands) or (isinstance(hints[0], str) and "Command" in hints[0]),
-        destinations=tuple(n for hint in commands for arg in typing.get_args(hint) for n in _literals(arg)),
-        built="Command" in words.names,
-        only_updates=words.only_updates,
-    )
-
-
-def _mentioned(function: FunctionType, owner: object) -> Iterator[Any]:
-    """The values outside itself that a function names. No property is evaluated."""
-    names = _words(function.__code__).names
-    values = [owner, *(function.__globals__.get(name) for name in names), *(function.__defaults__ or ())]
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # Not assigned yet.
-            values.append(cell.cell_contents)
-    for value in values:
-        yield value
-        if value is owner is not None or _is_a(value, ModuleType) or _is_plain_object(value):
-            for name in names:
-                found = inspect.getattr_static(value, name, None)
-                is_method = _is_a(found, FunctionType) and found is inspect.getattr_static(type(value), name, None)
-                yield MethodType(found, value) if is_method else found
-
-
-def _is_plain_object(value: object) -> bool:
-    """Whether `value` is an ordinary object whose attributes are safe to read, such as a service."""
-    return type(value).__module__ != "builtins" and not (_is_a(value, Runnable | type) or _is_proxy(value))
-
-
-class Callees(NamedTuple):
-    """What a node calls, directly or through helpers and tools."""
-
-    graphs: list[Pregel[Any, Any, Any, Any]]
-    """The graphs that it or its tools call."""
-    with_goto: bool
-    """It, a helper or a tool makes a `Command` that routes."""
-    to_parent: bool
-    """Such a command is for the parent graph."""
-    tools: set[str]
-    """The names of the tools that it, a helper or a tool has at hand."""
-
-
-def callees_of(node: object) -> Callees:
-    """Looks through wrappers, and into a tool node's tools and the helpers of the node's own module."""
-    from langgraph.prebuilt import ToolNode  # Slow to import.
-
-    direct = _reached([node])
-    held = [tool for target in direct if _is_a(target, ToolNode) for tool in target.tools_by_name.values()]
-    at_hand = held + [tool for target in direct for tool in _tools_named_by(target)]
-    tools = [function for tool in held for function in functions_of_tool(tool)]
-    inner = _reached(tools)
-    at_hand += [tool for target in inner for tool in _tools_named_by(target)]
-    words = [_words_of(target) for target in _reached([node, *tools], for_commands=True)]
-    return Callees(
-        graphs=[target for target in (*direct, *inner) if _is_a(target, Pregel)],
-        with_goto=any(each.goes_to for each in words),
-        to_parent=any({"Command", "PARENT"}.issubset(each.names) and not each.only_updates for each in words),
-        tools={tool.name for tool in at_hand},
-    )
-
-
-def _tools_named_by(target: Any) -> Iterator[Any]:
-    """A node that runs calls by hand mostly keeps its tools in a list or a dict."""
-    from langchain_core.tools import BaseTool  # Slow to import.
-
-    function = None if _is_a(target, Runnable | type) or _is_proxy(target) else _function(target)
-    owner = None if _is_a(target, FunctionType) else target.__self__ if _is_a(target, MethodType) else target
-    for value in _mentioned(function, owner) if function else [target]:
-        members = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-        yield from takewhile(lambda member: _is_a(member, BaseTool), members)
-
-
-def _reached(roots: Iterable[Any], *, for_commands: bool = False) -> list[Any]:
-    """The roots, and all that they wrap or call, short of the nodes of another graph."""
-    found = list(roots)
-    seen = set(map(_identity, found))
-    for target in found:
-        if _is_a(target, Pregel):
-            continue
-        for callee in _inside(target) or _called_by(target, for_commands=for_commands):
-            if (callable(callee) or _is_a(callee, Runnable)) and _identity(callee) not in seen:
-                seen.add(_identity(callee))
-                found.append(callee)
-    # The commands in the code that builds a graph are that graph's.
-    return [each for each in found if not (for_commands and _words_of(each).builds_graph)]
-
-
-def _identity(target: Any) -> Hashable:
-    """Like `id`, but the same for each read of a method, which makes a new object."""
-    return (id(target.__func__), id(target.__self__)) if _is_a(target, MethodType) else id(target)
-
-
-def _called_by(target: Any, *, for_commands: bool) -> Iterator[Any]:
-    if _is_a(target, Runnable | type) or _is_proxy(target) or not (function := _function(target)):
-        return
-    if for_commands and _words(function.__code__).builds_graph:
-        return
-    target = inspect.unwrap(target, stop=lambda wrapper: isinstance(wrapper, MethodType))
-    if _inside(target):
-        yield target
-        return
-    owner = None if isinstance(target, FunctionType) else getattr(target, "__self__", target)
-    for value in _mentioned(function, owner):
-        is_function = _is_a(value, FunctionType | MethodType | functools.partial)
-        routes = is_function and for_commands and _words_of(value).goes_to
-        if _is_a(value, Runnable) or routes or (is_function and _is_helper(value, function)):
-            yield value
-
-
-def routing_in(runnable: object) -> Routing | None:
-    """The settings of the bounded router or command that `runnable` is, or that it only wraps, as a lambda may."""
-    if (routing := roles.routing_of(runnable)) or not (function := _function(runnable)):
-        return routing
-    named = (value for value in _mentioned(function, None) if not _is_proxy(value) and callable(value))
-    routings = set(filter(None, map(roles.routing_of, named)))
-    return routings.pop() if len(routings) == 1 and not _has_branches(function.__code__) else None
-
-
-def _has_branches(code: CodeType) -> bool:
-    return any("_IF_" in instruction.opname for instruction in dis.get_instructions(code))
-
-
-def _is_helper(value: object, user: FunctionType) -> bool:
-    function = _function(value)
-    return function is None or function.__globals__ is user.__globals__
+def _is_safe_to_read(value: object) -> bool:
+    """Whether `value` is a module, or an ordinary object such as a service."""
+    is_ordinary = type(value).__module__ != "builtins" and not (_is_a(value, Runnable | type) or _is_proxy(value))
+    return is_ordinary or _is_a(value, ModuleType)

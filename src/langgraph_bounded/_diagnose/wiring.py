@@ -16,7 +16,7 @@ from .._budget.labels import Routing
 from .._budget.tally import KEY
 from .._engine import roles
 from .._langgraph.nodes import is_prebuilt_agent, node_defaults, nodes_of
-from .code import Callees, callees_of, commands_of, labels_of, routing_in
+from .code import Callees, Code
 from .cycles import Edge, Kind
 
 Builder = StateGraph[Any, Any, Any, Any]
@@ -59,7 +59,7 @@ def _exits(routing: Routing) -> tuple[Hashable, ...]:
 
 
 def _handler_destinations(handler: object) -> tuple[str, ...]:
-    return roles.destinations_of(handler) or commands_of(handler).destinations
+    return roles.destinations_of(handler) or Code(handler).command_hint() or ()
 
 
 class Wiring:
@@ -99,7 +99,7 @@ class Wiring:
         else:
             for name, node in builder.nodes.items():
                 self.order[name] = len(self.order)
-                self._read_code(name, node.bound, routing_in(node.bound))
+                self._read_code(name, Code(node.bound))
 
     def _read_builder(self, builder: Builder, *, caches: bool) -> None:
         default_handler, default_policy = node_defaults(builder)
@@ -137,33 +137,33 @@ class Wiring:
             elif edge.target != END:
                 self.bad_labels.append(BadLabel((edge.source,), edge.target, None))
 
-    def _read_code(self, name: str, runnable: object, routing: Routing | None) -> Callees:
+    def _read_code(self, name: str, code: Code) -> tuple[Routing | None, Callees]:
         """Note what the code of a node or a router needs and runs."""
+        runnable, routing, callees = code.target, code.routing(), Callees(code)
         if routing or roles.destinations_of(runnable) or roles.is_stop_node(runnable):
             self.need_tally.add(name)
         if roles.needs_tally(runnable):
             self.metered.add(name)
-        callees = callees_of(runnable)
         self.tools |= callees.tools
         self.budgets += [routing and routing.budget, *roles.enforced_budgets(runnable)]
         wirings = [self._read.get(_key_of(graph)) or Wiring(graph, self._read) for graph in callees.graphs]
         self.subgraphs[name] += [wiring for wiring in wirings if wiring is not self]
-        return callees
+        return routing, callees
 
     def _read_node(self, name: str, node: object, given: Sequence[str], handler: object, *, has_edges: bool) -> None:
         """Add the edges by which a node routes itself. `given` is the destinations that `add_node` knows of."""
-        routing = routing_in(node)
-        callees = self._read_code(name, node, routing)
+        code = Code(node)
+        routing, callees = self._read_code(name, code)
         if self.is_agent:
-            if callees.to_parent:
+            if callees.goes_to_parent:
                 self.handoffs.append(None)
             return
-        commands = commands_of(node)
-        own = roles.destinations_of(node) or commands.destinations
+        hint = code.command_hint()
+        own = roles.destinations_of(node) or hint or ()
         # Users list a handler's destinations on its node so that they are drawn. They are not the node's own.
         drawn = _handler_destinations(handler) if handler else ()
         declared = list(dict.fromkeys((*own, *(end for end in given if end not in drawn))))
-        if callees.to_parent:
+        if callees.goes_to_parent:
             self.handoffs.append(routing)
             declared = [end for end in declared if end in self.order or end == END]
             if not declared:
@@ -177,15 +177,15 @@ class Wiring:
             self._read_loop(name, holder, [end for end in declared if end not in others], None)
         if not holders:
             kind = Kind.HELD if roles.asks_a_person(node) else Kind.CHOSEN
-            routes_itself = callees.with_goto or commands.hinted or commands.built
+            routes_itself = callees.goes_to or hint is not None or code.makes_command
             if not routes_itself and self._runs_only_bounded_agents(name):
                 kind = Kind.HANDOFF
             self._add(Edge(name, end, kind) for end in declared)
-        only_updates = commands.only_updates or (commands.built and has_edges)
+        only_updates = code.only_updates or (code.makes_command and has_edges)
         if not (declared or given):
             if handoffs:
                 self.undeclared.append(Undeclared((name,), "subgraph"))
-            elif routing or callees.with_goto or (commands.hinted and not only_updates):
+            elif routing or callees.goes_to or (hint is not None and not only_updates):
                 self.undeclared.append(Undeclared((name,), "command"))
 
     def _runs_only_bounded_agents(self, name: str) -> bool:
@@ -193,11 +193,11 @@ class Wiring:
         return bool(graphs) and all(roles.AGENT_KEY in graph.channels for graph in graphs)
 
     def _read_handler(self, handler: object, given_by_node: Mapping[str, Sequence[str]]) -> None:
-        names, destinations, commands = tuple(given_by_node), _handler_destinations(handler), commands_of(handler)
+        names, destinations, code = tuple(given_by_node), _handler_destinations(handler), Code(handler)
         if roles.needs_tally(handler):
             self.need_tally.update(names)
-        callees = callees_of(handler)
-        if callees.to_parent:
+        callees = Callees(code)
+        if callees.goes_to_parent:
             self.handoffs.append(None)
             return
         kind = Kind.FAILURE if roles.stops_the_run(handler) else Kind.HANDLER
@@ -206,16 +206,16 @@ class Wiring:
                 self._add(Edge(name, end, kind) for name in names)
             elif end != END:
                 self.bad_labels.append(BadLabel(names, end, None))
-        if not destinations and (callees.with_goto or (commands.hinted and not commands.built)):
+        if not destinations and (callees.goes_to or (code.command_hint() is not None and not code.makes_command)):
             self._add(Edge(name, end, kind) for name in names for end in given_by_node[name])
             if silent := tuple(name for name in names if not given_by_node[name]):
                 self.undeclared.append(Undeclared(silent, "handler"))
 
     def _read_router(self, name: str, router: object, outer: Ends | None) -> None:
         """Add a router's edges. `outer` is the `path_map` that LangGraph applies to what the router returns."""
-        routing = routing_in(router)
-        self._read_code(name, router, routing)
-        labels = (routing and routing.labels) or labels_of(router)
+        code = Code(router)
+        routing, _ = self._read_code(name, code)
+        labels = (routing and routing.labels) or code.labels()
         # Nothing leads back to START, so its router is in no cycle.
         if not (labels or outer) and name != START:
             self.undeclared.append(Undeclared((name,), "router"))
