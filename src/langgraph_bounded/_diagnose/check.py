@@ -1,28 +1,28 @@
-"""`check_graph`, and the messages of the problems that only it can find. The others are worded by the routers."""
+"""`check_graph`: the problems of a graph and its subgraphs, each with its fix."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from langchain_core.runnables import Runnable
 from langchain_core.runnables.base import RunnableBindingBase
-from langgraph.graph import StateGraph
+from langgraph.graph import START, StateGraph
 from langgraph.pregel import Pregel
 
 from .._budget.budget import Budget
-from .._budget.labels import listed, unknown_label
+from .._budget.labels import listed
 from .._budget.tally import KEY
 from .._budget.tool_limit import ANY_TOOL
 from .._engine.channel import TallyChannel, missing_mixin
 from .._engine.roles import AGENT_KEY
 from .._routers import decision
-from .cycles import EXITS, Edge, Kind
-from .loops import Loops
-from .problem import Problem, accepted
-from .wiring import Wiring
+from .cycles import EXITS, Edge, Kind, components, grouped, tangles, way_back
+from .problem import CODES, Problem, accepted, is_covered, shortened
+from .wiring import Key, Wiring
 
-_MOST_NAMES = 8
+# An imaginary node that leads to every other. LangGraph allows no colon in a real node's name.
+_ANYWHERE = ":anywhere"
 
 _AGENT_LOOP = (
     "This agent goes round for as long as its model asks for tools. "
@@ -31,25 +31,6 @@ _AGENT_LOOP = (
 
 # `with_budget` holds every cycle, wherever it leads, and brings its own tally.
 _MENDED_BY_BUDGET = ("unbounded-loop", "unknown-routes", "missing-state")
-
-_UNDECLARED = {
-    "router": (
-        "The router after {} declares no destinations",
-        "Give it a Literal[...] return type, or a path_map.",
-    ),
-    "command": (
-        "The node {} returns a Command, itself or from a helper or a tool, but declares no destinations",
-        "Give it a Command[Literal[...]] return type, or pass destinations= to add_node.",
-    ),
-    "subgraph": (
-        "The subgraph at {} sends a Command to this graph, but its node declares no destinations",
-        "Pass destinations= to add_node.",
-    ),
-    "handler": (
-        "The error handler of {} returns a Command, but declares no destinations",
-        "Give it a Command[Literal[...]] return type.",
-    ),
-}
 
 
 def check_graph(
@@ -79,10 +60,10 @@ def check_graph(
             f"check_graph takes a StateGraph or a compiled graph, not {type(graph).__name__}."
             + " If this makes the graph, call it first." * callable(graph)
         )
-    read: dict[tuple[int, bool], Wiring] = {}
+    read: dict[Key, Wiring] = {}
     problems = [*_with_subgraphs(Wiring(graph, read), "", set(), in_meter=False, in_budget=False)]
     problems += [problem for wiring in read.values() for problem in _unknown_tools(wiring)]
-    return [problem for problem in dict.fromkeys(problems) if not any(rule.covers(problem) for rule in rules)]
+    return [problem for problem in dict.fromkeys(problems) if not any(is_covered(problem, *rule) for rule in rules)]
 
 
 def _with_subgraphs(
@@ -99,7 +80,8 @@ def _with_subgraphs(
         return
     seen.add((wiring, in_budget))
     where = f"In the subgraph {prefix[:-1]!r}: " if prefix else ""
-    for found in _in_agent(wiring) if wiring.is_agent else _in_graph(wiring, in_meter=in_meter):
+    own = _in_agent(wiring) if wiring.is_agent else _in_graph(wiring, in_meter=in_meter)
+    for found in sorted(own, key=lambda problem: CODES.index(problem.code)):
         if not (in_budget and found.code in _MENDED_BY_BUDGET):
             yield Problem(found.code, tuple(prefix + node for node in found.nodes), where + found.message)
     for node, subgraphs in wiring.subgraphs.items():
@@ -121,64 +103,65 @@ def _unknown_tools(wiring: Wiring) -> Iterator[Problem]:
             "unknown-tool",
             (name,),
             f"A budget has a ToolLimit for {name!r}, but no tool in sight has that name (there are: "
-            f"{', '.join(_shortened(in_sight)) or 'none'}). Correct it, or ignore 'unknown-tool:{name}' if the tool "
+            f"{shortened(in_sight) or 'none'}). Correct it, or ignore 'unknown-tool:{name}' if the tool "
             "comes only at run time.",
         )
 
 
 def _in_agent(wiring: Wiring) -> Iterator[Problem]:
     """The problems of a prebuilt agent. The user did not wire it, so all that it can lack is the middleware."""
-    if nodes := tuple(node for tangle, _ in Loops(wiring).unbounded(has_tally=False) for node in tangle):
+    if nodes := tuple(node for tangle, _ in tangles(wiring.edges, wiring.order) for node in tangle):
         yield Problem("unbounded-loop", nodes, _AGENT_LOOP)
 
 
 def _in_graph(wiring: Wiring, *, in_meter: bool) -> Iterator[Problem]:
-    loops = Loops(wiring)
+    yield from wiring.problems
     has_tally = isinstance(wiring.channels.get(KEY), TallyChannel)
-    for tangle, cycle in loops.unbounded(has_tally=has_tally):
-        yield Problem("unbounded-loop", tuple(tangle), _unbounded_loop(cycle, len(tangle)))
-    for node in dict.fromkeys(edge.source for edge in loops.bypasses):
-        yield Problem("bypassed-router", (node,), decision.bypassed(node))
-    for nodes, label, ends in wiring.bad_labels:
-        message = unknown_label(nodes[0], label, ends) if nodes else _edge_from_nowhere(label)
-        yield Problem("unknown-label", nodes or (str(label),), message)
-    for loop in wiring.loops:
-        if labels := loops.dead_ends(loop):
-            yield Problem("unnamed-exit", (loop.node,), _unnamed_exit(loop.node, labels))
-        if loop.node in wiring.cached:
-            yield Problem("cached-router", (loop.node,), decision.cached_source(loop.node))
+    bypassing = dict.fromkeys(_bypasses(wiring))
+    edges = [edge for edge in wiring.edges if edge not in bypassing and not (has_tally and edge.kind is Kind.HANDOFF)]
+    for tangle, cycle in tangles(edges, wiring.order):
+        yield Problem("unbounded-loop", tangle, _unbounded_loop(cycle, len(tangle)))
+    for edge in bypassing:
+        yield Problem("bypassed-router", (edge.source,), decision.bypassed(edge.source))
+    yield from _unnamed_exits(wiring)
+    for node, _ in wiring.loops:
+        if node in wiring.cached:
+            yield Problem("cached-router", (node,), decision.cached_source(node))
     needing_tally = wiring.need_tally if in_meter else wiring.need_tally | wiring.metered
     if needing_tally and not has_tally:
         nodes = tuple(node for node in wiring.order if node in needing_tally)
         yield Problem("missing-state", nodes, missing_mixin("The budget", nodes[0]))
-    for nodes, what in wiring.undeclared:
-        yield Problem("unknown-routes", nodes, _unknown_routes(nodes, what))
 
 
-def _shortened(names: Sequence[str]) -> list[str]:
-    shown = [repr(name) for name in names]
-    return shown if len(shown) <= _MOST_NAMES else [*shown[: _MOST_NAMES - 2], "...", *shown[-2:]]
+def _bypasses(wiring: Wiring) -> Iterator[Edge]:
+    """The static edges by which a bounded router's node runs again, whatever the router says."""
+    component = components(wiring.edges)
+    leaving = grouped(edge for edge in wiring.edges if component[edge.source] == component[edge.target])
+    for node, _ in wiring.loops:
+        static = [edge for edge in leaving[node] if edge.kind is Kind.STATIC]
+        if way_back(node, static, leaving):
+            yield from static
 
 
-def _unknown_routes(nodes: Sequence[str], what: str) -> str:
-    fault, fix = _UNDECLARED[what]
-    return f"{fault.format(', '.join(_shortened(nodes)))}, so cycles cannot be judged. {fix}"
-
-
-def _edge_from_nowhere(name: Hashable) -> str:
-    return f"An edge starts at {name!r}, which names no node. Correct the name, or add the node."
-
-
-def _unnamed_exit(node: str, labels: Sequence[Hashable]) -> str:
-    return (
-        f"After {node!r}, {listed(labels)} cannot lead back, but is in neither done nor failed. It would count as "
-        'a round, and the run would be reported as "completed". Name it in done= or failed=.'
-    )
+def _unnamed_exits(wiring: Wiring) -> Iterator[Problem]:
+    # Where routes are unknown, any node may come next, so that nothing is reported on a guess.
+    guesses = [Edge(node, _ANYWHERE, Kind.CHOSEN) for problem in wiring.problems for node in problem.nodes]
+    guesses += [Edge(_ANYWHERE, node, Kind.CHOSEN) for node in wiring.order if node != START]
+    component = components([*wiring.edges, *guesses])
+    for node, rounds in wiring.loops:
+        labels = [label for label, to in rounds.items() if to not in component or component[to] != component.get(node)]
+        if labels:
+            yield Problem(
+                "unnamed-exit",
+                (node,),
+                f"After {node!r}, {listed(labels)} cannot lead back, but is in neither done nor failed. It would count "
+                'as a round, and the run would be reported as "completed". Name it in done= or failed=.',
+            )
 
 
 def _unbounded_loop(cycle: Sequence[Edge], tangled: int) -> str:
     """The message for `cycle`, which is one of the cycles among `tangled` nodes."""
-    way = " -> ".join(_shortened([*(edge.source for edge in cycle), cycle[0].source]))
+    way = shortened([*(edge.source for edge in cycle), cycle[0].source], " -> ")
     cause, rewiring = _cause_and_rewiring(cycle)
     more = f" It is one of several cycles among {tangled} nodes." if tangled > len(cycle) else ""
     return (

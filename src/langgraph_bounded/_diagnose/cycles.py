@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
+from operator import attrgetter
 from typing import NamedTuple
+
+from .._shared.reach import reachable
 
 
 class Kind(Enum):
@@ -42,44 +45,31 @@ class Edge(NamedTuple):
     """For an edge that waits for several nodes: all of them."""
 
 
-def by_source(edges: Iterable[Edge]) -> defaultdict[str, list[Edge]]:
-    grouped = defaultdict(list)
+def grouped(edges: Iterable[Edge], key: Callable[[Edge], str] = attrgetter("source")) -> defaultdict[str, list[Edge]]:
+    """The edges by their source, or by another key."""
+    groups = defaultdict(list)
     for edge in edges:
-        grouped[edge.source].append(edge)
-    return grouped
+        groups[key(edge)].append(edge)
+    return groups
 
 
-def components(edges: Iterable[Edge]) -> dict[str, str]:
-    """For each node, the one that stands for its strongly connected component (Tarjan's algorithm)."""
-    leaving = by_source(edges)
+def components(edges: Sequence[Edge]) -> dict[str, str]:
+    """For each node, the one that stands for its strongly connected component (Kosaraju's algorithm)."""
+    leaving, entering = grouped(edges), grouped(edges, attrgetter("target"))
+    entered, finished = set(), []
+    stack = [(node, False) for node in leaving]
+    while stack:
+        node, is_finished = stack.pop()
+        if is_finished:
+            finished.append(node)
+        elif node not in entered:
+            entered.add(node)
+            stack += [(node, True), *((edge.target, False) for edge in leaving[node])]
     component: dict[str, str] = {}
-    order: dict[str, int] = {}
-    lowest: dict[str, int] = {}
-    unplaced: list[str] = []
-    path: list[tuple[str, Iterator[Edge]]] = []
-
-    def enter(node: str) -> None:
-        order[node] = lowest[node] = len(order)
-        unplaced.append(node)
-        path.append((node, iter(leaving[node])))
-
-    for root in list(leaving):
-        if root not in order:
-            enter(root)
-        while path:
-            node, onward = path[-1]
-            if edge := next(onward, None):
-                if edge.target not in order:
-                    enter(edge.target)
-                elif edge.target not in component:
-                    lowest[node] = min(lowest[node], order[edge.target])
-                continue
-            path.pop()
-            if lowest[node] == order[node]:
-                while node not in component:
-                    component[unplaced.pop()] = node
-            else:
-                lowest[path[-1][0]] = min(lowest[path[-1][0]], lowest[node])
+    for root in reversed(finished):
+        if root not in component:
+            members = reachable([root], lambda node: (e.source for e in entering[node] if e.source not in component))
+            component.update(dict.fromkeys(members, root))
     return component
 
 
@@ -89,35 +79,24 @@ def _pruned(edges: Sequence[Edge]) -> list[Edge]:
     Such a router's count never restarts, so its rounds end. Removing them may do the same for another router, so
     one pass leaves nothing of a sound graph, however deeply its loops nest.
     """
-    entering, rounds = defaultdict(list), defaultdict(list)
-    for index, edge in enumerate(edges):
-        entering[edge.target].append(index)
-        if edge.kind is Kind.ROUND:
-            rounds[edge.source].append(index)
-    leaving = Counter(edge.source for edge in edges)
-    exits = Counter(edge.source for edge in edges if edge.kind in EXITS)
-    waiting = [
-        index
-        for index, edge in enumerate(edges)
-        if not leaving[edge.target] or (edge.kind is Kind.ROUND and not exits[edge.source])
-    ]
-    gone = set()
-    while waiting:
-        if (index := waiting.pop()) in gone:
-            continue
-        gone.add(index)
-        source = edges[index].source
-        leaving[source] -= 1
-        if not leaving[source]:
-            waiting += entering[source]
-        if edges[index].kind in EXITS:
-            exits[source] -= 1
-            if not exits[source]:
-                waiting += rounds[source]
-    return [edge for index, edge in enumerate(edges) if index not in gone]
+    leaving, entering = grouped(edges), grouped(edges, attrgetter("target"))
+    ways_on = {node: set(its_edges) for node, its_edges in leaving.items()}
+    exits = {node: {edge for edge in its_edges if edge.kind in EXITS} for node, its_edges in leaving.items()}
+    in_doubt = list(edges)
+    while in_doubt:
+        edge = in_doubt.pop()
+        can_repeat = ways_on.get(edge.target) and (edge.kind is not Kind.ROUND or exits[edge.source])
+        if not can_repeat and edge in ways_on[edge.source]:
+            ways_on[edge.source].remove(edge)
+            exits[edge.source].discard(edge)
+            if not ways_on[edge.source]:
+                in_doubt += entering[edge.source]
+            elif edge.kind in EXITS and not exits[edge.source]:
+                in_doubt += leaving[edge.source]
+    return [edge for edge in edges if edge in ways_on[edge.source]]
 
 
-def endless(edges: Sequence[Edge]) -> list[Edge]:
+def _endless(edges: Sequence[Edge]) -> list[Edge]:
     """The edges that lie on a cycle which no budget holds."""
     while True:
         edges = _pruned(edges)
@@ -129,15 +108,6 @@ def endless(edges: Sequence[Edge]) -> list[Edge]:
         if len(inner) == len(edges):
             return inner
         edges = inner
-
-
-def tangles(edges: Sequence[Edge]) -> list[list[Edge]]:
-    """Group edges that all lie on cycles into tangles. A tangle is a set of cycles that are linked by shared nodes."""
-    component = components(edges)
-    grouped = defaultdict(list)
-    for edge in edges:
-        grouped[component[edge.source]].append(edge)
-    return list(grouped.values())
 
 
 def way_back(node: str, first: Iterable[Edge], leaving: Mapping[str, Sequence[Edge]]) -> list[Edge]:
@@ -155,3 +125,27 @@ def way_back(node: str, first: Iterable[Edge], leaving: Mapping[str, Sequence[Ed
     while way and way[-1].source != node:
         way.append(reached_by[way[-1].source])
     return way[::-1]
+
+
+def tangles(edges: list[Edge], order: dict[str, int]) -> Iterator[tuple[tuple[str, ...], list[Edge]]]:
+    """Each set of cycles that no budget holds and that are linked by shared nodes: its nodes, and one of its cycles."""
+    running = _endless([edge for edge in edges if edge.kind not in (Kind.FAILURE, Kind.HELD)])
+    # Once a failure_handler has stopped the run, every bounded router takes on_exhausted.
+    after_stop = grouped(edge for edge in edges if edge.kind not in (Kind.ROUND, Kind.HELD, Kind.EXIT))
+    failures = (edge.target for edge in edges if edge.kind is Kind.FAILURE)
+    reached = reachable(failures, lambda node: (edge.target for edge in after_stop[node]))
+    unheld = running + _endless([edge for node in order if node in reached for edge in after_stop[node]])
+    component = components(unheld)
+    for tangle in grouped(unheld, lambda edge: component[edge.source]).values():
+        nodes = tuple(sorted({edge.source for edge in tangle}, key=order.__getitem__))
+        yield nodes, _cycle_to_show(tangle, nodes[0])
+
+
+def _cycle_to_show(tangle: list[Edge], first: str) -> list[Edge]:
+    """A cycle that shows the cause: one that passes no round if there is one, else one through an exit."""
+    edges = [edge._replace(joins=frozenset()) for edge in tangle]
+    if leaving := grouped(_endless([edge for edge in edges if edge.kind is not Kind.ROUND])):
+        start = first if first in leaving else next(iter(leaving))
+        return way_back(start, leaving[start], leaving)
+    restart = next(edge for edge in edges if edge.kind in EXITS)
+    return way_back(restart.source, [restart], grouped(edges))

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from .._budget.labels import listed
 
+_MOST_NAMES = 8
+
+# A graph's problems are listed in this order.
 CODES = (
     "unbounded-loop",
     "bypassed-router",
     "unknown-label",
     "unnamed-exit",
-    "missing-state",
     "cached-router",
+    "missing-state",
     "unknown-routes",
     "unknown-tool",
 )
@@ -42,24 +44,24 @@ class Problem:
         return f"{self.code}: {self.message}"
 
 
-class Accepted(NamedTuple):
-    """One entry of `ignore`."""
-
-    code: str
-    node: str
-
-    def covers(self, problem: Problem) -> bool:
-        return problem.code == self.code and (
-            not self.node or any(f"{name}/".startswith(f"{self.node}/") for name in problem.nodes)
-        )
+def shortened(names: Sequence[str], separator: str = ", ") -> str:
+    """The names in quotes, without the middle of a long list."""
+    shown = [repr(name) for name in names]
+    return separator.join(shown if len(shown) <= _MOST_NAMES else [*shown[: _MOST_NAMES - 2], "...", *shown[-2:]])
 
 
-def accepted(ignore: str | Iterable[str]) -> list[Accepted]:
+def is_covered(problem: Problem, code: str, node: str) -> bool:
+    """Whether one entry of `ignore` accepts `problem`."""
+    return problem.code == code and (not node or any(f"{name}/".startswith(f"{node}/") for name in problem.nodes))
+
+
+def accepted(ignore: str | Iterable[str]) -> list[tuple[str, str]]:
+    """Each entry of `ignore` as its code and its node, which may be empty."""
     entries = ignore if isinstance(ignore, Iterable) and not isinstance(ignore, str | bytes) else [ignore]
     return [_accepted(entry) for entry in entries]
 
 
-def _accepted(entry: object) -> Accepted:
+def _accepted(entry: object) -> tuple[str, str]:
     if not isinstance(entry, str):
         raise TypeError(f'ignore takes "code" or "code:node", as text, not {type(entry).__name__}')
     # LangGraph allows no colon in a node's name.
@@ -68,4 +70,4 @@ def _accepted(entry: object) -> Accepted:
         raise ValueError(f"There is no code {typed!r} to ignore. The codes are {listed(CODES)}.")
     if colon and not node:
         raise ValueError(f"To ignore {code}, name a node after the colon, or leave the colon out.")
-    return Accepted(code, node)
+    return code, node

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from langgraph.constants import END, START
 from langgraph.graph import StateGraph
@@ -12,39 +12,35 @@ from langgraph.pregel import Pregel
 
 from .._any_graph.api import GatedTally
 from .._budget.budget import Budget
-from .._budget.labels import Routing
+from .._budget.labels import Routing, unknown_label
 from .._budget.tally import KEY
 from .._engine import roles
 from .._langgraph.nodes import is_prebuilt_agent, node_defaults, nodes_of
 from .code import Callees, Code
 from .cycles import Edge, Kind
+from .problem import Problem, shortened
 
 Builder = StateGraph[Any, Any, Any, Any]
 Ends = Mapping[Hashable, str]
+Key = tuple[Any, bool]
+"""What tells graphs apart: the builder, and whether `with_budget` holds the graph."""
 
-
-class Loop(NamedTuple):
-    """A bounded router or command."""
-
-    node: str
-    routing: Routing
-    rounds: dict[Hashable, str]
-    """Where each label that goes round leads."""
-
-
-class BadLabel(NamedTuple):
-    """A label or an edge's end that names no node."""
-
-    nodes: tuple[str, ...]
-    label: Hashable
-    ends: Ends | None
-
-
-class Undeclared(NamedTuple):
-    """Nodes whose routes cannot be known, and what it is that fails to declare them."""
-
-    nodes: tuple[str, ...]
-    what: Literal["router", "command", "subgraph", "handler"]
+# What may fail to declare its routes, and the fix.
+_UNDECLARED = {
+    "router": ("The router after {} declares no destinations", "Give it a Literal[...] return type, or a path_map."),
+    "command": (
+        "The node {} returns a Command, itself or from a helper or a tool, but declares no destinations",
+        "Give it a Command[Literal[...]] return type, or pass destinations= to add_node.",
+    ),
+    "subgraph": (
+        "The subgraph at {} sends a Command to this graph, but its node declares no destinations",
+        "Pass destinations= to add_node.",
+    ),
+    "handler": (
+        "The error handler of {} returns a Command, but declares no destinations",
+        "Give it a Command[Literal[...]] return type.",
+    ),
+}
 
 
 def _round_kind(routing: Routing) -> Kind:
@@ -69,19 +65,20 @@ class Wiring:
         read: The graphs read so far. A subgraph may be used twice, and a node may name its own graph.
     """
 
-    def __init__(self, graph: Builder | Pregel[Any, Any, Any, Any], read: dict[tuple[int, bool], Wiring]) -> None:
-        builder = _builder_of(graph)
-        read[_key_of(graph)] = self
-        self.has_budget = _has_budget(graph)
-        """Whether `with_budget` holds the graph, and all that runs in it."""
+    def __init__(self, graph: Builder | Pregel[Any, Any, Any, Any], read: dict[Key, Wiring]) -> None:
+        builder, has_budget = key = _key_of(graph)
+        read[key] = self
         self._read = read
+        self.has_budget = has_budget
+        """Whether `with_budget` holds the graph, and all that runs in it."""
         self.channels: Mapping[str, object] = builder.channels
         self.is_agent = is_prebuilt_agent(builder)
         self.order: dict[str, int] = {START: 0}
         self.edges: list[Edge] = []
-        self.loops: list[Loop] = []
-        self.bad_labels: list[BadLabel] = []
-        self.undeclared: list[Undeclared] = []
+        # The node of each bounded router or command, and where each of its labels that goes round leads.
+        self.loops: list[tuple[str, dict[Hashable, str]]] = []
+        # The labels that name no node, and the routes that are not declared.
+        self.problems: list[Problem] = []
         self.subgraphs: defaultdict[str, list[Wiring]] = defaultdict(list)
         self.cached: set[str] = set()
         self.tools: set[str] = set()
@@ -111,7 +108,8 @@ class Wiring:
             static += [Edge(source, target, Kind.STATIC, joins) for source in sources]
         with_edges = {edge.source for edge in static} | {name for name, b in builder.branches.items() if b}
         for source in sorted(with_edges - self.order.keys()):
-            self.bad_labels.append(BadLabel((), source, None))
+            message = f"An edge starts at {source!r}, which names no node. Correct the name, or add the node."
+            self.problems.append(Problem("unknown-label", (source,), message))
         self._add(edge for edge in static if edge.source in self.order)
 
         handled: dict[int, tuple[object, dict[str, Sequence[str]]]] = {}
@@ -135,7 +133,7 @@ class Wiring:
             if edge.target in self.order and edge.target != START:
                 self.edges.append(edge)
             elif edge.target != END:
-                self.bad_labels.append(BadLabel((edge.source,), edge.target, None))
+                self._unknown_label((edge.source,), edge.target)
 
     def _read_code(self, name: str, code: Code) -> tuple[Routing | None, Callees]:
         """Note what the code of a node or a router needs and runs."""
@@ -168,7 +166,8 @@ class Wiring:
             declared = [end for end in declared if end in self.order or end == END]
             if not declared:
                 return
-        handoffs = [handoff for inner in self.subgraphs[name] for handoff in inner.handoffs]
+        subgraphs = self.subgraphs[name]
+        handoffs = [handoff for inner in subgraphs for handoff in inner.handoffs]
         # The node is held by its own `bounded_command`, or by those in its subgraphs if every handoff has one.
         holders = [routing] if routing else list(dict.fromkeys(filter(None, handoffs))) if all(handoffs) else []
         for holder in holders:
@@ -178,19 +177,15 @@ class Wiring:
         if not holders:
             kind = Kind.HELD if roles.asks_a_person(node) else Kind.CHOSEN
             routes_itself = callees.goes_to or hint is not None or code.makes_command
-            if not routes_itself and self._runs_only_bounded_agents(name):
+            if not routes_itself and subgraphs and all(roles.AGENT_KEY in graph.channels for graph in subgraphs):
                 kind = Kind.HANDOFF
             self._add(Edge(name, end, kind) for end in declared)
         only_updates = code.only_updates or (code.makes_command and has_edges)
         if not (declared or given):
             if handoffs:
-                self.undeclared.append(Undeclared((name,), "subgraph"))
+                self._undeclared("subgraph", name)
             elif routing or callees.goes_to or (hint is not None and not only_updates):
-                self.undeclared.append(Undeclared((name,), "command"))
-
-    def _runs_only_bounded_agents(self, name: str) -> bool:
-        graphs = self.subgraphs[name]
-        return bool(graphs) and all(roles.AGENT_KEY in graph.channels for graph in graphs)
+                self._undeclared("command", name)
 
     def _read_handler(self, handler: object, given_by_node: Mapping[str, Sequence[str]]) -> None:
         names, destinations, code = tuple(given_by_node), _handler_destinations(handler), Code(handler)
@@ -205,11 +200,11 @@ class Wiring:
             if end in self.order:
                 self._add(Edge(name, end, kind) for name in names)
             elif end != END:
-                self.bad_labels.append(BadLabel(names, end, None))
+                self._unknown_label(names, end)
         if not destinations and (callees.goes_to or (code.command_hint() is not None and not code.makes_command)):
             self._add(Edge(name, end, kind) for name in names for end in given_by_node[name])
             if silent := tuple(name for name in names if not given_by_node[name]):
-                self.undeclared.append(Undeclared(silent, "handler"))
+                self._undeclared("handler", *silent)
 
     def _read_router(self, name: str, router: object, outer: Ends | None) -> None:
         """Add a router's edges. `outer` is the `path_map` that LangGraph applies to what the router returns."""
@@ -218,7 +213,7 @@ class Wiring:
         labels = (routing and routing.labels) or code.labels()
         # Nothing leads back to START, so its router is in no cycle.
         if not (labels or outer) and name != START:
-            self.undeclared.append(Undeclared((name,), "router"))
+            self._undeclared("router", name)
         if routing:
             self._read_loop(name, routing, labels or list(outer or ()), outer)
             return
@@ -227,8 +222,8 @@ class Wiring:
                 self._add([Edge(name, target, Kind.CHOSEN)])
 
     def _read_loop(self, name: str, routing: Routing, labels: Sequence[Hashable], outer: Ends | None) -> None:
-        loop = Loop(name, routing, {})
-        self.loops.append(loop)
+        rounds: dict[Hashable, str] = {}
+        self.loops.append((name, rounds))
         own, exhausted = routing.path_map, routing.on_exhausted.values()
         # END is an exit unless said otherwise, and a Send is known by its node: neither need be in the map.
         unmapped = (END, *(outer or {}).values())
@@ -241,25 +236,25 @@ class Wiring:
                 continue
             kind = Kind.EXHAUSTED if label in exhausted else Kind.EXIT
             if label not in exhausted and not routing.is_exit(label):
-                kind, loop.rounds[label] = _round_kind(routing), target
+                kind, rounds[label] = _round_kind(routing), target
             self._add([Edge(name, target, kind)])
 
     def _destination(self, name: str, label: Any, ends: Ends | None) -> str | None:
         target: str | None = ends.get(label) if ends else label
         if target == END or target in self.order:
             return target
-        self.bad_labels.append(BadLabel((name,), label, ends or None))
+        self._unknown_label((name,), label, ends or None)
         return None
 
+    def _unknown_label(self, nodes: tuple[str, ...], label: Hashable, ends: Ends | None = None) -> None:
+        self.problems.append(Problem("unknown-label", nodes, unknown_label(nodes[0], label, ends)))
 
-def _has_budget(graph: Builder | Pregel[Any, Any, Any, Any]) -> bool:
-    return isinstance(graph.channels.get(KEY), GatedTally)
+    def _undeclared(self, what: str, *nodes: str) -> None:
+        fault, fix = _UNDECLARED[what]
+        message = f"{fault.format(shortened(nodes))}, so cycles cannot be judged. {fix}"
+        self.problems.append(Problem("unknown-routes", nodes, message))
 
 
-def _key_of(graph: Builder | Pregel[Any, Any, Any, Any]) -> tuple[int, bool]:
-    return id(_builder_of(graph)), _has_budget(graph)
-
-
-def _builder_of(graph: Any) -> Any:
-    """A graph of the functional API has no builder, and stands for itself."""
-    return getattr(graph, "builder", graph)
+def _key_of(graph: Builder | Pregel[Any, Any, Any, Any]) -> Key:
+    # A graph of the functional API has no builder, and stands for itself.
+    return getattr(graph, "builder", graph), isinstance(graph.channels.get(KEY), GatedTally)
