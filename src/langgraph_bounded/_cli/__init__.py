@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import argparse
 import re
-import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
 from .._errors import LedgerError
 from . import check, ledger
-from .output import BAD_INPUT, BadInput, warn, write
+from .output import BAD_INPUT, BadInput, safe_streams, warn
 
 
 class _Parser(argparse.ArgumentParser):
@@ -20,6 +19,7 @@ class _Parser(argparse.ArgumentParser):
         raise BadInput(f"{re.sub(r'://.*', '://...', message, flags=re.S)}. See {self.prog} --help.")
 
 
+@safe_streams()
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="langgraph-bounded", description="Check graphs, and settle unknown writes.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('langgraph-bounded')}")
@@ -32,7 +32,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (BadInput, LedgerError) as error:
         warn(f"error: {error}")
         return BAD_INPUT
-    finally:
-        write(sys.stdout)  # argparse does not flush its help.
-        write(sys.stderr)
     return code

@@ -74,7 +74,9 @@ def _graphs(wanted: list[str], config: Path | None) -> dict[str, object]:
 
 
 def _say_problems(found: Mapping[str, list[Problem]]) -> None:
-    width = min(shutil.get_terminal_size().columns, 100) if sys.stdout.isatty() else sys.maxsize
+    width = (
+        min(shutil.get_terminal_size().columns, 100) if not sys.stdout.closed and sys.stdout.isatty() else sys.maxsize
+    )
     for name, problems in found.items():
         say(f"{name}: {counted(len(problems), 'problem') if problems else 'ok'}")
         for problem in problems:

@@ -6,8 +6,9 @@ import json
 import os
 import re
 import sys
-from collections.abc import Sequence
-from typing import TextIO
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, TextIO, cast
 
 from .._shared.log import printable
 
@@ -21,28 +22,54 @@ class BadInput(Exception):
     """Ends the command with this one message."""
 
 
-def write(stream: TextIO, text: str = "") -> None:
-    """Write and flush. Once the reader has gone, as `head` does, the rest is dropped and the exit code still holds."""
-    try:
-        stream.write(text)
-        stream.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+class _Stream:
+    """A standard stream that drops what it cannot deliver, as when `head` has gone. The exit code then still holds."""
+
+    def __init__(self, stream: TextIO, *, has_result: bool) -> None:
+        self._stream, self._has_result = stream, has_result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            if not self._stream.closed:
+                self._stream.write(text)
+                self._stream.flush()
+        except OSError as error:
+            # Python flushes the stream once more as it exits, and would then fail in the same way.
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+            # A result that someone still wants, as on a full disk, must not look complete.
+            if self._has_result and not isinstance(error, BrokenPipeError):
+                raise BadInput(f"Cannot write the output: {error.strerror}.") from None
+        return len(text)
+
+
+@contextmanager
+def safe_streams() -> Iterator[None]:
+    """Guard all that is printed, also by argparse and by the user's modules."""
+    with (
+        open(os.devnull, "w") as nowhere,  # Python has `None` for a stream that was closed before it started.
+        redirect_stdout(cast("TextIO", _Stream(sys.stdout or nowhere, has_result=True))),
+        redirect_stderr(cast("TextIO", _Stream(sys.stderr or nowhere, has_result=False))),
+    ):
+        yield
 
 
 def say(line: str = "") -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    write(sys.stdout, printable(line).encode(encoding, "backslashreplace").decode(encoding) + "\n")
+    print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def warn(line: str) -> None:
     """Print to stderr with passwords masked. The line may quote an argument or an error, and CI keeps its logs."""
     line = _PASSWORD.sub(r"\1\2***", line)
-    write(sys.stderr, f"langgraph-bounded: {printable(line)}\n")
+    print(f"langgraph-bounded: {printable(line)}", file=sys.stderr)
 
 
 def say_json(value: object) -> None:
-    write(sys.stdout, json.dumps(value, indent=2) + "\n")
+    print(json.dumps(value, indent=2))
 
 
 def say_table(rows: Sequence[Sequence[str]]) -> None:
