@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from asyncio import InvalidStateError
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
@@ -128,10 +129,6 @@ class Finding(NamedTuple):
     advice: str
 
 
-def _times(count: int) -> str:
-    return "once" if count == 1 else f"{count:,} times"
-
-
 def _whether_result_arrived(requests: Sequence[Item], steps: Sequence[Superstep]) -> str:
     """What is known of whether the last result reached the model."""
     before, after = requests[-2:]
@@ -148,7 +145,8 @@ def _whether_result_arrived(requests: Sequence[Item], steps: Sequence[Superstep]
 
 def _asked_again(requests: Sequence[Item], steps: Sequence[Superstep]) -> Finding:
     before, after = ([(call.name, call.arguments) for call in item.calls] for item in requests[-2:])
-    cause = f"the model asked again after a result, {_times(len(requests) - 1)}."
+    times = "once" if len(requests) == 2 else f"{len(requests) - 1:,} times"
+    cause = f"the model asked again after a result, {times}."
     if repr(before) == repr(after):
         cause += " Its last two requests were the same."
     if errors := sum(answer.status == "error" for e in requests for c in e.calls for answer in c.answers):
@@ -165,7 +163,7 @@ def _asked_again(requests: Sequence[Item], steps: Sequence[Superstep]) -> Findin
 
 def _never_came_back(lost: Sequence[RequestedCall], items: Sequence[Item], context: str = "") -> Finding:
     others = f" and {len(lost) - 1:,} more" if len(lost) > 1 else ""
-    if any(item.is_stray for item in items):
+    if any(isinstance(item.message, ToolMessage) and not item.answered for item in items):
         advice = "a result carries an id that no call has. Set each ToolMessage's tool_call_id to its call's id."
     elif not lost[0].is_parsed:
         advice = "the call could not be parsed, and ToolNode passes over such calls. tool_node() answers them."
@@ -200,18 +198,6 @@ def _open_calls(items: Sequence[Item]) -> list[RequestedCall]:
     return next((item.unanswered for item in reversed(items) if item.calls), [])
 
 
-def _from_turn(items: Sequence[Item]) -> Finding | None:
-    at = max((at for at, item in enumerate(items) if item.calls), default=-1)
-    since = items[at + 1 :]
-    answered_again = any(item.answered and len(item.answered.answers) > 1 for item in since)
-    if not _open_calls(items) and (answered_again or sum(item.is_reply for item in since) > 1):
-        return _re_ran(())
-    finding = _from_requests(items, ())
-    if not finding and (calls := _open_calls(items)):
-        return _never_came_back(calls, items)
-    return finding
-
-
 def _from_messages(items: Sequence[Item]) -> Finding:
     turn = last_turn(items)
     replies = [item for item in turn if item.is_reply]
@@ -219,8 +205,14 @@ def _from_messages(items: Sequence[Item]) -> Finding:
         # Some loops speak to the model as the user. Then the turn reaches back to the model's last answer.
         start = max((at for at, e in enumerate(items) if e.is_reply and not e.calls), default=-1) + 1
         turn = max(turn, items[start:], key=len)
-    if finding := _from_turn(turn):
+    calls, since = _open_calls(turn), list(takewhile(lambda item: not item.calls, reversed(turn)))
+    answered_again = any(item.answered and len(item.answered.answers) > 1 for item in since)
+    if not calls and (answered_again or sum(item.is_reply for item in since) > 1):
+        return _re_ran(())
+    if finding := _from_requests(turn, ()):
         return finding
+    if calls:
+        return _never_came_back(calls, turn)
     if not replies:
         cause = "the model has not replied. If the run went round, the graph re-ran nodes with no new request."
         return Finding(cause, _NAME_THE_CYCLE)
@@ -229,10 +221,12 @@ def _from_messages(items: Sequence[Item]) -> Finding:
 
 def _from_trail(trail: Trail) -> Finding:
     steps, items = trail.steps, trail.items
-    asked_at = max((at for at, step in enumerate(steps) if any(e.calls for e in step.items)), default=-1)
-    cycle, calls = last_cycle(steps[asked_at + 1 :], trail.order), _open_calls(items)
-    # Nodes that repeat between one request and the next are part of the model's loop, not a loop of their own.
-    if cycle and _is_longer_than_a_round(steps, asked_at):
+    # The steps in which the last two requests were made, with -1 for one that is missing.
+    *_, asked_before, asked_at = [-1, -1, *(at for at, step in enumerate(steps) if any(e.calls for e in step.items))]
+    since = steps[asked_at + 1 :]
+    cycle, calls = last_cycle(since, trail.order), _open_calls(items)
+    # Nodes that repeat for no longer than a round took are part of the model's loop, not a loop of their own.
+    if cycle and (asked_before < 0 or len(since) > asked_at - asked_before):
         if calls:
             return _never_came_back(calls, items, f" Meanwhile the graph ran {' -> '.join(cycle)}.")
         return _re_ran(cycle)
@@ -253,9 +247,3 @@ def _from_trail(trail: Trail) -> Finding:
             "if it raised GraphRecursionError, recursion_limit is lower than the steps that this graph needs.",
         )
     return Finding("the run shows no loop.", "check that this is the thread and the run that you meant.")
-
-
-def _is_longer_than_a_round(steps: Sequence[Superstep], asked_at: int) -> bool:
-    """Whether more steps have run since the last request than ran between it and the one before."""
-    earlier = [at for at in range(asked_at) if any(item.calls for item in steps[at].items)]
-    return not earlier or len(steps) - 1 - asked_at > asked_at - earlier[-1]

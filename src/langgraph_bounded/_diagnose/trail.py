@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -42,8 +42,8 @@ class Trail(NamedTuple):
     """The path of the subgraph that the run ended in, if it did."""
     is_from_start: bool
     """Whether `steps` goes back to the run's input."""
-    order: Mapping[str, int]
-    """The position of each node in the graph, so that a cycle reads the same wherever the run was cut off."""
+    order: Sequence[str]
+    """The nodes in a fixed order, so that a cycle reads the same wherever the run was cut off."""
 
     @property
     def items(self) -> list[Item]:
@@ -61,21 +61,20 @@ def _innermost(graph: Pregel[Any, Any, Any, Any], last: StateSnapshot) -> tuple[
     return last, []
 
 
-def _begins_run(snapshot: StateSnapshot) -> bool:
-    return (snapshot.metadata or {}).get("source") == "input"
+def _snapshots(graph: Pregel[Any, Any, Any, Any], last: StateSnapshot) -> tuple[list[StateSnapshot], bool]:
+    """The run's last snapshots, and whether they go back to its input.
 
-
-def _backwards(graph: Pregel[Any, Any, Any, Any], last: StateSnapshot) -> Iterator[StateSnapshot]:
-    """The run's snapshots, latest first. It follows parents, since the thread's history has other branches too."""
-    snapshot, runs, count = last, Counter[str](), 0
-    while snapshot.metadata:
-        yield snapshot
-        runs.update({task.name for task in snapshot.tasks})
-        count += 1
-        shows_cycle = count > _ENOUGH_STEPS and any(runs[task.name] > 2 for task in snapshot.tasks)
-        if shows_cycle or _begins_run(snapshot) or not snapshot.parent_config:
-            return
-        snapshot = graph.get_state(snapshot.parent_config)
+    It follows parents, since the thread's history has other branches too.
+    """
+    snapshots, runs = [last], Counter[str]()
+    while not (is_from_start := (snapshots[-1].metadata or {}).get("source") == "input"):
+        nodes, parent = {task.name for task in snapshots[-1].tasks}, snapshots[-1].parent_config
+        runs.update(nodes)
+        shows_cycle = len(snapshots) > _ENOUGH_STEPS and any(runs[node] > 2 for node in nodes)
+        if shows_cycle or not parent or not (before := graph.get_state(parent)).metadata:
+            break
+        snapshots.append(before)
+    return snapshots[::-1], is_from_start
 
 
 def _history(snapshot: StateSnapshot) -> list[BaseMessage]:
@@ -102,9 +101,8 @@ def trail_of(graph: Pregel[Any, Any, Any, Any], config: RunnableConfig) -> Trail
     if not last.metadata:
         raise ValueError("This thread has no checkpoint to explain. Check its thread_id.")
     last, path = _innermost(graph, last)
-    snapshots = list(_backwards(graph, last))[::-1]
+    snapshots, is_from_start = _snapshots(graph, last)
     histories = [_history(snapshot) for snapshot in snapshots]
-    is_from_start = _begins_run(snapshots[0])
     added = [_added(before, after) for before, after in pairwise(histories)]
     items = transcript([*histories[0], *(message for messages in added for message in messages)])
     at = len(histories[0])
@@ -115,7 +113,7 @@ def trail_of(graph: Pregel[Any, Any, Any, Any], config: RunnableConfig) -> Trail
         results_in_state = frozenset(getattr(message, "tool_call_id", None) for message in history)
         steps.append(Superstep(metadata.get("step", 0), ran, items[at : at + len(messages)], results_in_state))
         at += len(messages)
-    order = {} if path else {name: at for at, name in enumerate(graph.nodes)}
+    order = [node for step in steps for node in step.nodes] if path else list(graph.nodes)
     return Trail(earlier, steps, last, "/".join(map(safe_name, path)), is_from_start, order)
 
 
@@ -125,17 +123,13 @@ def step_name(nodes: Sequence[str]) -> str:
     return " + ".join(safe_name(node) + f" x{count}" * (count > 1) for node, count in counts.items())
 
 
-def last_cycle(steps: Sequence[Superstep], order: Mapping[str, int]) -> list[str]:
+def last_cycle(steps: Sequence[Superstep], order: Sequence[str]) -> list[str]:
     """The latest stretch that began and ended with the same node, a name for each step. Empty if there is none."""
     ran = [tuple(dict.fromkeys(step.nodes)) for step in steps if step.nodes]
-    first: dict[str, int] = {}
+    cycle, last_ran = [], dict[str, int]()
     for at, nodes in enumerate(ran):
-        for node in nodes:
-            first.setdefault(node, at)
-    for end in range(len(ran) - 1, 0, -1):
-        if again := {node for node in ran[end] if first[node] < end}:
-            start = max(at for at in range(end) if again.intersection(ran[at]))
-            cycle = ran[start + 1 : end + 1]
-            head = min(range(len(cycle)), key=lambda at: min((order or first).get(n, 0) for n in cycle[at]))
-            return [step_name(nodes) for nodes in (*cycle[head:], *cycle[: head + 1])]
-    return []
+        if earlier := [last_ran[node] for node in nodes if node in last_ran]:
+            cycle = ran[max(earlier) + 1 : at + 1]
+        last_ran |= dict.fromkeys(nodes, at)
+    head = next((at for node in order for at, nodes in enumerate(cycle) if node in nodes), 0)
+    return [step_name(nodes) for nodes in (*cycle[head:], *cycle[: head + 1])]

@@ -118,6 +118,12 @@ class RequestedCall:
     """They are compared, and never shown."""
     answers: list[ToolMessage] = field(default_factory=list, repr=False)
 
+    @property
+    def fate(self) -> str:
+        times = len(self.answers)
+        fate = "not answered" if not times else "answered" if times == 1 else f"answered {times} times"
+        return fate if self.is_parsed else f"could not be parsed, {fate}"
+
     def __str__(self) -> str:
         return f"{safe_name(self.name)} (id {safe_name(self.id)})"
 
@@ -141,17 +147,13 @@ class Item:
         return isinstance(self.message, HumanMessage) and not is_warning(self.message)
 
     @property
-    def is_stray(self) -> bool:
-        return isinstance(self.message, ToolMessage) and self.answered is None
-
-    @property
     def unanswered(self) -> list[RequestedCall]:
         return [call for call in self.calls if not call.answers]
 
     def __str__(self) -> str:
         message = self.message
         if self.calls:
-            return "model asks for " + "; ".join(f"{call}: {_fate(call)}" for call in self.calls)
+            return "model asks for " + "; ".join(f"{call}: {call.fate}" for call in self.calls)
         if isinstance(message, ToolMessage):
             result = "error result" if message.status == "error" else "result"
             stray = f"id {safe_name(message.tool_call_id)}, which matches no call"
@@ -159,12 +161,6 @@ class Item:
         if isinstance(message, AIMessage):
             return "model replies, with no tool call" if self.is_reply else "last message of a stopped run"
         return "budget warning" if is_warning(message) else f"{safe_name(message.type)} message"
-
-
-def _fate(call: RequestedCall) -> str:
-    times = len(call.answers)
-    fate = "not answered" if not times else "answered" if times == 1 else f"answered {times} times"
-    return fate if call.is_parsed else f"could not be parsed, {fate}"
 
 
 def transcript(messages: Sequence[BaseMessage]) -> list[Item]:
@@ -188,9 +184,6 @@ def transcript(messages: Sequence[BaseMessage]) -> list[Item]:
 
 def last_turn(items: Sequence[Item]) -> Sequence[Item]:
     """What follows the last input that the model replied to."""
-    has_reply = False
-    for at in range(len(items) - 1, -1, -1):
-        if items[at].is_input and has_reply:
-            return items[at:]
-        has_reply = has_reply or items[at].is_reply
-    return items
+    last_reply = max((at for at, item in enumerate(items) if item.is_reply), default=0)
+    inputs = [at for at, item in enumerate(items[:last_reply]) if item.is_input]
+    return items[max(inputs, default=0) :]
