@@ -26,7 +26,7 @@ from .._errors import UsageError
 from .._shared.fields import fields_of
 from .kinds import kind_of
 
-_FORMAT = 1
+_FORMAT = 2
 _MAX_DEPTH = 100
 _LONG = 1024
 
@@ -36,8 +36,7 @@ _all_text = frozenset({str}).issuperset
 _all_simple = frozenset({str, TextAccessor, int, bool, type(None)}).issuperset
 
 _IGNORED_MESSAGE_FIELDS = {"id", "response_metadata", "usage_metadata"}
-_CALL_LISTS = ("tool_calls", "invalid_tool_calls", "tool_call_chunks")
-_SPECIAL_MESSAGE_FIELDS = {"content", "additional_kwargs", "tool_call_id", *_CALL_LISTS}
+_CALL_HOLDERS = {"tool_calls", "invalid_tool_calls", "tool_call_chunks", "additional_kwargs"}
 _USUAL_CALL = {"name", "args", "id", "type"}
 _CALL_ID_FIELDS = ("tool_call_id", "tool_use_id", "call_id")
 _CALL_BLOCK_ENDINGS = ("tool_use", "_call", "_call_chunk")
@@ -183,68 +182,50 @@ class _Encoder:
         if (layout := _layout(cls)) is None:
             return self.item(message, depth)
         self.messages.append(message)
-        values = message.__dict__
-        if type(content := values["content"]) is list:
-            content = [self._block(block, depth) for block in content]
-        elif type(content) is not str:
-            content = self.item(content, depth)
-        parts = [layout.header, content]
-        for name in layout.plain:
+        header, plain, call_holders, declared = layout
+        values, items = message.__dict__, [header]
+        for name in plain:
             value = values[name]
-            parts.append(value if value is None or type(value) is str else self.item(value, depth))
-        for name in layout.call_lists:
-            parts.append([self._call(call, depth) for call in values[name]] if values[name] else None)
+            items.append(value if type(value) is str or value is None else self._field(name, value, depth))
+        for name in call_holders:
+            items.append(self._field(name, values[name], depth) if values[name] else None)
         if "tool_call_id" in values:
-            parts.append(self._number(values["tool_call_id"], depth))
-        kwargs = values["additional_kwargs"]
-        parts.append(self._provider_fields(kwargs, depth) if kwargs else None)
-        if message.__pydantic_extra__ or message.__pydantic_private__ or len(values) > len(layout.fields):
-            parts += self._undeclared(message, layout.fields, depth)
-        return parts
+            items.append(self._number(values["tool_call_id"], depth))
+        if message.__pydantic_extra__ or message.__pydantic_private__ or len(values) > len(declared):
+            added = {name: value for name, value in kind_of(cls).attributes(message).items() if name not in declared}
+            if any(undeclared := [message.__pydantic_extra__ or {}, message.__pydantic_private__ or {}, added]):
+                items.append(self.item(undeclared, depth))
+        return items
+
+    def _field(self, name: str, value: Any, depth: int) -> Any:
+        """The item of a message's field. The ids of tool calls are in its calls, its blocks and its provider's data."""
+        if type(value) is list and (name in _CALL_HOLDERS or name == "content"):
+            return [self._block(block, depth, name != "content") for block in value]
+        if name == "additional_kwargs" and "tool_calls" in value:
+            rest = dict(value)
+            return [self._field("tool_calls", rest.pop("tool_calls"), depth), self.item(rest, depth)]
+        return self.item(value, depth)
+
+    def _block(self, block: Any, depth: int, is_call: bool) -> Any:
+        """The item of a content block or a tool call."""
+        if type(block) is not dict:
+            return self.item(block, depth)
+        if block.keys() == _USUAL_CALL and block["type"] == "tool_call" and type(name := block["name"]) is str:
+            return [self._number(block["id"], depth), self.item(block["args"], depth), name]
+        rest, kind = block.copy(), str(block.get("type"))
+        numbers = {name: self._number(rest.pop(name), depth) for name in _CALL_ID_FIELDS if name in rest}
+        if type(own_id := rest.get("id")) is str:
+            if is_call or kind.endswith(_CALL_BLOCK_ENDINGS):
+                numbers["id"] = self._number(rest.pop("id"), depth)
+            elif kind == "text" or own_id.startswith("lc_"):  # Other ids, such as a file's, are content.
+                del rest["id"]
+        return [*numbers, *numbers.values(), self.item(rest, depth)]
 
     def _number(self, call_id: object, depth: int) -> Any:
         """A number in place of a tool call's id, so that all that counts is which result answers which call."""
         if type(call_id) is str and call_id:
             return self.call_numbers.setdefault(call_id, len(self.call_numbers))
         return [self.item(call_id, depth)]
-
-    def _call(self, call: Any, depth: int) -> Any:
-        if type(call) is not dict:
-            return self.item(call, depth)
-        if call.keys() == _USUAL_CALL and call["type"] == "tool_call" and type(name := call["name"]) is str:
-            return [self._number(call["id"], depth), self.item(call["args"], depth), name]
-        rest = call.copy()
-        number = self._number(rest.pop("id", None), depth)
-        return [number, self.item(rest.pop("args", None), depth), self.item(rest, depth)]
-
-    def _block(self, block: Any, depth: int) -> Any:
-        if type(block) is not dict:
-            return self.item(block, depth)
-        rest = block.copy()
-        parts: list[Any] = ["block"]
-        if type(own_id := rest.get("id")) is str:
-            kind = str(rest.get("type"))
-            if kind.endswith(_CALL_BLOCK_ENDINGS):
-                parts += "id", self._number(rest.pop("id"), depth)
-            elif kind == "text" or own_id.startswith("lc_"):  # Other ids, such as a file's, are content.
-                del rest["id"]
-        for name in _CALL_ID_FIELDS:
-            if name in rest:
-                parts += name, self._number(rest.pop(name), depth)
-        parts.append(self.item(rest, depth))
-        return parts
-
-    def _provider_fields(self, kwargs: dict[str, Any], depth: int) -> Any:
-        if type(kwargs.get("tool_calls")) is not list:
-            return self.item(kwargs, depth)
-        rest = kwargs.copy()
-        return [[self._call(call, depth) for call in rest.pop("tool_calls")], self.item(rest, depth)]
-
-    def _undeclared(self, message: BaseMessage, fields: frozenset[str], depth: int) -> list[Any]:
-        attributes = kind_of(type(message)).attributes(message)
-        added = {name: value for name, value in attributes.items() if name not in fields}
-        held = [message.__pydantic_extra__ or {}, message.__pydantic_private__ or {}, added]
-        return [self.item(held, depth)] if any(held) else []
 
 
 def _without_tally(fields: dict[Any, Any]) -> dict[Any, Any]:
@@ -270,24 +251,16 @@ def _escaped(item: Any) -> Any:
     return item
 
 
-class _Layout(NamedTuple):
-    """The fields of one class of message, sorted by how they are encoded."""
-
-    header: str
-    fields: frozenset[str]
-    plain: tuple[str, ...]
-    call_lists: tuple[str, ...]
-
-
 @lru_cache(maxsize=256)
-def _layout(cls: type) -> _Layout | None:
+def _layout(cls: type) -> tuple[str, list[str], list[str], set[str]] | None:
+    """For a class of message: its name in a key, its plain fields, those that may hold calls, and all of them."""
     if not issubclass(cls, BaseMessage):
         return None
-    fields = frozenset(cls.model_fields)
+    fields = set(cls.model_fields)
     # The id of a RemoveMessage is its content.
     ignored = _IGNORED_MESSAGE_FIELDS - {"id"} if issubclass(cls, RemoveMessage) else _IGNORED_MESSAGE_FIELDS
-    plain = sorted(fields - ignored - _SPECIAL_MESSAGE_FIELDS)
+    plain = sorted(fields - ignored - _CALL_HOLDERS - {"tool_call_id"})
     header = kind_of(cls).name
     # Another process may know a user's class by the same name, with other fields.
     header = cls.__name__ if header.startswith("langchain_core.messages.") else header + repr(plain)
-    return _Layout(header, fields, tuple(plain), tuple(name for name in _CALL_LISTS if name in fields))
+    return header, plain, sorted(fields & _CALL_HOLDERS), fields

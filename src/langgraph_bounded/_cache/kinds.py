@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Iterable
 from datetime import datetime, time, tzinfo
 from types import MemberDescriptorType
 from typing import Any, NamedTuple
 from uuid import uuid4
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 Parts = Callable[[Any], Iterable[Any]]
 
@@ -117,15 +116,11 @@ _PARTS: dict[str, Parts] = {
 _PACKAGES_WITH_DERIVED_SLOTS = {"pathlib", "uuid", "pydantic"}
 
 _kinds: WeakKeyDictionary[type, Kind] = WeakKeyDictionary()
-_taken_names: set[str] = set()
-_naming = threading.Lock()
+_first_with_name: dict[str, ref[type]] = {}
 
 
 def kind_of(cls: type) -> Kind:
-    if (kind := _kinds.get(cls)) is None:
-        with _naming:
-            kind = _kinds[cls] = _kinds.get(cls) or _describe(cls)
-    return kind
+    return _kinds.get(cls) or _kinds.setdefault(cls, _describe(cls))
 
 
 def _describe(cls: type) -> Kind:
@@ -156,7 +151,4 @@ def _claim_name(cls: type) -> str:
     """The full name of `cls`, which is the same in other processes. A second class of that name gets a unique one."""
     module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
     name = f"{module}:{cls.__qualname__}"
-    if name in _taken_names:
-        return f"{name}:{uuid4().hex}"
-    _taken_names.add(name)
-    return name
+    return name if _first_with_name.setdefault(name, ref(cls))() is cls else f"{name}:{uuid4().hex}"
