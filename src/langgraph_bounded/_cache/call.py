@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NotRequired, TypedDict
+from typing import Any, TypedDict
 
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import RunnableConfig
 
 from .._errors import UsageError
 from .._history.fresh_ids import message_ids, messages_in, open_calls, paired_calls, refreshed
-from .._shared import clock
 from .._shared.arguments import MISSING, Arguments
 from .._shared.fields import field_of, fields_of
+from .._shared.log import log_event
 from .keys import Key, make_key
-from .state import (
-    has_commands,
-    is_copy,
-    updates_in,
-    with_library_keys_in_sends,
-    without_library_keys,
-    without_library_updates,
-)
-from .storage import logging_errors
-from .whole import is_whole, watching
+from .state import has_commands, is_copy, updates_in, with_library_keys_of, without_library_keys
+from .whole import Watch
 
 # It is part of each key, so that releases that store entries differently, or share them differently, can use one cache.
 _ENTRY_FORMAT = 3
@@ -36,7 +29,6 @@ class CacheEntry(TypedDict):
     """A stored result, and how it refers to the input that it was computed from."""
 
     result: Any
-    stored_at: float
     echoed: list[str]
     """The fields of the state that are not in the key, but that the result hands back. A hit needs them equal too."""
     digest: str
@@ -47,9 +39,9 @@ class CacheEntry(TypedDict):
     """The ids of such messages that are dicts. They count in the key, so they are the same at a hit."""
     call_ids: list[str]
     """The ids of the input's tool calls, in order."""
-    open_calls: dict[str, str] | None
+    open_calls: dict[str, str]
     """The tool calls that were waiting in the state, if the result answers one that is not in the key."""
-    instance: NotRequired[Callable[[], object]]
+    instance: Callable[[], object] | None
     """Keeps a method's object alive. Its `id` is in the key, and must not pass to another object."""
 
 
@@ -80,75 +72,55 @@ class CachedCall:
         is_graph: bool = False,
     ) -> None:
         self._tool_call_id = (arguments.tool_call_id() or arguments.sent_tool_call_id()) if arguments else None
-        self._name, self._values = name, values
-        self._stops: list[str] = []
-        self._state = state
+        self._name, self._values, self._state = name, values, state
         self._context = [_ENTRY_FORMAT, *context, None if instance is None else id(instance)]
-        self._instance = instance
-        self._is_node = is_node
-        self._is_graph = is_graph
+        self._keep_instance = None if instance is None else lambda: instance  # The cache does not copy a function.
+        self._is_node, self._is_graph = is_node, is_graph
+        self.watch = Watch()
         fields = dict(fields_of(state))
         for parameter, given in (arguments.injected_states() if arguments else {}).items():
             if parameter not in values:
                 fields.update(fields_of(given) or {parameter: given})
         self._unkeyed = {key: value for key, value in fields.items() if isinstance(key, str) and key not in values}
         self._keyed_fields = values.keys() & fields.keys()
-        self.key = self._key(())
+        self.key = make_key(self._context, values.items())
 
-    def _key(self, echoed: Iterable[str]) -> Key:
-        return make_key(self._context, self._keyed(echoed).items())
+    def _key_with(self, echoed: list[str]) -> tuple[Key, dict[str, Any]]:
+        """The key if these fields count too, and the values that make it."""
+        values = self._values | {name: self._unkeyed[name] for name in echoed}
+        return make_key(self._context, values.items()) if echoed else self.key, values
 
-    def _keyed(self, echoed: Iterable[str]) -> dict[str, Any]:
-        return self._values | {name: self._unkeyed[name] for name in echoed}
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """A block for each attempt of the function, which notes what keeps its result from being stored."""
-        with watching() as self._stops:
-            yield
-
-    def entry(
-        self, result: object, config: RunnableConfig, freeze: Callable[[object], Any] = lambda result: result
-    ) -> CacheEntry | None:
+    def entry(self, result: object, config: RunnableConfig) -> CacheEntry | None:
         """What to store for `result`, which was computed under `config`. `None` if it must not or cannot be stored."""
         with logging_errors(self._name, "store"):
-            if is_whole(result, self._stops, config):
-                return self._entry(result, freeze)
+            if not self.watch.is_whole(result, config):
+                return None
+            result = with_library_keys_of(None, without_library_keys(result) if self._is_node else result)
+            messages, ids = messages_in(result), set(message_ids(result))
+            echoed = self._echoed(result, ids)
+            key, values = self._key_with(echoed)
+            positions = {m.id: position for position, m in enumerate(key.messages) if m.id and m.id in ids}
+            given_ids = message_ids(values) if any(isinstance(message, dict) for message in messages) else []
+            answers = {field_of(message, "tool_call_id") for message in messages} - {None, *key.call_ids}
+            waiting = open_calls(self._state) if answers and not self._tool_call_id else {}
+            return CacheEntry(
+                result=result,
+                echoed=echoed,
+                digest=key.digest,
+                messages=positions,
+                kept_ids=[id_ for id_ in given_ids if id_ in ids and id_ not in positions],
+                call_ids=key.call_ids if messages else [],
+                open_calls=waiting if answers.intersection(waiting) else {},
+                instance=self._keep_instance,
+            )
         return None
 
-    def _entry(self, result: object, freeze: Callable[[object], Any]) -> CacheEntry:
-        is_update = self._is_node or has_commands(result)
-        if is_update:
-            result = with_library_keys_in_sends(without_library_updates(result), None)
-        messages = messages_in(result)
-        ids = set(message_ids(result))
-        echoed = self._echoed(result, ids, is_update)
-        key = self._key(echoed) if echoed else self.key
-        positions = {m.id: position for position, m in enumerate(key.messages) if m.id and m.id in ids}
-        has_dicts = any(isinstance(message, dict) for message in messages)
-        keyed = self._keyed(echoed) if has_dicts else {}
-        answers = {field_of(message, "tool_call_id") for message in messages} - {None, *key.call_ids}
-        waiting = open_calls(self._state) if answers and not self._tool_call_id else {}
-        entry = CacheEntry(
-            result=freeze(result),
-            stored_at=clock.now(),
-            echoed=echoed,
-            digest=key.digest,
-            messages=positions,
-            kept_ids=[id_ for id_ in message_ids(keyed) if id_ in ids and id_ not in positions],
-            call_ids=key.call_ids if messages else [],
-            open_calls=waiting if answers.intersection(waiting) else None,
-        )
-        if (instance := self._instance) is not None:
-            entry["instance"] = lambda: instance  # The cache does not copy a function.
-        return entry
-
-    def _echoed(self, result: object, ids: set[str], is_update: bool) -> list[str]:
+    def _echoed(self, result: object, ids: set[str]) -> list[str]:
         """The fields outside the key that `result` hands back.
 
         Without this, a hit on `{**state, "answer": ...}` would give one caller's other fields to the next.
         """
-        unkeyed = without_library_keys(self._unkeyed) if is_update else self._unkeyed
+        unkeyed = without_library_keys(self._unkeyed) if self._is_node or has_commands(result) else self._unkeyed
         echoed = {name for name, value in unkeyed.items() if ids and ids & set(message_ids({name: value}))}
         required = without_library_keys(unkeyed).keys() | self._keyed_fields
         for update in updates_in(result):
@@ -165,38 +137,40 @@ class CachedCall:
     def replay(self, entry: CacheEntry, result: Any) -> Any:
         """Fit `result`, a copy of the one in `entry`, to this call. It gives `MISSING` if the entry does not apply."""
         with logging_errors(self._name, "read"):
-            return self._fitted(entry, result)
-        return MISSING
-
-    def _fitted(self, entry: CacheEntry, result: Any) -> Any:
-        try:
-            key = self._key(entry["echoed"]) if entry["echoed"] else self.key
-        except (KeyError, UsageError):
-            return MISSING
-        if key.digest != entry["digest"]:
-            return MISSING
-        ids = dict(zip(entry["call_ids"], key.call_ids, strict=False))
-        if entry["open_calls"] is not None:
-            waiting = open_calls(self._state)
-            if len(waiting) != len(entry["open_calls"]):
+            try:
+                key, _ = self._key_with(entry["echoed"])
+            except (KeyError, UsageError):
                 return MISSING
-            ids.update(paired_calls(entry["open_calls"], waiting))
-        originals = {old_id: key.messages[position] for old_id, position in entry["messages"].items()}
-        ids.update({old_id: message.id for old_id, message in originals.items() if message.id})
-        ids.update({id_: id_ for id_ in entry["kept_ids"]})
-        for message in messages_in(result):
-            if isinstance(message, BaseMessage):
-                _reset_metadata(message, originals.get(message.id or ""))
-        return with_library_keys_in_sends(refreshed(result, self._tool_call_id, ids), self._state)
+            answered = entry["open_calls"]
+            waiting = open_calls(self._state) if answered else {}
+            if key.digest != entry["digest"] or len(waiting) != len(answered):
+                return MISSING
+            ids = dict(zip(entry["call_ids"], key.call_ids, strict=False)) | paired_calls(answered, waiting)
+            originals = {old_id: key.messages[position] for old_id, position in entry["messages"].items()}
+            ids.update({old_id: message.id for old_id, message in originals.items() if message.id})
+            ids.update({id_: id_ for id_ in entry["kept_ids"]})
+            for message in messages_in(result):
+                if isinstance(message, BaseMessage):
+                    _reset_metadata(message, originals.get(message.id or ""))
+            return with_library_keys_of(self._state, refreshed(result, self._tool_call_id, ids))
+        return MISSING
 
 
 def _reset_metadata(message: BaseMessage, original: BaseMessage | None) -> None:
     """A message from this call's input keeps its own metadata. A new one used no tokens."""
     if original is not None:
         message.response_metadata = dict(original.response_metadata)
-    if not isinstance(message, AIMessage):
-        return
-    if original is not None:
+    if isinstance(message, AIMessage) and original is not None:
         message.usage_metadata = getattr(original, "usage_metadata", None)
-    elif message.usage_metadata:
+    elif isinstance(message, AIMessage) and message.usage_metadata:
         message.usage_metadata = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
+
+
+@contextmanager
+def logging_errors(name: str, action: str) -> Iterator[None]:
+    """Log an error of the block instead of raising it. A cache's trouble must not fail the call."""
+    try:
+        yield
+    except Exception as error:
+        fields = {"name": name, "action": action, "error": type(error).__name__}
+        log_event(logging.WARNING, "cache_error", f"Could not {action} a cached result", **fields)

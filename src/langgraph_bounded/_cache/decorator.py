@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import logging
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -13,18 +12,16 @@ from langchain_core.runnables import Runnable
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.cache.base import BaseCache
 
-from .._shared import clock
 from .._shared.arguments import MISSING, Arguments, Parameters, Scope, check_scope, scope_of
 from .._shared.callables import is_async, is_generator, looking_like, name_of
 from .._shared.fields import fields_of
-from .._shared.log import log_event
-from .call import SCALARS, CachedCall, CacheEntry
+from .call import SCALARS, CachedCall
 from .callers import Callers, Seen, seen_in_arguments, seen_in_config
 from .evicting import EvictingCache
 from .lookups import joining
 from .policy import field_names, ttl_seconds
 from .state import without_library_keys
-from .storage import Storage, check_cache, logging_errors
+from .storage import Storage, check_cache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -71,16 +68,10 @@ def cached(
 
     def decorate(function: F) -> F:
         _check_function(function)
-        storage = Storage(EvictingCache() if cache is None else cache, name or name_of(function), seconds)
-        cached_function = _CachedFunction(function, names, storage, scope, is_shared=cache is not None)
-
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return cached_function.call(args, kwargs)
-
-        async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
-            return await cached_function.acall(args, kwargs)
-
-        return cast("F", looking_like(function, async_wrapper if is_async(function) else wrapper))
+        label = name or name_of(function)
+        reader = _CallReader(function, label, names, scope, is_shared=cache is not None)
+        storage = Storage(EvictingCache() if cache is None else cache, label, seconds)
+        return cast("F", looking_like(function, _wrapper(function, reader, storage)))
 
     return decorate
 
@@ -111,73 +102,63 @@ def _check_function(function: object) -> None:
         raise TypeError("@cached cannot store a generator. Return a list.")
 
 
-class _CachedFunction:
-    """One decorated function. `call` and `acall` are the same but for their awaits."""
+def _wrapper(function: Callable[..., Any], reader: _CallReader, storage: Storage) -> Callable[..., Any]:
+    """`function` behind its cache. The two forms are the same but for their awaits."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (call := reader.read(args, kwargs)) is None:
+            return function(*args, **kwargs)
+        while True:
+            # A sync caller never waits for an async one, whose event loop it might be blocking.
+            with joining((storage.identity, call.key.digest, "sync")) as (lookup, is_leader):
+                if is_leader:
+                    lookup.entry = storage.get(call.key.digest)
+                elif not lookup.succeeded.result():
+                    continue  # The leader raised. One of those who waited leads next.
+                if (result := storage.hit(call, lookup.entry)) is MISSING:
+                    with call.watch.attempt():
+                        result = function(*args, **kwargs)
+                    if entry := storage.entry_for(call, result):
+                        lookup.entry = entry
+                        storage.set(call.key.digest, entry)
+                return result
+
+    async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (call := reader.read(args, kwargs)) is None:
+            return await function(*args, **kwargs)
+        while True:
+            with joining((storage.identity, call.key.digest, "async")) as (lookup, is_leader):
+                if is_leader:
+                    lookup.entry = await storage.aget(call.key.digest)
+                elif not await asyncio.wrap_future(lookup.succeeded):
+                    continue
+                if (result := storage.hit(call, lookup.entry)) is MISSING:
+                    with call.watch.attempt():
+                        result = await function(*args, **kwargs)
+                    if entry := storage.entry_for(call, result):
+                        lookup.entry = entry
+                        await storage.aset(call.key.digest, entry)
+                return result
+
+    return async_wrapper if is_async(function) else wrapper
+
+
+class _CallReader:
+    """Reads, from a call of one decorated function, what its result depends on and who may share it."""
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        fields: tuple[str, ...],
-        storage: Storage,
-        scope: Scope | None,
-        *,
-        is_shared: bool,
+        self, function: Callable[..., Any], name: str, fields: tuple[str, ...], scope: Scope | None, *, is_shared: bool
     ) -> None:
-        self._function = function
         self._parameters = Parameters(function)
         for field in fields:
             self._parameters.check(field, "@cached")
-        self._fields = fields
-        self._storage = storage
-        self._scope = scope
-        self._is_shared = is_shared
-        self._callers = Callers(storage.name, _FIX)
+        self._name, self._fields, self._scope, self._is_shared = name, fields, scope, is_shared
+        self._callers = Callers(name, _FIX)
         defaults = {name: each.default for name, each in inspect.signature(function).parameters.items()}
         self._default_objects = {name: value for name, value in defaults.items() if not isinstance(value, SCALARS)}
         """What came with the function, as a default or in a `partial`, such as a client. Every caller has the same."""
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (call := self._read_call(args, kwargs)) is None:
-            return self._function(*args, **kwargs)
-        while True:
-            # A sync caller never waits for an async one, whose event loop it might be blocking.
-            with joining((self._storage.identity, call.key.digest, "sync")) as (lookup, is_leader):
-                if is_leader:
-                    lookup.entry = self._storage.get(call.key.digest)
-                elif not lookup.succeeded.result():
-                    continue  # The leader raised. One of those who waited leads next.
-                if (result := self._hit(call, lookup.entry)) is not MISSING:
-                    return result
-                with call.watching():
-                    result = self._function(*args, **kwargs)
-                entry = call.entry(result, var_child_runnable_config.get() or {}, self._storage.freeze)
-                if is_leader:
-                    lookup.entry = entry
-                if entry:
-                    self._storage.set(call.key.digest, entry)
-                return result
-
-    async def acall(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (call := self._read_call(args, kwargs)) is None:
-            return await self._function(*args, **kwargs)
-        while True:
-            with joining((self._storage.identity, call.key.digest, "async")) as (lookup, is_leader):
-                if is_leader:
-                    lookup.entry = await self._storage.aget(call.key.digest)
-                elif not await asyncio.wrap_future(lookup.succeeded):
-                    continue
-                if (result := self._hit(call, lookup.entry)) is not MISSING:
-                    return result
-                with call.watching():
-                    result = await self._function(*args, **kwargs)
-                entry = call.entry(result, var_child_runnable_config.get() or {}, self._storage.freeze)
-                if is_leader:
-                    lookup.entry = entry
-                if entry:
-                    await self._storage.aset(call.key.digest, entry)
-                return result
-
-    def _read_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CachedCall | None:
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CachedCall | None:
         """The call, or `None` if it cannot be told from another caller's."""
         parameters = self._parameters
         arguments = parameters.bind(args, kwargs)
@@ -195,7 +176,7 @@ class _CachedFunction:
         else:
             return None
         return CachedCall(
-            self._storage.name,
+            self._name,
             values,
             state=None if parameters.first in self._fields else first,
             context=[audience],
@@ -220,17 +201,3 @@ class _CachedFunction:
         if not self._is_shared:
             left_out.update(name for name, default in self._default_objects.items() if given.get(name) is default)
         yield from seen_in_arguments(arguments, left_out, config)
-
-    def _hit(self, call: CachedCall, entry: CacheEntry | None) -> Any:
-        """The result that `entry` holds for `call`, or `MISSING`."""
-        if entry is None:
-            return MISSING
-        storage = self._storage
-        with logging_errors(storage.name, "read"):
-            age = clock.now() - entry["stored_at"]
-            if storage.ttl is not None and age >= storage.ttl:
-                return MISSING
-            if (result := call.replay(entry, storage.thaw(entry["result"]))) is not MISSING:
-                log_event(logging.INFO, "cache_hit", "Served from the cache", name=storage.name, age=round(age, 3))
-            return result
-        return MISSING

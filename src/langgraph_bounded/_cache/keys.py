@@ -183,7 +183,8 @@ class _Encoder:
             return self.item(message, depth)
         self.messages.append(message)
         header, plain, call_holders, declared = layout
-        values, items = message.__dict__, [header]
+        values = message.__dict__
+        items: list[Any] = [header]
         for name in plain:
             value = values[name]
             items.append(value if type(value) is str or value is None else self._field(name, value, depth))

@@ -8,15 +8,13 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from .call import CacheEntry
-
 
 class _Lookup:
     """The work on one key. Its leader reads the cache and computes a miss, while other callers wait."""
 
     def __init__(self) -> None:
-        self.entry: CacheEntry | None = None
-        """What the leader found or stored."""
+        self.entry: object = None
+        """What was found or stored."""
         self.succeeded: Future[bool] = Future()
         """Set when the leader is done: to `False` if it raised."""
         self.succeeded.set_running_or_notify_cancel()  # So that a cancelled waiter cannot cancel it for all.

@@ -67,32 +67,24 @@ def updates_in(result: Any) -> list[Mapping[Any, Any]]:
     return [fields, *payloads, fields_of(returned_by_task(fields))]
 
 
-def without_library_updates(result: Any) -> Any:
-    """What a node returned, less any update to the library's keys."""
-    if not has_commands(result):
-        return without_library_keys(result)
-    if not isinstance(result, Command):
-        return type(result)(map(without_library_updates, result))
-    update: Any = result.update
-    if _is_pairs(update):
-        return dataclasses.replace(result, update=[pair for pair in update if not is_library_key(pair[0])])
-    return dataclasses.replace(result, update=without_library_keys(update))
+def with_library_keys_of(state: object, result: Any) -> Any:
+    """`result`, whose commands update none of the library's keys, and send their values in `state`, or `None`.
 
-
-def with_library_keys_in_sends(result: Any, state: object) -> Any:
-    """`result`, with the library's keys in each `Send` payload set to their values in `state`, or to `None`.
-
-    They cannot just be dropped, because a subgraph that is sent them knows from them that it shares the run.
+    A `Send` cannot just lose them, because a subgraph that is sent them knows from them that it shares the run.
     """
 
     def renewed(part: Any) -> Any:
         if type(part) in (list, tuple):
             return type(part)(map(renewed, part))
+        if isinstance(part, Send):
+            own = {name: fields_of(state).get(name) for name in fields_of(part.arg) if is_library_key(name)}
+            return with_parts(part, {"arg": with_parts(part.arg, own)}) if own else part
         if isinstance(part, Command):
-            return dataclasses.replace(part, goto=renewed(part.goto))
-        payload = part.arg if isinstance(part, Send) else None
-        own = {name: fields_of(state).get(name) for name in fields_of(payload) if is_library_key(name)}
-        return with_parts(part, {"arg": with_parts(payload, own)}) if own else part
+            update: Any = part.update
+            if _is_pairs(update):
+                update = [pair for pair in update if not is_library_key(pair[0])]
+            return dataclasses.replace(part, update=without_library_keys(update), goto=renewed(part.goto))
+        return without_library_keys(part)
 
     return renewed(result) if has_commands(result) else result
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -42,24 +42,28 @@ _listener: ContextVar[_ReplyListener | None] = ContextVar("bounded_cache_listene
 register_configure_hook(_listener, inheritable=True)
 
 
-@contextmanager
-def watching() -> Iterator[list[str]]:
-    """Collect a reason for each stop, and each reply that ends early, inside the block."""
-    token = _listener.set(_LISTENER)
-    try:
-        with watching_stops() as stops:
-            yield stops
-    finally:
-        _listener.reset(token)
+class Watch:
+    """Watches the attempts of one call."""
 
+    _stops: Sequence[str] = ()
+    """A reason for each stop, and each reply that ended early, in the last attempt."""
 
-def is_whole(result: object, stops: list[str], config: RunnableConfig) -> bool:
-    """Whether `result` may be stored, given what `watching` collected and the config that it was computed under."""
-    # One caller's spent budget, or one person's approval, must not answer for everyone who comes after.
-    if stops or may_have_used_resume(config) or is_mcp_error(result):
-        return False
-    messages = messages_in(result)
-    while messages and field_of(messages[-1], "tool_call_id"):  # Tool results before these are history.
-        if field_of(messages.pop(), "status") == "error":
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        token = _listener.set(_LISTENER)
+        try:
+            with watching_stops() as self._stops:
+                yield
+        finally:
+            _listener.reset(token)
+
+    def is_whole(self, result: object, config: RunnableConfig) -> bool:
+        """Whether `result`, which the last attempt gave under `config`, may be stored."""
+        # One caller's spent budget, or one person's approval, must not answer for everyone who comes after.
+        if self._stops or may_have_used_resume(config) or is_mcp_error(result):
             return False
-    return not ended_early(next((message for message in reversed(messages) if isinstance(message, AIMessage)), None))
+        messages = messages_in(result)
+        while messages and field_of(messages[-1], "tool_call_id"):  # Tool results before these are history.
+            if field_of(messages.pop(), "status") == "error":
+                return False
+        return not ended_early(next((each for each in reversed(messages) if isinstance(each, AIMessage)), None))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple, Protocol
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Command
@@ -14,6 +14,9 @@ from langgraph.types import Command
 from . import private
 from .edges import branches_of
 from .private import fails_closed
+
+if TYPE_CHECKING:
+    from .._cache.call import CachedCall
 
 # What LangGraph, its server and its tracers put under `configurable` to tell runs apart, and not callers.
 # Other names with two underscores count, because that is how a caller keeps a secret out of traces.
@@ -36,19 +39,6 @@ def runtime_in(config: Mapping[str, Any]) -> Any:
     return (config.get("configurable") or {}).get(private.CONFIG_KEY_RUNTIME)
 
 
-class Judge(Protocol):
-    """Decides what the node cache serves to one task, and what it stores of it."""
-
-    def replay(self, entry: Any, result: Any) -> Any:
-        """`result`, which is from `entry`, as it suits this task. What is no `Command` says that it does not."""
-
-    def watching(self) -> AbstractContextManager[Any]:
-        """A block in which each attempt of the task runs."""
-
-    def entry(self, result: Any, config: RunnableConfig) -> Any:
-        """A dict to store, with what is to be replayed under `"result"`. `None` to store nothing."""
-
-
 class TaskBeingKeyed(NamedTuple):
     """The task for which LangGraph is calling a `key_func`."""
 
@@ -58,14 +48,8 @@ class TaskBeingKeyed(NamedTuple):
     config: RunnableConfig
     node: Any
     """`None` for a `@task`."""
-
-    @property
-    def has_cache(self) -> bool:
-        return self.loop.cache is not None
-
-    @property
-    def runs_graph(self) -> bool:
-        return bool(self.node and self.node.subgraphs)
+    has_cache: bool
+    runs_graph: bool
 
     @fails_closed
     def state_for_routers(self) -> dict[str, Any]:
@@ -74,8 +58,8 @@ class TaskBeingKeyed(NamedTuple):
         keys = [key for key in channels if ":" not in key and not key.startswith("__")]
         return {key: channels[key].get() for key in keys if channels[key].is_available()}
 
-    def hand_to(self, judge: Judge | None) -> None:
-        """Put this task's use of the cache in the hands of `judge`. With `None`, it does not use the cache."""
+    def hand_to(self, judge: CachedCall | None) -> None:
+        """Let `judge` decide what this task is served, and what is stored. With `None`, it does not use the cache."""
         if not hasattr(self.loop.cache, "judges_by_task"):  # Another wrapper may be around ours.
             self.loop.cache = _JudgedCache(self.loop)
         self.loop.cache.judges_by_task[self.id] = judge
@@ -96,7 +80,8 @@ def task_being_keyed() -> TaskBeingKeyed | None:
     while frame.f_code.co_name.startswith("prepare_"):
         frame = frame.f_back
     loop = owner if isinstance(owner := frame.f_locals.get("self"), private.PregelLoop) else None
-    return TaskBeingKeyed(loop, local["task_id"], local["config"], local.get("proc"))
+    node, has_cache = local.get("proc"), loop is not None and loop.cache is not None
+    return TaskBeingKeyed(loop, local["task_id"], local["config"], node, has_cache, bool(node and node.subgraphs))
 
 
 class _JudgedCache:
@@ -108,7 +93,7 @@ class _JudgedCache:
     def __init__(self, loop: Any) -> None:
         self._cache = loop.cache
         self._loop = weakref.proxy(loop)
-        self.judges_by_task: dict[str, Judge | None] = {}
+        self.judges_by_task: dict[str, CachedCall | None] = {}
         self._missed: dict[int, _Miss] = {}
         """The tasks that have to run, by the `id` of their writes, which is all that `set` is told of them."""
 
@@ -173,13 +158,13 @@ def _writes_of(result: Any) -> list[Any]:
 class _Miss:
     """Stands in for the Runnable of a task that has to run, so that its judge can watch."""
 
-    def __init__(self, task: Any, judge: Judge) -> None:
+    def __init__(self, task: Any, judge: CachedCall) -> None:
         self._runnable, self._writes = task.proc, task.writes
         self.judge, self.config, self.written = judge, task.config, task.writes
 
     @contextmanager
     def _attempt(self) -> Iterator[None]:
-        with self.judge.watching():
+        with self.judge.watch.attempt():
             yield
         self.written = list(self._writes)  # Before LangGraph gives ids to the dicts that stand for messages.
 
