@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from copy import deepcopy
 
 from langgraph.cache.base import BaseCache, FullKey, Namespace, ValueT
@@ -48,13 +47,10 @@ class EvictingCache(BaseCache[ValueT]):
 
     def get(self, keys: Sequence[FullKey]) -> dict[FullKey, ValueT]:
         """Return a copy of each value that is present and has not expired."""
-        found = {}
+        full_keys = [(tuple(namespace), key) for namespace, key in keys]
         with self._lock:
-            for namespace, key in keys:
-                full_key = (tuple(namespace), key)
-                with suppress(KeyError):
-                    found[full_key] = self._entries[full_key][0]
-        return {full_key: deepcopy(value) for full_key, value in found.items()}
+            found = {full_key: self._entries.get(full_key) for full_key in full_keys}
+        return {full_key: deepcopy(entry[0]) for full_key, entry in found.items() if entry}
 
     def set(self, pairs: Mapping[FullKey, tuple[ValueT, float | None]]) -> None:
         """Store a copy of each value, for its number of seconds or, with `None`, until it is evicted."""
@@ -68,8 +64,7 @@ class EvictingCache(BaseCache[ValueT]):
         with self._lock:
             for full_key in list(self._entries):
                 if chosen is None or full_key[0] in chosen:
-                    with suppress(KeyError):  # It may have expired since it was listed.
-                        del self._entries[full_key]
+                    self._entries.pop(full_key, None)  # It may have expired since it was listed.
 
     async def aget(self, keys: Sequence[FullKey]) -> dict[FullKey, ValueT]:
         """The same as `get`, which does no I/O."""
