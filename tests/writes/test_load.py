@@ -31,6 +31,7 @@ class OwnLedger(MemoryLedger):
         self.answering, self.renewing = threading.Event(), threading.Event()
         self.answering.set()
         self.renewing.set()
+        self.longest_silence = 0.0
 
     def travel(self):
         self.answering.wait()
@@ -48,6 +49,8 @@ class OwnLedger(MemoryLedger):
         if row.token == token:
             self.renewing.wait()
         self.travel()
+        if old := super().get(row.id):
+            self.longest_silence = max(self.longest_silence, old.read_at - old.updated_at)
         return super().replace(row, token, updated_at)
 
     def close(self):
@@ -137,6 +140,7 @@ def test_a_store_that_cannot_keep_up_gets_fewer_writes_and_none_lapses(caplog):
         with OwnLedger(latency=0.04, connections=1) as ledger:
             results = outcomes(mode, guard(ledger, lease=4, wait=3)(slow_write(mode, paid, 5)), 140)
             assert ledger.unfinished() == []
+            assert ledger.longest_silence < 4
         refused = [result for result in results if isinstance(result, LedgerError)]
         assert sorted(paid) == [result for result in results if isinstance(result, int)]
         assert len(paid) + len(refused) == 140
@@ -144,6 +148,23 @@ def test_a_store_that_cannot_keep_up_gets_fewer_writes_and_none_lapses(caplog):
 
     side_by_side(overload, MODES)
     assert (len(events(caplog, "leases_behind")), events(caplog, "write_late")) == (2, [])
+
+
+def test_a_write_whose_renewals_are_slow_but_in_time_is_not_called_late(caplog):
+    """A renewal takes over half of the lease, so two in a row take longer than all of it."""
+
+    class SlowRenewals(OwnLedger):
+        def replace(self, row, token, updated_at=None):
+            time.sleep(2.1 if row.token == token else 0)
+            return super().replace(row, token, updated_at)
+
+    def pay(mode):
+        with SlowRenewals(latency=0) as ledger:
+            assert outcomes(mode, guard(ledger, lease=4)(slow_write(mode, [], 5.8)), 1) == [0]
+        assert ledger.longest_silence < 4
+
+    side_by_side(pay, MODES)
+    assert events(caplog, "write_late") == []
 
 
 def test_writes_that_end_together_are_saved_a_few_at_a_time(mode):

@@ -28,24 +28,27 @@ _SECONDS_BETWEEN_WARNINGS = 30.0
 class Lease:
     """A worker's claim on a running record. It lapses `seconds` after the store last confirmed it."""
 
-    def __init__(self, name: str, row: Row, seconds: float, confirmed_at: float) -> None:
+    def __init__(self, name: str, row: Row, seconds: float, claimed_at: float) -> None:
         self.name = name
         self.row = row
         self.seconds = seconds
         self.is_being_renewed = self._had_lapsed = self._is_failing = False
-        self._confirmed_at = confirmed_at
+        self._asked_at = self._confirmed_at = claimed_at
 
     def time_at(self, share: float) -> float:
-        """When this share of the lease will have passed."""
-        return self._confirmed_at + self.seconds * share
+        """The earliest time at which this share of the lease may have passed. Renewals are planned by it."""
+        return self._asked_at + self.seconds * share
 
     def has_lapsed(self) -> bool:
-        """Whether other workers could, at any time so far, have taken this one for dead."""
-        return self._had_lapsed or time.monotonic() > self.time_at(1)
+        """Whether a whole lease has ever passed without a confirmation.
+
+        From one request to the answer to the next, the wait in a busy store's queue would count twice.
+        """
+        return self._had_lapsed or time.monotonic() > self._confirmed_at + self.seconds
 
     def renewed(self, asked_at: float) -> None:
         self._had_lapsed = self.has_lapsed()
-        self._confirmed_at, self._is_failing = asked_at, False
+        self._asked_at, self._confirmed_at, self._is_failing = asked_at, time.monotonic(), False
 
     def not_renewed(self, error: LedgerError) -> None:
         if not self._is_failing:
