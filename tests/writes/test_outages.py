@@ -67,7 +67,7 @@ def test_a_restart_during_the_write_loses_nothing(server, shop, refund):
 
 
 def test_the_caller_gets_its_result_though_it_cannot_be_saved(server, shop, request, caplog, monkeypatch):
-    monkeypatch.setattr("langgraph_bounded._writes.saving._RETRY_SECONDS", 0.1)
+    monkeypatch.setattr("langgraph_bounded._writes.outcome._RETRY_SECONDS", 0.1)
     refund = shop.refund(name=request.node.name, lease=0.3)
     shop.then.append(server.stop)
     assert refund("A1") == "receipt 1"

@@ -55,7 +55,7 @@ def _innermost() -> Attempt | None:
 
 
 class Attempt:
-    """Put around the guarded function, or around its `reconcile`.
+    """Put around a `reconcile`. A `Write` is the attempt of the guarded function itself.
 
     Args:
         proof: What shows that an error wrote nothing, besides `NotApplied`. It is `None` for `reconcile`.
@@ -66,15 +66,15 @@ class Attempt:
         self.token = token
         self._proof = proof
         self.holds_failed_write = False
-        self._began_at = time.perf_counter_ns()
 
     def __enter__(self) -> None:
+        self._began_at = time.perf_counter_ns()
         self.is_open = True
         self.outer = _innermost()
         self._handled_before = sys.exception()
         self._entered = open_guard.set(self)
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.is_open = False
         with suppress(ValueError):  # An abandoned coroutine is closed in the garbage collector's context.
             open_guard.reset(self._entered)

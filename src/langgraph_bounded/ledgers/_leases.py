@@ -56,8 +56,10 @@ class Lease:
         self._is_failing = True
 
     def log_failure(self, event: str, message: str, error: LedgerError) -> None:
-        cause = type(error.__cause__ or error).__name__
-        log_event(logging.WARNING, event, message, name=self.name, write=self.row.id, error=cause)
+        self.log(logging.WARNING, event, message, error=type(error.__cause__ or error).__name__)
+
+    def log(self, level: int, event: str, message: str, **fields: object) -> None:
+        log_event(level, event, message, name=self.name, write=self.row.id, **fields)
 
 
 class Renewer:

@@ -120,7 +120,11 @@ def done_row(row: Row, result: bytes, ttl: float | None) -> Row:
 
 
 def unknown_row(row: Row, error_type: str | None) -> Row:
-    return Row(row.id, new_token(), False, json.dumps(json.loads(row.body) | {"error": error_type}))
+    return with_body(Row(row.id, new_token(), False, row.body), error=error_type)
+
+
+def with_body(row: Row, **fields: object) -> Row:
+    return row._replace(body=json.dumps(json.loads(row.body) | fields))
 
 
 class Record:
@@ -137,6 +141,7 @@ class Record:
         except (ValueError, KeyError, TypeError):
             raise LedgerError(f"The record {row.id} is damaged. Restore it from a backup.") from None
         self.with_defaults: dict[str, str] = self._body.get("with_defaults", {})
+        self.asked: dict[str, int] = self._body.get("asked", {})
         self.error_type: str | None = self._body.get("error")
 
     @property
