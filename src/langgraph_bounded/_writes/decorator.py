@@ -158,5 +158,6 @@ def _guarded(
     )
     if code is not function:  # A partial or an object has a name and a signature of its own.
         shell.__name__, shell.__wrapped__ = name_of(function), function
-    guard.mark(shell)
+    # `functools.wraps` copies this, so a tool's body is known to be guarded also under another decorator.
+    shell._bounded_guards = (*getattr(shell, "_bounded_guards", ()), guard)
     return shell

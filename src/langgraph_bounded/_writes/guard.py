@@ -53,16 +53,8 @@ class Guard:
             check_name(name, "compare", parameters)
         self.reconcile = Forwarder("reconcile", options.reconcile, parameters) if options.reconcile else None
 
-    def mark(self, shell: Any) -> None:
-        """Let `is_body_of` know `shell`, and any decorator around it that uses `functools.wraps`."""
-        shell._bounded_guards = (*getattr(shell, "_bounded_guards", ()), self)
-
     def is_body_of(self, tool: Any) -> bool:
         """Whether `tool` hands its arguments straight to the guarded function."""
         return tool is not None and any(
             self in getattr(body, "_bounded_guards", ()) for body in bodies_of(tool).values()
         )
-
-    def schema_in(self, tool: Any) -> JsonSchema | None:
-        """The schema that applies as the body of `tool`, which may have been built around the guarded function."""
-        return self.schema or (JsonSchema(tool.args_schema) if isinstance(tool.args_schema, dict) else None)

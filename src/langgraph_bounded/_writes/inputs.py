@@ -29,7 +29,9 @@ class Inputs:
         self._guard = guard
         request = self._tool_request = _tool_request()
         is_the_tool = request is not None and guard.is_body_of(request.tool)
-        self.schema = guard.schema_in(request.tool) if is_the_tool else guard.schema
+        self.schema = guard.schema
+        if is_the_tool and not self.schema and isinstance(request.tool.args_schema, dict):
+            self.schema = JsonSchema(request.tool.args_schema)  # The tool was built around the guarded function.
         # A JSON schema describes arguments by name, so it says nothing of a call that gives them by position.
         self._schema_applies = self.schema is not None and not args
         self._is_models = self._schema_applies and (is_the_tool or _is_passed_on(guard, kwargs, request))
@@ -38,7 +40,13 @@ class Inputs:
         if self._are_final:
             self._refuse_what_model_left_out(kwargs)
         self.arguments = guard.parameters.bind(args, kwargs)
-        self.key = self._read_key()
+        try:
+            self.key = guard.key.read(self.arguments, self.schema)
+        except Exception:
+            if request:
+                _refuse([f"{name!r} must be a string or an integer that is not empty." for name in self._at_fault()])
+                self.check_against_schema()
+            raise
         if self._are_final:
             self._require({**kwargs, **self.arguments.values})
 
@@ -60,8 +68,15 @@ class Inputs:
             _refuse([f"The required argument {name!r} is missing." for name in missing])
 
     def _require(self, arguments: Mapping[str, Any]) -> None:
-        if self.schema and self._schema_applies and (missing := self.schema.missing(arguments)):
-            raise self._lacking(missing)
+        """Refuse a call that lacks required arguments, where no model is known to have left them out."""
+        if not (self.schema and self._schema_applies and (missing := self.schema.missing(arguments))):
+            return
+        name = self._guard.options.name
+        if self._tool_request:  # The `ToolNode` further out would blame its model for a `ValidationError`.
+            raise UsageError(f"The write {name!r} was called without {', '.join(missing)}. Pass that.")
+        # This is what a tool with a Pydantic schema raises, and a stock `ToolNode` passes it on to the model.
+        faults: list[Any] = [{"type": "missing", "loc": (argument,), "input": {}} for argument in missing]
+        raise ValidationError.from_exception_data(name, faults, hide_input=True)
 
     def _refuse_models_values(self, arguments: Mapping[str, Any]) -> None:
         if not (self.schema and self._is_models):
@@ -72,15 +87,6 @@ class Inputs:
         # A fault that is no one argument's is the model's if all the arguments are.
         models_own = {*unchanged, None} if unchanged == given.keys() else unchanged
         _refuse([complaint for name, complaint in self.schema.complaints(given) if name in models_own])
-
-    def _read_key(self) -> tuple[str, ...]:
-        try:
-            return self._guard.key.read(self.arguments, self.schema)
-        except Exception:
-            if self._tool_request:
-                _refuse([f"{name!r} must be a string or an integer that is not empty." for name in self._at_fault()])
-                self.check_against_schema()
-            raise
 
     def _at_fault(self) -> list[str]:
         """The model's arguments for lack of which there is no key.
@@ -103,15 +109,6 @@ class Inputs:
         except Exception:
             return False
         return True
-
-    def _lacking(self, missing: list[str]) -> Exception:
-        """The error for required arguments that are missing, where no model is known to have left them out."""
-        name = self._guard.options.name
-        if self._tool_request:  # The `ToolNode` further out would blame its model for a `ValidationError`.
-            return UsageError(f"The write {name!r} was called without {', '.join(missing)}. Pass that.")
-        # This is what a tool with a Pydantic schema raises, and a stock `ToolNode` passes it on to the model.
-        faults: list[Any] = [{"type": "missing", "loc": (argument,), "input": {}} for argument in missing]
-        return ValidationError.from_exception_data(name, faults, hide_input=True)
 
 
 def _tool_request() -> Any:

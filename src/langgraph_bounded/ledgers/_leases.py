@@ -32,6 +32,7 @@ class Lease:
         self.name = name
         self.row = row
         self.seconds = seconds
+        self.between_looks = min(seconds * _BETWEEN_LOOKS, 1)
         self.is_being_renewed = self._had_lapsed = self._is_failing = False
         self._asked_at = self._confirmed_at = claimed_at
 
@@ -85,10 +86,10 @@ class Renewer:
 
     def keep(self, lease: Lease) -> None:
         with self._changed:
-            if (pause := _pause_for(lease)) < self._pause:
+            if lease.between_looks < self._pause:
                 if self._pause == math.inf:
                     self._start(self._watch)
-                self._pause = pause
+                self._pause = lease.between_looks
                 self._changed.notify()
             self._none_late_before = min(self._none_late_before, lease.time_at(_LATE))
             self._leases.add(lease)
@@ -124,23 +125,22 @@ class Renewer:
             thread.join()
 
     def _watch(self) -> None:
-        """Look for leases that are due, until there are no leases. Other threads wait for the store."""
-        while (batches := self._next_look()) is not None:
-            for _ in range(min(batches, _MOST_THREADS - sum(thread.is_alive() for thread in self._threads))):
+        """List the leases that are due after each pause, until there are no leases. Other threads ask the store."""
+        while True:
+            with self._changed:
+                self._changed.wait(0 if self._stopped else self._pause)
+                leases, now = set() if self._stopped else self._leases.copy(), time.monotonic()
+                self._pause = min((lease.between_looks for lease in leases), default=math.inf)
+                due = [lease for lease in leases if lease.time_at(_DUE) <= now and not lease.is_being_renewed]
+                self._due = sorted(due, key=lambda lease: lease.time_at(1), reverse=True)
+            if not leases:
+                return
+            room = _MOST_THREADS - sum(thread.is_alive() for thread in self._threads)
+            for _ in range(min(math.ceil(len(due) / self._batch_size), room)):
                 try:
                     self._start(self._renew_what_is_due)
                 except RuntimeError:  # No thread can be started.
                     self._renew_what_is_due()
-
-    def _next_look(self) -> int | None:
-        """Pause, then list what is due, and return how many batches that makes."""
-        with self._changed:
-            self._changed.wait(0 if self._stopped else self._pause)
-            leases, now = [] if self._stopped else list(self._leases.copy()), time.monotonic()
-            self._pause = min(map(_pause_for, leases), default=math.inf)
-            due = [lease for lease in leases if lease.time_at(_DUE) <= now and not lease.is_being_renewed]
-            self._due = sorted(due, key=lambda lease: lease.time_at(1), reverse=True)
-            return math.ceil(len(due) / self._batch_size) if leases else None
 
     def _renew_what_is_due(self) -> None:
         while batch := self._take_batch():
@@ -176,7 +176,3 @@ class Renewer:
         thread.start()
         with self._changed:
             self._threads = [thread, *filter(threading.Thread.is_alive, self._threads)]
-
-
-def _pause_for(lease: Lease) -> float:
-    return min(lease.seconds * _BETWEEN_LOOKS, 1)

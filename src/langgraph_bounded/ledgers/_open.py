@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from .._errors import LedgerError
 from .._shared import checks
 from ._ledger import Ledger
+from ._urls import FORMS, server_url, split_scheme, sqlite_path
 
 
 def open_ledger(url: str, *, accept_loss: bool = False) -> Ledger:
@@ -44,8 +45,6 @@ def open_existing_ledger(url: str) -> Ledger:
 
 
 def _open(url: str, *, create: bool, accept_loss: bool) -> Ledger:
-    from ._urls import FORMS, server_url, split_scheme, sqlite_path
-
     scheme, rest = split_scheme(url)
     if scheme == "memory" or (scheme, rest) == ("sqlite", "/:memory:"):
         from ._memory import MemoryLedger

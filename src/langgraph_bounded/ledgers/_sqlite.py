@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from .._errors import LedgerError
 from .._shared.log import printable
 from ._record import FORMAT, Row, check_format
-from ._sql import GET, INSERT, REPLACE, SWEEP_ROWS, SqlLedger
+from ._sql import REPLACE, SWEEP_ROWS, SqlLedger
 from ._threads import REQUEST_SECONDS
 
 T = TypeVar("T")
@@ -77,10 +77,6 @@ class SqliteLedger(SqlLedger):
         # SQLite uses a partial index only if the condition is spelled as it is there.
         statement = statement.replace("$now", _NOW).replace("$", "?").replace("NOT done", "done = 0")
         return self._in_turn(lambda: self._connected().execute(statement, values).fetchall())
-
-    def _find_or_insert(self, *values: object) -> list[Any]:
-        # Reading first lets a replay go ahead while another process is writing.
-        return self._execute(GET, values[0]) or self._execute(INSERT, *values)
 
     def _sweep_and_replace(self, *values: object) -> list[Any]:
         self._execute(_SWEEP)
