@@ -100,16 +100,16 @@ class Call:
                 f"{self._subject()} calls itself with its own key, and would wait for itself. "
                 "Guard only the outer call, or give the inner one another name or key."
             )
-        if found.state != "running":
-            self._note("settled" if found.state == "done" else "unknown")
+        if (state := found.state) != "running":
+            self._note("settled" if state == "done" else "unknown")
         if names := self._comparison.differing(found):
             raise KeyConflict(
                 f"{self._subject()} was already requested with a different {' and '.join(names)}, so this "
                 "call did not run. Repeat the first values, or use another key for another write."
             )
-        if found.state == "done":
+        if state == "done":
             self._replay(found)
-        elif found.state == "running":
+        elif state == "running":
             yield self._pause_for_other_call()
         elif self._guard.reconcile:
             yield from self._settle_by_reconcile(found)

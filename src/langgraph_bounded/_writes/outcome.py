@@ -41,6 +41,7 @@ class Write(Attempt):
     def __init__(self, options: Options, results: Results, lease: Lease, in_doubt: Record | None) -> None:
         super().__init__(lease.row.id, lease.row.token, options.proof)
         self._options, self._ledger = options, options.ledger
+        self._threads, self._renewer = self._ledger._threads.get(), self._ledger._renewer.get()
         self._results = results
         self._lease, self._row = lease, lease.row
         self._in_doubt = in_doubt
@@ -86,7 +87,7 @@ class Write(Attempt):
     def finish(self) -> None:
         """Save the outcome. A failure is logged and not raised, so that the caller gets its own outcome."""
         try:
-            self._ledger._threads.get().save_in_turn(self.save)
+            self._threads.save_in_turn(self.save)
         finally:
             self.stop_renewing()
 
@@ -94,9 +95,8 @@ class Write(Attempt):
         """`finish`, without blocking the event loop."""
         if self._is_abandoned:  # It can await nothing more.
             return self.stop_renewing()
-        threads = self._ledger._threads.get()
         try:
-            await threads.result_of(threads.submit_save(self.save))
+            await self._threads.result_of(self._threads.submit_save(self.save))
         except LedgerError as error:
             self._not_saved(error)
 
@@ -119,7 +119,7 @@ class Write(Attempt):
 
     def stop_renewing(self) -> None:
         """Let the record lapse, unless its outcome has been saved."""
-        self._ledger._renewer.get().drop(self._lease)
+        self._renewer.drop(self._lease)
 
     def _raised(self, error: BaseException) -> None:
         if self.is_disproved_by(error):
