@@ -216,3 +216,21 @@ def test_a_stopped_entrypoint_tells_of_an_unknown_write(ledger, mode):
     with pytest.raises(BudgetExceeded, match="write_unknown") as raised:
         mode.invoke(with_budget(entrypoint()(aflow if mode.is_async else flow), Budget(attempts=2)), "A1")
     assert (raised.value.report.outcome, raised.value.report.detail) == ("failed", "refund")
+
+
+def test_a_write_that_a_stop_refuses_does_not_release_the_one_around_it(ledger, mode):
+    paid = []
+    notify = guard(ledger, "notify")(lambda order_id: paid.append("notice"))
+    loop = StateGraph(Plain).add_node("work", lambda state: {}).add_edge(START, "work").add_edge("work", "work")
+    endless = loop.compile()
+
+    @guard(ledger, compare=())
+    @mode.node
+    def refund(state):
+        paid.append("refund")
+        endless.invoke(state)
+        notify("A1")
+
+    state = mode.invoke(with_budget(one_node(refund, Plain), Budget(attempts=2)), {"order_id": "A1"})
+    assert (verdict(state), paid) == (UNKNOWN, ["refund"])
+    assert [(record.name, record.error_type) for record in ledger.unknown()] == [("refund", "WriteRefused")]
