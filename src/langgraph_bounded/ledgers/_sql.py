@@ -42,9 +42,9 @@ class SqlLedger(Ledger):
     def _execute(self, statement: str, *values: object) -> list[Any]:
         """Run and commit one statement, and return its rows."""
 
+    @abstractmethod
     def _find_or_insert(self, *values: object) -> list[Any]:
-        # Reading first lets a replay go ahead while another process is writing.
-        return self._execute(GET, values[0]) or self._execute(INSERT, *values)
+        """The rows of `GET`, or else of `INSERT`."""
 
     @abstractmethod
     def _sweep_and_replace(self, *values: object) -> list[Any]:

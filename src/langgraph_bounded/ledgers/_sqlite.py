@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from .._errors import LedgerError
 from .._shared.log import printable
 from ._record import FORMAT, Row, check_format
-from ._sql import REPLACE, SWEEP_ROWS, SqlLedger
+from ._sql import GET, INSERT, REPLACE, SWEEP_ROWS, SqlLedger
 from ._threads import REQUEST_SECONDS
 
 T = TypeVar("T")
@@ -74,16 +74,26 @@ class SqliteLedger(SqlLedger):
         return {token for (token,) in self._execute(statement, *(part for row in rows for part in row[:2]))}
 
     def _execute(self, statement: str, *values: object) -> list[Any]:
-        # SQLite uses a partial index only if the condition is spelled as it is there.
-        statement = statement.replace("$now", _NOW).replace("$", "?").replace("NOT done", "done = 0")
-        return self._in_turn(lambda: self._connected().execute(statement, values).fetchall())
+        return self._in_turn(lambda: self._run(statement, *values))
+
+    def _find_or_insert(self, *values: object) -> list[Any]:
+        # Reading first lets a replay go ahead while another process is writing.
+        return self._in_turn(lambda: self._run(GET, values[0]) or self._run(INSERT, *values))
 
     def _sweep_and_replace(self, *values: object) -> list[Any]:
-        self._execute(_SWEEP)
-        return self._execute(REPLACE, *values)
+        return self._in_turn(lambda: self._run(_SWEEP) or self._run(REPLACE, *values))  # A sweep returns no rows.
+
+    def _run(self, statement: str, *values: object) -> list[Any]:
+        self._connection = self._connection or self._connect("rw")
+        # SQLite uses a partial index only if the condition is spelled as it is there.
+        statement = statement.replace("$now", _NOW).replace("$", "?").replace("NOT done", "done = 0")
+        return self._connection.execute(statement, values).fetchall()
 
     def _in_turn(self, use: Callable[[], T]) -> T:
-        """Call `use` once no other thread has the connection and no other process has the database."""
+        """Call `use` once no other thread has the connection and no other process has the database.
+
+        All the statements of one operation go in one turn, so that they share a deadline.
+        """
         deadline = time.monotonic() + REQUEST_SECONDS
         while (left := deadline - time.monotonic()) > 0 and self._lock.acquire(timeout=left):
             try:
@@ -95,10 +105,6 @@ class SqliteLedger(SqlLedger):
                 self._lock.release()
             time.sleep(random.uniform(0, 0.02))
         raise TimeoutError(f"the database is locked, and has been for {REQUEST_SECONDS} s")
-
-    def _connected(self) -> sqlite3.Connection:
-        self._connection = self._connection or self._connect("rw")
-        return self._connection
 
     def _disconnect(self) -> None:
         if self._connection:
