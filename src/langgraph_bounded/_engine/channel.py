@@ -214,8 +214,8 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
 
     def finish(self) -> bool:
         """End the run. LangGraph calls this after a step that triggered no node."""
-        run, invocation = self.run, self.invocation
-        if not invocation or self._is_exiting or invocation.is_applying_input() or invocation.has_more_to_run():
+        run, invocation, step = self.run, self.invocation, step_being_applied()
+        if not invocation or self._is_exiting or invocation.is_applying_input() or step.leaves_more_to_run():
             return False
         self._has_finished = True
         if self.observer:

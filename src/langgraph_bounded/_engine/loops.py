@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from .._budget import limits
@@ -19,7 +20,7 @@ def judge_round(
     loop: LoopRecord,
     needed: Totals,
     least: Callable[[], Totals],
-    spare_steps: int | None = None,
+    spare_steps: float = math.inf,
 ) -> Stop | None:
     """The stop that forbids another round. Of several limits, it is the first that is asked here.
 
@@ -39,7 +40,7 @@ def judge_round(
     if stuck := repeats.stop_if_stuck(loop, budget.repeats):
         return stuck
     # Reaching END takes one more than the nodes do.
-    return limit_stop("steps") if spare_steps is not None and spare_steps < budget.reserve_steps + 1 else None
+    return limit_stop("steps") if spare_steps < budget.reserve_steps + 1 else None
 
 
 def rest_of_step(account: Account) -> Totals:

@@ -17,7 +17,7 @@ from .._budget.holds import Claim, Verdict
 from .._budget.quota import Limits, Quantity, picodollars
 from .._budget.tally import Totals
 from .._errors import BoundedError, UncaughtUsageError, UsageError
-from .._langgraph.invocation import MaybeInvocation
+from .._langgraph.invocation import Invocation
 from .._langgraph.task import Task
 from .._metering import prices
 from .._metering.usage_reader import UsageReader
@@ -106,7 +106,7 @@ def _of_routers(task: Task | None, account: Account) -> Iterator[Allowance]:
             yield from allowances_of(task, account, budget)
 
 
-def _may_have_quotas(invocation: MaybeInvocation) -> bool:
+def _may_have_quotas(invocation: Invocation) -> bool:
     """Whether one of the graph's routers has quotas, or a budget function."""
     return any(getattr(routing.budget, "quotas", True) for _, routing in bounded_loops(invocation))
 

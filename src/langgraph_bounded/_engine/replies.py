@@ -13,7 +13,7 @@ from .._history.in_state import history_of, reply_among
 from .._history.unfinished import ended_early, is_cut_off_text, why_unfinished
 from .._langgraph.agents import MODEL_NODE
 from .._langgraph.graphs import asks_for_structured_response
-from .._langgraph.invocation import MaybeInvocation, Step
+from .._langgraph.invocation import Invocation, Step
 from .._langgraph.nodes import function_of, inner_nodes, is_from_create_agent
 from .._langgraph.task import Task
 from .._langgraph.tool_nodes import tool_nodes_of
@@ -118,7 +118,7 @@ def _texts_in(value: Any, depth: int = 4) -> list[str]:
     return [text for part in parts for text in _texts_in(part, depth - 1)]
 
 
-def _stands_in_for_error(invocation: MaybeInvocation, node: str, reply: AIMessage) -> bool:
+def _stands_in_for_error(invocation: Invocation, node: str, reply: AIMessage) -> bool:
     """Whether an agent's middleware wrote this reply in its own words, after the model's call had failed."""
     nodes = inner_nodes(invocation.node(node)) or [invocation.node(node) if node == MODEL_NODE else None]
     return _is_from_no_model(reply) and any(is_from_create_agent(function_of(each)) for each in nodes)
@@ -136,7 +136,7 @@ def _made_up_ending(reply: AIMessage) -> Stop | None:
     return next((stop for words, stop in _MADE_UP.items() if words.match(reply.content)), None)
 
 
-def _failed_direct_tool(invocation: MaybeInvocation, batch: Batch) -> str | None:
+def _failed_direct_tool(invocation: Invocation, batch: Batch) -> str | None:
     """The name of a `return_direct` tool whose error would pass for the answer."""
     for result in batch.results.values():
         tool = invocation.remembered(tool_nodes_of).tools.get(result.name or "") if result.status == "error" else None

@@ -77,17 +77,22 @@ def keep_unfinished_step(run: Run, invocation: Invocation, earlier_exits: int) -
                 entry | {"seconds": run.stored_seconds()},
                 account.parked_step or account.memory or None,
             ]
-        note = {"version": VERSION, "exits": earlier_exits + 1, "step": invocation.step_number(), "accounts": accounts}
-        # A resumed subgraph brings its spend along from its own checkpoint, so a resume does not read that part.
-        note["in_subgraphs"] = in_subgraphs
-        note["open_writes"] = dict(run.open_writes)
+        note = {
+            "version": VERSION,
+            "exits": earlier_exits + 1,
+            "step": invocation.step_number(),
+            "accounts": accounts,
+            # A resumed subgraph brings its spend along from its own checkpoint, so a resume does not read that part.
+            "in_subgraphs": in_subgraphs,
+            "open_writes": dict(run.open_writes),
+        }
     invocation.keep(note)
 
 
 def keep_landing(account: Account, stop: Stop) -> None:
     """Store that the task is waiting for a graph which is landing after `stop`."""
     invocation = account.run.invocation
-    if isinstance(invocation, Invocation) and invocation.is_checkpointed:
+    if invocation.is_checkpointed:
         with account.run.lock:
             invocation.keep({"version": VERSION, "landing": account.task_id, "stop": stop})
 

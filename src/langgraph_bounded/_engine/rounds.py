@@ -131,14 +131,12 @@ class Round:
         if counted(self._budget).repeats and self._is_new:
             self._watch(watched, state)
         invocation, destinations = self._run.invocation, tuple(dict.fromkeys(destinations))
-        spare_steps = invocation.remaining_steps()
-        if spare_steps is not None:
-            length = self.record.get("length") or max(self._steps, shortest)
-            if not self._is_agent:
-                length = max(length, invocation.remembered(longest_round, self._account.node, destinations))
-            # Rounds inside one task take no step. They count as if they did, so that they end with no other limit.
-            spare_steps -= length * max(self.record["rounds"], 1) + max(0, exit_steps - self._budget.reserve_steps)
-
+        length = self.record.get("length") or max(self._steps, shortest)
+        if not self._is_agent:
+            length = max(length, invocation.remembered(longest_round, self._account.node, destinations))
+        # Rounds inside one task take no step. They count as if they did, so that they end with no other limit.
+        steps = length * max(self.record["rounds"], 1) + max(0, exit_steps - self._budget.reserve_steps)
+        spare_steps = invocation.remaining_steps() - steps
         if not (stop := self._go_on(partial(self._judge, destinations, spare_steps), destinations)):
             note_attempts(self._account, self.record["count"] + 1)
         return stop
@@ -167,7 +165,7 @@ class Round:
         else:
             self.record |= repeats.watch(self.record, [watched(state())], self._run.large_values[self._account.node])
 
-    def _judge(self, destinations: Sequence[str], spare_steps: int | None, calls: int, budget: Budget) -> Stop | None:
+    def _judge(self, destinations: Sequence[str], spare_steps: int, calls: int, budget: Budget) -> Stop | None:
         """The limit that forbids these calls and one more round like the last."""
         record, least = self.record, partial(self._least_needed, destinations)
         return judge_round(

@@ -17,7 +17,7 @@ from .._budget.holds import Line
 from .._budget.quota import Limits
 from .._budget.report import Report, report_of
 from .._budget.tally import LoopRecord, Stop, Tally, Totals, add_spend
-from .._langgraph.invocation import NO_INVOCATION, MaybeInvocation
+from .._langgraph.invocation import NO_INVOCATION, Invocation
 from .._langgraph.task import Task
 from .._shared import clock
 from .._shared.threads import BriefLock
@@ -175,7 +175,7 @@ class Run:
     reserved_tokens = 0
     all_promised = Totals()
 
-    def __init__(self, tally: Tally, invocation: MaybeInvocation = NO_INVOCATION) -> None:
+    def __init__(self, tally: Tally, invocation: Invocation = NO_INVOCATION) -> None:
         self.tally, self.invocation = tally, invocation
         self.is_open = invocation.is_running
         self.rejoins_on_resume = invocation.is_checkpointed

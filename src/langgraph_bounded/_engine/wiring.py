@@ -7,14 +7,14 @@ from collections.abc import Iterable
 
 from .._budget.budget import Budget, for_work
 from .._budget.labels import Routing
-from .._langgraph.invocation import MaybeInvocation
+from .._langgraph.invocation import Invocation
 from .._langgraph.tool_nodes import tool_nodes_of
 from .._shared.reach import reachable
 from . import roles
 from .run import Run
 
 
-def loop_body(invocation: MaybeInvocation, source: str, destinations: Iterable[str]) -> set[str] | None:
+def loop_body(invocation: Invocation, source: str, destinations: Iterable[str]) -> set[str] | None:
     """The nodes on a way from `destinations` back to `source`, or `None` if a router on it is undeclared."""
     links = invocation.links()
     ahead = reachable(
@@ -31,7 +31,7 @@ def loop_body(invocation: MaybeInvocation, source: str, destinations: Iterable[s
     return reachable(ahead & {source}, before.__getitem__)
 
 
-def is_in_loop(invocation: MaybeInvocation, node: str, source: str) -> bool:
+def is_in_loop(invocation: Invocation, node: str, source: str) -> bool:
     """Whether `node` may run in a round of the loop at `source`. True if the wiring does not tell."""
     if node == source:
         return True
@@ -40,7 +40,7 @@ def is_in_loop(invocation: MaybeInvocation, node: str, source: str) -> bool:
     return not body or node in body
 
 
-def may_lead_to(invocation: MaybeInvocation, start: str, target: str) -> bool:
+def may_lead_to(invocation: Invocation, start: str, target: str) -> bool:
     """Whether there is a way from `start` to `target`, or a router on the way that does not say where it leads."""
     links = invocation.links()
 
@@ -52,24 +52,24 @@ def may_lead_to(invocation: MaybeInvocation, start: str, target: str) -> bool:
     return target in ahead or not all(links[name].complete for name in ahead)
 
 
-def may_reach(invocation: MaybeInvocation, start: str, target: str) -> bool:
+def may_reach(invocation: Invocation, start: str, target: str) -> bool:
     """Whether the declared edges lead from `start` to `target`."""
     links = invocation.links()
     return target in reachable(links.keys() & {start}, lambda name: links[name].successors)
 
 
-def is_bypassed(invocation: MaybeInvocation, source: str) -> bool:
+def is_bypassed(invocation: Invocation, source: str) -> bool:
     """Whether static edges alone lead from `source` back to it."""
     links = invocation.links()
     return source in links and source in reachable(links[source].always, lambda name: links[name].always)
 
 
-def bounded_loops(invocation: MaybeInvocation) -> list[tuple[str, Routing]]:
+def bounded_loops(invocation: Invocation) -> list[tuple[str, Routing]]:
     """Each bounded router and command of the graph, with the name of its node."""
     return invocation.remembered(_all_bounded_loops)
 
 
-def _all_bounded_loops(invocation: MaybeInvocation) -> list[tuple[str, Routing]]:
+def _all_bounded_loops(invocation: Invocation) -> list[tuple[str, Routing]]:
     loops = []
     for name in invocation.node_names:
         for runnable in (invocation.node(name), *(branch.path for branch in invocation.branches(name))):
@@ -88,7 +88,7 @@ def loops_around(run: Run, node: str) -> dict[str, Budget]:
     return {source: budget for source, budget in budgets.items() if budget}
 
 
-def longest_round(invocation: MaybeInvocation, source: str, destinations: tuple[str, ...]) -> int:
+def longest_round(invocation: Invocation, source: str, destinations: tuple[str, ...]) -> int:
     """The steps of the longest way round, if the loop forks into branches that run side by side. Otherwise 0."""
     links, body = invocation.links(), loop_body(invocation, source, destinations) or set()
     if len(body.intersection(destinations)) < 2 and all(len(links[name].always & body) < 2 for name in body):
@@ -101,11 +101,11 @@ def longest_round(invocation: MaybeInvocation, source: str, destinations: tuple[
     return steps
 
 
-def tool_runners(invocation: MaybeInvocation) -> set[str]:
+def tool_runners(invocation: Invocation) -> set[str]:
     """The nodes that are a `ToolNode`, also under a decorator or a wrapper."""
     return invocation.remembered(_all_tool_runners)
 
 
-def _all_tool_runners(invocation: MaybeInvocation) -> set[str]:
+def _all_tool_runners(invocation: Invocation) -> set[str]:
     decorated = {name for name in invocation.node_names if roles.runs_tools(invocation.node(name))}
     return decorated | invocation.remembered(tool_nodes_of).names

@@ -10,7 +10,7 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.constants import START
 
 from . import private
-from .invocation import Invocation, MaybeInvocation
+from .invocation import Invocation
 from .nodes import callable_of
 from .private import fails_closed
 
@@ -26,7 +26,7 @@ class HookSteps(NamedTuple):
     to_leave: int
 
 
-def hook_steps(invocation: MaybeInvocation) -> HookSteps:
+def hook_steps(invocation: Invocation) -> HookSteps:
     from langchain.agents.middleware import AgentMiddleware
 
     hooks = []

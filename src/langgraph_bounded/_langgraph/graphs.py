@@ -15,7 +15,7 @@ from langgraph.pregel import Pregel
 
 from . import private
 from .agents import MODEL_NODE
-from .invocation import MaybeInvocation
+from .invocation import Invocation
 from .nodes import Write, function_of, is_from_create_agent
 from .private import fails_closed
 from .task import Task
@@ -104,7 +104,7 @@ def root_key() -> str:
     return next(iter(StateGraph(list).channels))  # type: ignore[type-var]  # Not every version has a constant for it.
 
 
-def asks_for_structured_response(invocation: MaybeInvocation) -> bool:
+def asks_for_structured_response(invocation: Invocation) -> bool:
     """Whether the graph is a `create_agent` agent with a `response_format`."""
     model = function_of(invocation.node(MODEL_NODE))
     if not (inspect.isfunction(model) and is_from_create_agent(model)):

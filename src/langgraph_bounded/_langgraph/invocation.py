@@ -6,10 +6,13 @@ its callers.
 
 from __future__ import annotations
 
+import functools
+import inspect
 import sys
 import uuid
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -24,14 +27,23 @@ from .private import fails_closed
 T = TypeVar("T")
 H = TypeVar("H", bound=BaseCallbackHandler)
 
+_LOOP_MEMBERS = """
+    _emit cache cache_policy channels checkpoint checkpoint_metadata checkpoint_pending_writes config control durability
+    interrupt_after interrupt_before manager nodes output_keys put_writes status step stop submit tasks tick"""
+_NO_LOOP = SimpleNamespace(
+    cache=None, channels={}, checkpointer=None, config={"configurable": {}}, nodes={}, step=None, tasks={}
+)
+# The loops of the invocations that are running, by their `id`.
+_running: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
 
 class Step:
     """The tasks that LangGraph runs side by side, and whose writes it then applies together."""
 
-    __slots__ = ("begins_run", "ran", "tasks")
+    __slots__ = ("begins_run", "channels", "ran", "tasks")
 
-    def __init__(self, tasks: Sequence[Any]) -> None:
-        self.tasks = tasks
+    def __init__(self, tasks: Sequence[Any], channels: Mapping[str, Any]) -> None:
+        self.tasks, self.channels = tasks, channels
         self.begins_run = False
         self.ran = True
         """False for a caller's own writes: `update_state`, and `Command(update=...)` as input."""
@@ -51,13 +63,31 @@ class Step:
         control = (private.ERROR, private.RESUME)
         return {task.id for task in self.tasks if any(channel not in control for channel, _ in task.writes)}
 
+    @fails_closed
+    def leaves_more_to_run(self) -> bool:
+        """Whether a `Send` or a deferred node is waiting. LangGraph calls a channel's `finish` before those too."""
+        return bool(self.channels[private.TASKS].is_available() or _deferred_triggers(self.channels))
+
+
+@fails_closed
+def _deferred_triggers(channels: Mapping[str, Any]) -> list[str]:
+    return [
+        key
+        for key, channel in channels.items()
+        if (isinstance(channel, private.LastValueAfterFinish) and not is_missing(channel.checkpoint()))
+        or (isinstance(channel, private.NamedBarrierValueAfterFinish) and channel.seen == channel.names)
+    ]
+
 
 def step_being_applied() -> Step:
-    """The step whose writes are being applied. Call it directly from a channel's `update`."""
+    """The step whose writes are being applied. Call it directly from a channel's `update` or `finish`."""
     frame = sys._getframe(2)
-    if frame.f_code is not private.apply_writes.__code__ or "tasks" not in (local := frame.f_locals):
+    if (
+        frame.f_code is not private.apply_writes.__code__
+        or not {"tasks", "channels"} <= (local := frame.f_locals).keys()
+    ):
         raise private.unsupported(f"a channel was updated by {frame.f_code.co_name}")
-    return Step(local["tasks"])
+    return Step(local["tasks"], local["channels"])
 
 
 def require_no_loop() -> None:
@@ -74,111 +104,59 @@ def is_missing(checkpointed: object) -> bool:
     return checkpointed is private.MISSING
 
 
-class MaybeInvocation:
-    """What may be asked of an invocation whether or not a graph is running.
+@functools.cache
+def _require_members(loop_class: type) -> None:
+    """Raise unless the class declares all that this folder uses of a loop, so that no run fails halfway for that."""
+    declared = {*dir(loop_class), *(name for base in loop_class.__mro__ for name in inspect.get_annotations(base))}
+    if missing := set(_LOOP_MEMBERS.split()) - declared:
+        raise private.unsupported(f"a loop has no {min(missing)}")
 
-    The answers here are those of `NO_INVOCATION`, which stands in during `get_state` and `update_state`, outside a
-    graph, and after the end. It takes no steps, stores nothing and knows no wiring.
+
+class Invocation:
+    """One call of `invoke` or `stream`, on a graph or a subgraph, while it runs.
+
+    Attributes:
+        loop: LangGraph's own object, for this folder only. It holds the channels, which hold this, so the link is weak.
     """
 
-    is_running = False
-    is_checkpointed = False
-    node_names: Collection[str] = ()
-
-    def has_node(self, name: object) -> bool:
-        return True
-
-    def has_channel(self, key: str) -> bool:
-        return False
-
-    def node(self, name: str) -> object:
-        """The node's function or Runnable."""
-        return None
-
-    def branches(self, name: str) -> Sequence[Any]:
-        """The node's conditional edges, as `branches_of` gives them."""
-        return ()
-
-    def links(self) -> Mapping[str, Links]:
-        return {}
-
-    def step_number(self) -> int | None:
-        return None
-
-    def remaining_steps(self) -> int | None:
-        """What `RemainingSteps` gives, which as a state key would break `output_schema`."""
-        return None
-
-    def tasks(self) -> Mapping[str, Any]:
-        """The tasks of the current step, by id."""
-        return {}
-
-    def thread_id(self) -> str | None:
-        return None
-
-    def deferred_nodes_waiting(self) -> set[str]:
-        """The nodes with `defer=True` that have been triggered, and run once nothing else does."""
-        return set()
-
-    def has_cache_policy(self, task_id: str) -> bool:
-        return False
-
-    def keep_from_cache(self, task_id: str) -> None:
-        """Keep LangGraph's node cache from storing what this task writes."""
+    @fails_closed
+    def __init__(self, loop: Any = None) -> None:
+        self.is_running = loop is not None
+        self.loop: Any = weakref.proxy(loop) if loop else _NO_LOOP
+        self.is_checkpointed = bool(self.loop.checkpointer)
+        self.node_names: Collection[str] = self.loop.nodes.keys()
+        self._found: dict[Hashable, Any] = {}
+        if loop:
+            _require_members(loop.__class__)
+            self.loop_reference = weakref.ref(loop)
+            _running[id(loop)] = loop
+            loop.stack.callback(_running.pop, id(loop), None)
 
     def remembered(self, find: Callable[..., T], *args: Hashable) -> T:
         """Call `find(self, *args)` once for each invocation. It must depend only on the graph's wiring."""
-        return find(self, *args)
-
-    def is_subgraph(self, name: str) -> bool:
-        return isinstance(self.node(name), Pregel)
-
-
-NO_INVOCATION = MaybeInvocation()
-
-# The loops of the invocations that are running, by their `id`.
-_running: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-
-class Invocation(MaybeInvocation):
-    """One call of `invoke` or `stream`, on a graph or a subgraph, while it runs."""
-
-    is_running = True
-
-    @fails_closed
-    def __init__(self, loop: Any) -> None:
-        self.loop: Any = weakref.proxy(loop)
-        """LangGraph's own object, for this folder only. It holds the channels, which hold this, so the link is weak."""
-        self.loop_reference = weakref.ref(loop)
-        self.is_checkpointed = bool(loop.checkpointer)
-        self.node_names = loop.nodes.keys()
-        self._found: dict[Hashable, Any] = {}
-        self.is_open = True
-        """False once the invocation is over. Nothing else may be asked of it then."""
-        _running[id(loop)] = loop
-        loop.stack.callback(self._close, id(loop))
-
-    def _close(self, loop_id: int) -> None:
-        self.is_open = False
-        _running.pop(loop_id, None)
-
-    def remembered(self, find: Callable[..., T], *args: Hashable) -> T:
         if (found := self._found.get(key := (find, *args), self)) is self:
-            found = self._found[key] = find(self, *args)
+            found = find(self, *args)
+            if self.is_running:
+                self._found[key] = found
         return found  # type: ignore[no-any-return]
 
     def has_node(self, name: object) -> bool:
-        return name in self.node_names
+        """It is true of any name where the wiring is not known."""
+        return name in self.node_names or not self.is_running
 
-    @fails_closed
     def has_channel(self, key: str) -> bool:
         return key in self.loop.channels
 
     @fails_closed
     def node(self, name: str) -> object:
+        """The node's function or Runnable."""
         return self.loop.nodes[name].bound if name in self.node_names else None
 
+    def is_subgraph(self, name: str) -> bool:
+        return isinstance(self.node(name), Pregel)
+
     def branches(self, name: str) -> Sequence[Any]:
+        """The node's conditional edges, as `branches_of` gives them."""
         return branches_of(self.loop.nodes[name]) if name in self.node_names else ()
 
     def links(self) -> Mapping[str, Links]:
@@ -187,25 +165,20 @@ class Invocation(MaybeInvocation):
     def _find_links(self) -> Mapping[str, Links]:
         return links_of(self.loop.nodes, self.loop.channels)
 
-    @fails_closed
-    def step_number(self) -> int:
-        return int(self.loop.step)
+    def step_number(self) -> int | None:
+        return self.loop.step  # type: ignore[no-any-return]
 
-    @fails_closed
     def remaining_steps(self) -> int:
-        return int(self.loop.stop - self.loop.step)
+        """What `RemainingSteps` gives, which as a state key would break `output_schema`."""
+        return self.loop.stop - self.loop.step if self.is_running else sys.maxsize
 
     def tasks(self) -> Mapping[str, Any]:
-        # Asked several times a round, so it does without the decorator's extra call.
-        try:
-            return self.loop.tasks  # type: ignore[no-any-return]
-        except AttributeError as error:
-            raise private.unsupported(repr(error)) from error
+        """The tasks of the current step, by id."""
+        return self.loop.tasks  # type: ignore[no-any-return]
 
     def step(self) -> Step:
-        return Step(list(self.tasks().values()))
+        return Step(list(self.tasks().values()), self.loop.channels)
 
-    @fails_closed
     def is_applying_input(self) -> bool:
         return bool(self.loop.status == "input")
 
@@ -215,39 +188,26 @@ class Invocation(MaybeInvocation):
         given = next(task.input for task in self.tasks().values() if task.name == START)
         return key in given if isinstance(given, Mapping) else bool(getattr(given, key, None))
 
-    @fails_closed
     def has_cache_policy(self, task_id: str) -> bool:
         return self.loop.cache is not None and self.tasks()[task_id].cache_key is not None
 
     @fails_closed
     def keep_from_cache(self, task_id: str) -> None:
+        """Keep LangGraph's node cache from storing what this task writes."""
         loop, task = self.loop, self.tasks().get(task_id)
         if loop.cache is not None and task and task.cache_key:
             loop.cache = loop.cache if isinstance(loop.cache, _FilteredCache) else _FilteredCache(loop.cache)
             loop.cache.left_out.add((task.cache_key.ns, task.cache_key.key))
 
-    @fails_closed
-    def has_more_to_run(self) -> bool:
-        """Whether a `Send` or a deferred node is waiting. LangGraph calls a channel's `finish` before those too."""
-        return bool(self.loop.channels[private.TASKS].is_available() or self.deferred_nodes_waiting())
-
-    @fails_closed
     def deferred_nodes_waiting(self) -> set[str]:
-        return {
-            node
-            for key, channel in self.loop.channels.items()
-            if (isinstance(channel, private.LastValueAfterFinish) and not is_missing(channel.checkpoint()))
-            or (isinstance(channel, private.NamedBarrierValueAfterFinish) and channel.seen == channel.names)
-            for node in self.loop.trigger_to_nodes[key]
-        }
+        """The nodes with `defer=True` that have been triggered, and run once nothing else does."""
+        return {node for key in _deferred_triggers(self.loop.channels) for node in self.loop.trigger_to_nodes[key]}
 
-    @fails_closed
     def streams_state_after(self, step: Step) -> bool:
         """Whether the step has written a key of the output."""
         keys = self.loop.output_keys
         return any(key in keys for task in step.tasks for key, _ in task.writes)
 
-    @fails_closed
     def has_output(self, key: str) -> bool:
         return key in self.loop.output_keys
 
@@ -256,14 +216,12 @@ class Invocation(MaybeInvocation):
         """Whether LangGraph's server runs it, whose clients get a copy of each state as it is streamed."""
         return getattr(self.loop.config["configurable"][private.CONFIG_KEY_RUNTIME], "server_info", None) is not None
 
-    @fails_closed
     def emit_final_values(self) -> None:
         """Stream the state once more if the last step did not, since `invoke` returns the last one streamed."""
         loop = self.loop
         if not self.streams_state_after(self.step()):
             loop._emit("values", private.map_output_values, loop.output_keys, True, loop.channels)
 
-    @fails_closed
     def thread_id(self) -> str | None:
         thread_id = self.loop.config["configurable"].get("thread_id")
         return None if thread_id is None else str(thread_id)
@@ -278,7 +236,6 @@ class Invocation(MaybeInvocation):
         self.loop.manager.inheritable_handlers = [handler, *(each for each in handlers if type(each) is not kind)]
         return next((each for each in handlers if type(each) is kind), None)
 
-    @fails_closed
     def caller_metadata(self) -> Mapping[str, Any] | None:
         """The metadata that the graph was called with, which names the calling task."""
         return self.loop.config.get("metadata")  # type: ignore[no-any-return]
@@ -312,10 +269,13 @@ class Invocation(MaybeInvocation):
         if not (is_pending and (saved or loop.durability == "exit")):
             raise private.unsupported("a write that belongs to no task was not kept")
 
-    @fails_closed
     def kept_notes(self) -> list[Any]:
         """The notes that earlier invocations stored with `keep`."""
         return _notes_among(list(self.loop.checkpoint_pending_writes), self.tasks())
+
+
+NO_INVOCATION = Invocation()
+"""Stands in during `get_state` and `update_state`, outside a graph, and after the end. It knows no wiring."""
 
 
 def _notes_among(pending_writes: Sequence[tuple[str, str, Any]], task_ids: Collection[str]) -> list[Any]:

@@ -175,13 +175,11 @@ class Steps:
             return any(START in task.triggers for task in loop.tasks.values())
         return bool(loop.checkpoint_metadata["source"] == "input")
 
-    @fails_closed
     def was_begun_before(self) -> bool:
         """Whether an earlier invocation ran some of this step, and was interrupted or failed."""
         loop = self._loop
         return any(owner in loop.tasks for owner, _, _ in loop.checkpoint_pending_writes)
 
-    @fails_closed
     def wrap_tasks(self, wrap: Callable[[Any], Any]) -> None:
         """Run `wrap(task)` in place of each task's `proc`, also for tasks that are added in mid-step."""
         tasks = _WrappedTasks()
@@ -234,7 +232,6 @@ class Steps:
             loop._emit = emit_shown
         self.hidden.add(task_id)
 
-    @fails_closed
     def send_update(self, name: str, update: Any) -> None:
         self._loop._emit("updates", lambda: iter([{name: update}]))
 
@@ -253,17 +250,14 @@ class Steps:
         joins = {key: channel for key, channel in self._loop.channels.items() if is_join(channel) and channel.seen}
         return [(key, node) for key, join in joins.items() for node in sorted(join.names - join.seen - still_to_run)]
 
-    @fails_closed
     def let_run_on(self) -> None:
         """Make room for one more step after this one, whatever `recursion_limit` says."""
         self._loop.stop = max(self._loop.stop, self._loop.step + 2)
 
-    @fails_closed
     def ignore_breakpoints(self) -> None:
         self._breakpoints = self._breakpoints or (self._loop.interrupt_before, self._loop.interrupt_after)
         self._loop.interrupt_before = self._loop.interrupt_after = ()
 
-    @fails_closed
     def heed_breakpoints(self) -> None:
         """Undo `ignore_breakpoints`."""
         if self._breakpoints:
@@ -273,7 +267,6 @@ class Steps:
     def error_handler_of(self, node: str) -> str | None:
         return self._loop.nodes[node].error_handler_node if node in self._loop.nodes else None
 
-    @fails_closed
     def pending_notes(self) -> dict[str, Any]:
         """By task id, the notes that finished tasks of this step have stored."""
         pending = list(self._loop.checkpoint_pending_writes)

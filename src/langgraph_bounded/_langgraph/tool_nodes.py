@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .invocation import MaybeInvocation
+from .invocation import Invocation
 from .private import fails_closed
 
 
@@ -37,7 +37,7 @@ def _inside_wrappers(node: object) -> object:
 
 
 @fails_closed
-def tool_nodes_of(invocation: MaybeInvocation) -> ToolNodes:
+def tool_nodes_of(invocation: Invocation) -> ToolNodes:
     found = ToolNodes(set(), set(), {}, set())
     for name in invocation.node_names:
         node: Any = _inside_wrappers(invocation.node(name))

@@ -19,7 +19,7 @@ from .._engine.channel import current
 from .._engine.state import state_for
 from .._engine.stopping import error_stop
 from .._errors import BudgetExceeded
-from .._langgraph.invocation import MaybeInvocation
+from .._langgraph.invocation import Invocation
 from .._shared.callables import hints_of
 from .._shared.wrapping import declare_return, wrapped
 from .decision import Decision, prepare_for
@@ -67,7 +67,7 @@ class _RouterCall:
         return choices if several or isinstance(choices[0], Send) else choices[0]
 
 
-def _outer_path_map(invocation: MaybeInvocation, node: str, routing: Routing) -> Mapping[Hashable, str] | None:
+def _outer_path_map(invocation: Invocation, node: str, routing: Routing) -> Mapping[Hashable, str] | None:
     """The map that LangGraph applies to what this router returns."""
     return next((branch.ends for branch in invocation.branches(node) if roles.routing_of(branch.path) is routing), None)
 
