@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypedDict
 
 import pytest
+from langchain_core.messages import AIMessage
 from langgraph.cache.memory import InMemoryCache
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import END, START, StateGraph
+from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import CachePolicy, Command, RetryPolicy, Send, interrupt
 
@@ -23,7 +24,9 @@ from langgraph_bounded import (
     metered,
     report,
     spend,
+    with_budget,
 )
+from langgraph_bounded.testing import ScriptedModel
 
 from ..support.loops import (
     QUESTION,
@@ -313,3 +316,37 @@ def test_the_result_and_the_thread_report_alike_at_an_approval(mode):
     builder = StateGraph(State).add_node("ask", metered(mode.node(lambda state: interrupt("Sure?"))))
     graph, config = builder.add_edge(START, "ask").compile(InMemorySaver()), thread()
     assert report(mode.invoke(graph, QUESTION, config)) == report(graph.get_state(config))
+
+
+def two_calls(mode, is_wrapped, model, **options):
+    """A graph with no loop and no router."""
+    builder = StateGraph(MessagesState if is_wrapped else State).add_edge(START, "first")
+    builder.add_sequence([(name, model_node(mode, model)) for name in ("first", "second")])
+    graph = builder.compile(InMemorySaver(), **options)
+    return with_budget(graph, Budget(tokens=200)) if is_wrapped else graph
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize(("finish", "ending"), [("stop", ("completed", None)), ("length", ("limit_reached", "length"))])
+def test_an_edit_after_the_end_leaves_the_report_as_it_was(mode, is_wrapped, finish, ending):
+    model = ScriptedModel([AIMessage("It is dry in Oslo.", response_metadata={"finish_reason": finish})])
+    graph, config = two_calls(mode, is_wrapped, model), thread()
+    before = report(mode.invoke(graph, QUESTION, config))
+    graph.update_state(config, {"messages": [("user", "Thanks.")]})
+    assert (report(graph.get_state(config)), (before.outcome, before.reason)) == (before, ending)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize(("node", "outcome"), [("first", "running"), ("second", "completed")])
+def test_an_edit_as_the_last_node_ends_the_run(mode, is_wrapped, node, outcome):
+    graph, config = two_calls(mode, is_wrapped, ScriptedModel(["Dry."]), interrupt_before=["second"]), thread()
+    mode.invoke(graph, QUESTION, config)
+    graph.update_state(config, {"messages": [("ai", "Wet.")]}, as_node=node)
+    assert figures(graph.get_state(config)) == (outcome, None, 0, 100, 0)
+
+
+def test_an_edit_that_ends_a_run_does_not_refill_its_budget(mode):
+    graph, config = two_calls(mode, True, model := ScriptedModel(["Dry."]), interrupt_after=["first"]), thread()
+    mode.invoke(graph, QUESTION, config)
+    graph.update_state(config, {"messages": [("ai", "Wet.")]}, as_node="second")
+    assert (report(mode.invoke(graph, Command(goto="second"), config)).tokens, model.calls) == (200, 2)

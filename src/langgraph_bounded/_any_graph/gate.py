@@ -145,7 +145,9 @@ class Gate:
         graph, self._is_first_step = self._graph, False
         is_resumed = graph.steps.was_begun_before()
         # Work after the end of the stored run was begun by a `Command`, or by the graph without its budget.
-        follows_the_end = "ended" in graph.run.tally and not (graph.channel.is_in_schema or graph.caller)
+        # A run that only an edit has ended still has its walk, and goes on, so that no edit can refill a budget.
+        has_ended = "ended" in graph.run.tally and "walk" not in graph.run.tally
+        follows_the_end = has_ended and not (graph.channel.is_in_schema or graph.caller)
         if is_new := graph.steps.has_new_input() or follows_the_end:
             self._refuse_needless_graph()
             graph.channel.begin()

@@ -10,7 +10,7 @@ from langgraph.channels import BaseChannel
 from langgraph.constants import START
 
 from .._budget.report import MIXINS
-from .._budget.tally import KEY, Tally, fresh, opened
+from .._budget.tally import KEY, Stop, Tally, fresh, opened
 from .._errors import BudgetExceeded, UsageError
 from .._langgraph import private
 from .._langgraph.invocation import (
@@ -67,6 +67,8 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
     meter: Meter | None = None
     is_in_tool = False
     """Whether the graph was called by a tool, as a sub-agent."""
+    _earlier_ending: Stop | None = None
+    """The label of the ending that the latest step has followed. It stays if that step is only an edit."""
     _is_first_step = True
     _has_begun = False
     _is_exiting = False
@@ -197,6 +199,7 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         self._abandon_calls()
         with run.lock:
             noted, admitted = replies.note_replies(run, step) if is_node_step else {}, run.tally.get("admitted", {})
+            self._earlier_ending = run.tally.get("ending")
             run.commit(counts_step=is_node_step)
             if "admitted" in run.tally and not step.begins_run:
                 settle_batches(run, step, admitted)
@@ -215,8 +218,15 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
     def finish(self) -> bool:
         """End the run. LangGraph calls this after a step that triggered no node."""
         run, invocation, step = self.run, self.invocation, step_being_applied()
-        if not invocation or self._is_exiting or invocation.is_applying_input() or step.leaves_more_to_run():
+        if (
+            self._is_exiting
+            or step.leaves_more_to_run()
+            or (invocation.is_applying_input() if invocation else step.ran)
+        ):
             return False
+        if not invocation:  # An edit leaves nothing to run. A person's own words are not judged as a reply.
+            run.tally = ended_tally(run, None, self._earlier_ending)
+            return True
         self._has_finished = True
         if self.observer:
             run.tally = self.observer.run_ended(run.tally)
