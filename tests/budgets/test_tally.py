@@ -350,3 +350,17 @@ def test_an_edit_that_ends_a_run_does_not_refill_its_budget(mode):
     mode.invoke(graph, QUESTION, config)
     graph.update_state(config, {"messages": [("ai", "Wet.")]}, as_node="second")
     assert (report(mode.invoke(graph, Command(goto="second"), config)).tokens, model.calls) == (200, 2)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+def test_the_result_at_an_interrupt_has_what_the_paused_node_has_spent(mode, is_wrapped, durability):
+    model = ScriptedModel(["Shall I?"])
+    builder = StateGraph(MessagesState if is_wrapped else State).add_edge(START, "ask")
+    graph = builder.add_node("ask", mode.node(lambda state: interrupt(model.invoke("Ask.").text) and None))
+    graph, config = graph.compile(InMemorySaver()), thread()
+    graph = with_budget(graph, Budget()) if is_wrapped else graph
+    paused = mode.invoke(graph, QUESTION, config, durability=durability)
+    assert figures(paused) == figures(graph.get_state(config)) == ("running", None, 0, 100, 0)
+    ended = mode.invoke(graph, Command(resume="Yes."), config, durability=durability)
+    assert figures(ended) == ("completed", None, 0, 200, 0)

@@ -27,6 +27,7 @@ from .exits import Exits, OnExhausted
 from .gate import Gate, before_step
 from .graph_run import GraphRun, caller_among
 from .net import Terms
+from .walk import without_walk
 
 Graph = TypeVar("Graph", bound=Pregel[Any, Any, Any, Any])
 
@@ -127,15 +128,12 @@ class GatedTally(TallyChannel):
         calling_task = caller_among(hook_own_steps(invocation, before_step) or ())
         self.observer = Gate(GraphRun(self, invocation, self.terms, calling_task))
 
-    def checkpoint(self) -> Tally:
-        return super().get()
-
     def get(self) -> Tally:
         """For results and streams: a copy without the walk, which `show_ending` may change."""
-        tally = super().get()
-        if self._shown[0] is not tally:
-            self._shown = tally, tally.copy()
-            self._shown[1].pop("walk", None)
+        if paused := self.tally_at_interrupt():
+            return without_walk(paused)
+        if self._shown[0] is not (tally := self.checkpoint()):
+            self._shown = tally, without_walk(tally)
         if self._is_streamed:
             self._last_streamed = self._shown[1]
         return self._shown[1]

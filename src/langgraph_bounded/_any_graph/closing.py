@@ -20,6 +20,7 @@ from .._shared.fields import field_of
 from .._shared.reach import reachable
 from .graph_run import GraphRun, NextStep
 from .net import Net
+from .walk import without_walk
 
 
 def skip(graph: GraphRun, tasks: Sequence[Any]) -> None:
@@ -39,8 +40,7 @@ def hide_those_cut_short(graph: GraphRun, step: NextStep) -> None:
 def show_stop(graph: GraphRun, tally: Tally) -> None:
     """Send the one update that tells of the stop. It has the messages that the closing has added."""
     if graph.closing_update is not None:
-        shown = {field: value for field, value in tally.items() if field != "walk"}
-        graph.steps.send_update(STOP_UPDATE, graph.closing_update | {KEY: shown})
+        graph.steps.send_update(STOP_UPDATE, graph.closing_update | {KEY: without_walk(tally)})
         graph.closing_update = None
 
 

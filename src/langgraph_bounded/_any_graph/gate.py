@@ -39,6 +39,7 @@ from .landing import Landing
 from .net import Net
 from .rounds import Rounds
 from .tools import HeldToolCall
+from .walk import without_walk
 
 # A task may start so many graphs after a stop, within so many seconds. Each returns its input, and runs no node.
 _LATE_GRAPHS, _LATE_SECONDS = 1000, 2.0
@@ -319,8 +320,7 @@ class Gate:
 
     def run_ended(self, tally: Tally) -> Tally:
         """The last tally, before its open loops are taken to be completed. It needs no walk any more."""
-        tally = tally.copy()
-        tally.pop("walk", None)
+        tally = without_walk(tally)
         if (stop := tally.get("stop")) and "net" in stop and "loops" in tally:
             ended: LoopRecord = {"outcome": stop["outcome"], "reason": stop["reason"]}
             loops = tally["loops"].items()

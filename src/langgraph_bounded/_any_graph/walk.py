@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from .._budget.tally import LoopRecord, Walk
+from .._budget.tally import LoopRecord, Tally, Walk
 
 Trail = dict[str, list[int]]
 """For each node that led here, its `Entry` as a list."""
@@ -81,3 +81,10 @@ def record_of(rounds: int, is_admitted: bool, step: int) -> LoopRecord:
     """What a loop that has had `rounds` adds to the report, when it is let go round or is refused."""
     # The first round is counted with the second, since until then there was no loop.
     return {"outcome": "running", "reason": None, "rounds": (rounds == 1) + is_admitted, "step": step}
+
+
+def without_walk(tally: Tally) -> Tally:
+    """A copy for users to see, or for a run that has ended."""
+    tally = tally.copy()
+    tally.pop("walk", None)
+    return tally

@@ -10,7 +10,7 @@ from langgraph.channels import BaseChannel
 from langgraph.constants import START
 
 from .._budget.report import MIXINS
-from .._budget.tally import KEY, Stop, Tally, fresh, opened
+from .._budget.tally import KEY, SPEND, Stop, Tally, fresh, only, opened
 from .._errors import BudgetExceeded, UsageError
 from .._langgraph import private
 from .._langgraph.invocation import (
@@ -173,8 +173,19 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
     def is_available(self) -> bool:
         return True
 
-    def get(self) -> Tally:
+    def checkpoint(self) -> Tally:
         return self.run.tally if self.invocation else self.run.current_tally()
+
+    def get(self) -> Tally:
+        return self.tally_at_interrupt() or self.checkpoint()
+
+    def tally_at_interrupt(self) -> Tally | None:
+        """For the result of a run that a task has just paused: the tally with what its unfinished step has paid."""
+        run = self.run
+        if not (run.accounts and run.spent.get("nodes") != run.tally.get("nodes") and run.invocation.is_pausing()):
+            return None
+        with run.lock:  # Calls of tools are left out, since a resume admits them again.
+            return run.stamped(run.tally | only(run.spent, SPEND - {"tool_calls", "tools"}))
 
     def update(self, values: Sequence[Any]) -> bool:
         """End the step. LangGraph calls this after every step, with or without values."""

@@ -182,6 +182,10 @@ class Invocation:
     def is_applying_input(self) -> bool:
         return bool(self.loop.status == "input")
 
+    def is_pausing(self) -> bool:
+        """Whether the last task to end has called `interrupt()`. Only its earlier answers are stored after that."""
+        return self.is_running and private.INTERRUPT in [key for _, key, _ in self.loop.checkpoint_pending_writes[-2:]]
+
     @fails_closed
     def input_has(self, key: str) -> bool:
         """Whether the graph's new input has `key`."""
