@@ -180,7 +180,8 @@ def test_a_forecast_outlasts_an_interrupt(mode, limit):
 @in_pairs(limit=KINDS)
 @every_loop
 @pytest.mark.parametrize("kind", ["text", "reasoning", "call"])
-def test_a_stream_is_cut_at_the_limit(mode, limit, form, kind):
+def test_a_stream_is_cut_at_the_limit(mode, limit, form, kind, caplog):
+    caplog.set_level("INFO", "langgraph_bounded")
     ran, model = [], Talker(25_000, kind=kind)
     weather = tool("weather", description="Look.")(lambda city: ran.append(city))
     parts = mode.stream(form(mode, model, limit(1000), [weather]), QUESTION, stream_mode=["messages", "values"])
@@ -188,6 +189,8 @@ def test_a_stream_is_cut_at_the_limit(mode, limit, form, kind):
     assert (verdict(result), limit.spent(result), ran) == (limit.stopped, 1001, [])
     assert 950 < len(model.sent) <= 1000
     assert is_valid(result["messages"])
+    records = [(record.bounded_event, record.bounded_tokens) for record in caplog.records]
+    assert records == [("model_call", 1001), ("stop", 1001), ("run_end", 1001)]
 
 
 @in_pairs(limit=KINDS)

@@ -13,16 +13,13 @@ from langchain_core.tracers.context import register_configure_hook
 
 from .._langgraph.callbacks import SyncOrAsync, handler_of_running_code, hide_errors_of, withdraw_start
 from .._langgraph.namespaces import namespace_in
-from .._metering.usage_reader import UsageReader
 from .limited_call import limited_uses
 from .model_calls import ModelCall
 from .scope import Listener, place, scopes_around
-from .stuck_calls import StreamWatch, refuse_stuck_sub_agent
-from .tools import ToolRun, admit_sub_agent_round, is_sub_agent_of_timed_out_tool
+from .tools import ToolRun, is_sub_agent_of_timed_out_tool
 
 # By LangChain's run id. It keeps that object for as long as the call can still end, so none is left behind here.
 _model_calls: WeakKeyDictionary[UUID, ModelCall] = WeakKeyDictionary()
-_streams: WeakKeyDictionary[UUID, StreamWatch] = WeakKeyDictionary()
 _tool_runs: WeakKeyDictionary[UUID, ToolRun] = WeakKeyDictionary()
 
 
@@ -46,7 +43,6 @@ class Meter(Listener):
     def _start(self, serialized: Any, prompts: Any, *, run_id: UUID, **details: Any) -> None:
         if call := self._new_call(serialized, prompts, run_id, details):
             try:
-                _admit_round(call, prompts[0], details)
                 call.admit()
             except BaseException as error:
                 self._withdraw(call, run_id, error)
@@ -54,9 +50,7 @@ class Meter(Listener):
 
     async def _astart(self, serialized: Any, prompts: Any, *, run_id: UUID, **details: Any) -> None:
         if call := self._new_call(serialized, prompts, run_id, details):
-            call.owner = asyncio.current_task()
             try:
-                _admit_round(call, prompts[0], details)
                 await call.aadmit()
             except BaseException as error:
                 self._withdraw(call, run_id, error)
@@ -84,31 +78,26 @@ class Meter(Listener):
         withdraw_start(self, "on_llm_error", error, run_id=run_id)
 
     def _token(self, token: Any, *, run_id: UUID, chunk: Any = None, **details: Any) -> None:
-        if call := self._after_output(run_id, UsageReader.streamed, token, chunk):
+        if (call := self._own_call(run_id)) and call.usage_reader.streamed(token, chunk):
             call.admit_chunk()
 
     async def _atoken(self, token: Any, *, run_id: UUID, chunk: Any = None, **details: Any) -> None:
-        if call := self._after_output(run_id, UsageReader.streamed, token, chunk):
+        if (call := self._own_call(run_id)) and call.usage_reader.streamed(token, chunk):
             await call.aadmit_chunk()
 
     def _event(self, event: Any, *, run_id: UUID, **details: Any) -> None:
-        if call := self._after_output(run_id, UsageReader.streamed_event, event):
+        if (call := self._own_call(run_id)) and call.usage_reader.streamed_event(event):
             call.admit_chunk()
 
     async def _aevent(self, event: Any, *, run_id: UUID, **details: Any) -> None:
-        if call := self._after_output(run_id, UsageReader.streamed_event, event):
+        if (call := self._own_call(run_id)) and call.usage_reader.streamed_event(event):
             await call.aadmit_chunk()
 
     on_llm_new_token, on_stream_event = SyncOrAsync(_token, _atoken), SyncOrAsync(_event, _aevent)
 
-    def _after_output(self, run_id: UUID, read: Callable[..., bool], *piece: Any) -> ModelCall | None:
-        """Read a piece of a stream, and return its call if that was output. Raise if the stream is chanting."""
-        if not ((call := _model_calls.get(run_id)) and call.listener is self and read(call.usage_reader, *piece)):
-            return None
-        if not (stream := _streams.get(run_id)):
-            stream = _streams[run_id] = StreamWatch(call.scopes, call.namespace)
-        stream.admit(call.usage_reader.last_prose)
-        return call
+    def _own_call(self, run_id: UUID) -> ModelCall | None:
+        call = _model_calls.get(run_id)
+        return call if call and call.listener is self else None
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **details: Any) -> None:
         if call := _model_calls.pop(run_id, None):
@@ -140,13 +129,6 @@ class Meter(Listener):
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
         if tool := _tool_runs.pop(run_id, None):
             tool.raised(error)
-
-
-def _admit_round(call: ModelCall, prompt: Any, details: Mapping[str, Any]) -> None:
-    """Raise if the call begins a round that its sub-agent may not have."""
-    admit_sub_agent_round(call.enforcers, call.namespace, details)
-    if not isinstance(prompt, str):
-        refuse_stuck_sub_agent(call.scopes, call.namespace, prompt)
 
 
 class _MeterInReach:

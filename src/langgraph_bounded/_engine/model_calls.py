@@ -33,7 +33,8 @@ from .run import Run
 from .run_holds import CallHold, RunHold
 from .scope import Place, Scope, one_for_each_run, place
 from .stopping import keep_from_caches
-from .tools import running_tool
+from .stuck_calls import StreamWatch, refuse_stuck_sub_agent
+from .tools import admit_sub_agent_round, running_tool
 from .waiting import HoldOfWork, Holds, Refusal
 
 # A classifier is given so small a `max_tokens` that each of its replies reaches the length limit.
@@ -54,11 +55,12 @@ class ModelCall:
     owner: asyncio.Task[Any] | None = None
     """The task that awaits it, if it is async."""
     is_open = True
-    has_streamed = False
+    has_streamed = _was_cut = False
     holds: Sequence[HoldOfWork] = ()
     _quotas: Quotas | None = None
     _forecast: Forecast | None = None
     """A call has one if a budget or a quota limits what it spends."""
+    _watch: StreamWatch | None = None
     _streamed_prompt: Totals | None = None
     _usage: Usage | None = None
     _reply_id: str | None = None
@@ -92,6 +94,7 @@ class ModelCall:
             self._start(holds)
 
     async def aadmit(self) -> None:
+        self.owner = asyncio.current_task()
         if holds := self._ask_budgets():
             try:
                 await holds.atake()
@@ -108,6 +111,9 @@ class ModelCall:
 
     def _ask_budgets(self) -> Holds | None:
         """Raise if the call may not even ask for room. Otherwise return the holds that it needs, if any."""
+        if self.namespace and not self.namespace.endswith(self.scopes[-1].account.task_id):
+            admit_sub_agent_round(self.enforcers, self.namespace, self._details)
+            refuse_stuck_sub_agent(self.scopes, self.namespace, self._prompt)
         self.scopes[0].calls_under_way.add(self)
         limiting = [each for each in self.enforcers if limits.limits_spend(counted(each.budget))]
         quotas = self._quotas = Quotas.around(self.scopes)
@@ -173,22 +179,36 @@ class ModelCall:
 
     def admit_chunk(self) -> None:
         """Cut a stream at the deadline, or at the chunk that passes a limit. It waits if only holds are in its way."""
+        self._hear_chunk()
         while blocked := self._judge_chunk():
             (holds := self._holds_of(())).pause(blocked)
-            self._act_on(holds.refusal)
+            self._cut(holds.refusal)
 
     async def aadmit_chunk(self) -> None:
+        self._hear_chunk()
         while blocked := self._judge_chunk():
             await (holds := self._holds_of(())).apause(blocked)
-            self._act_on(holds.refusal)
+            self._cut(holds.refusal)
+
+    def _hear_chunk(self) -> None:
+        if not self._watch:
+            self._watch, self.has_streamed = StreamWatch(self.scopes, self.namespace), True
+            if self.holds and self.is_open:
+                self.scopes[0].account.streams.add(self)
+        self._cut(self._watch.objection(self.usage_reader.last_prose))
+
+    def _cut(self, refusal: Refusal | None) -> None:
+        """Charge what was served before the run is stopped, so that the stop's report and its log record have it."""
+        if refusal:
+            self.failed(None, None)
+            self._was_cut = True
+            raise refusal.error()
 
     def _judge_chunk(self) -> HoldOfWork | None:
         """Raise if the stream must be cut. Otherwise return the hold that is blocked, if any."""
-        if not self.has_streamed and self.holds and self.is_open:
-            self.scopes[0].account.streams.add(self)
-        self.has_streamed = True
-        if late := next((each for each in self.enforcers if each.is_past_deadline()), None):
-            raise late.refuse("deadline")
+        for enforcer in self.enforcers:
+            if enforcer.is_past_deadline():
+                self._cut(Refusal(enforcer.refuse, "deadline"))
         if not (self.holds and (forecast := self._forecast)):
             return None
         if self._inner_calls and self._is_like_inner_output(self.usage_reader.output.tokens):
@@ -205,7 +225,7 @@ class ModelCall:
         served = Quantity.of(tokens, prompt.cost + forecast.price(0, output) - charged["cost"], 1)
         for hold in self.holds:
             if (verdict := hold.streamed(served)) == "refused":
-                raise hold.refusal().error()
+                self._cut(hold.refusal())
             if verdict == "blocked":
                 return hold
         return None
@@ -227,10 +247,10 @@ class ModelCall:
                 if reply.tool_calls:
                     scope.heard_reply(reply)
 
-    def failed(self, error: BaseException, response: LLMResult | None) -> None:
-        usage = self.usage_reader.failed(error, response)
+    def failed(self, error: BaseException | None, response: LLMResult | None) -> None:
         self.scopes[0].account.last_call_failed = True
-        self.end(usage)
+        if not self._was_cut:
+            self.end(self.usage_reader.failed(error, response))
 
     def abandon(self) -> None:
         """Charge what has been streamed so far. If the end is heard after all, the rest is charged then."""

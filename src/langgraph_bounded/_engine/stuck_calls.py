@@ -27,6 +27,7 @@ from .scope import Scope
 from .stopping import limit_stop, mark_stopped
 from .tools import running_tool
 from .trial import note_would_stop
+from .waiting import Refusal
 from .wiring import bounded_loops, tool_runners
 
 
@@ -41,10 +42,11 @@ class _Watch(NamedTuple):
     sees_sub_agents: bool
     """False where the rounds of sub-agents are judged elsewhere, as `with_budget` does at each of their steps."""
 
-    def stop(self, detail: str | None) -> None:
+    def refusal(self, detail: str | None) -> Refusal | None:
         if self.is_enforced:
-            raise self.refuse("no_progress", detail)
+            return Refusal(self.refuse, "no_progress", detail)
         note_would_stop(self.account, "no_progress")
+        return None
 
 
 def _watches(scopes: Sequence[Scope], namespace: str) -> list[_Watch]:
@@ -62,8 +64,6 @@ def _watches(scopes: Sequence[Scope], namespace: str) -> list[_Watch]:
 
 def refuse_stuck_sub_agent(scopes: Sequence[Scope], namespace: str, prompt: Sequence[Any]) -> None:
     """Raise if the latest results in a sub-agent's prompt show it to be stuck."""
-    if not namespace or namespace.endswith(scopes[-1].account.task_id):
-        return
     tool = running_tool()
     for number, watch in enumerate(_watches(scopes, namespace)):
         account, watcher = watch.account, watch.progress
@@ -76,8 +76,9 @@ def refuse_stuck_sub_agent(scopes: Sequence[Scope], namespace: str, prompt: Sequ
         loop = loop | repeats.after_latest_results(loop, prompt, watcher, across_turns=key in account.memory)
         account.memory[key] = loop
         standing = account.stop if account.stop and account.stop["reason"] == "no_progress" else None
-        if stop := standing or repeats.stop_if_stuck(loop, watch.repeats):
-            watch.stop(stop["detail"] or (tool.name if tool else None))
+        stop = standing or repeats.stop_if_stuck(loop, watch.repeats)
+        if stop and (refusal := watch.refusal(stop["detail"] or (tool.name if tool else None))):
+            raise refusal.error()
 
 
 class StreamWatch:
@@ -87,10 +88,12 @@ class StreamWatch:
         strictest_first = sorted(_watches(scopes, namespace), key=lambda each: each.repeats)
         self._chants = [(watch, Chant(watch.repeats)) for watch in strictest_first]
 
-    def admit(self, prose: str) -> None:
+    def objection(self, prose: str) -> Refusal | None:
+        """Read the next chunk's text, and say if the stream must be cut there."""
         for watch, chant in self._chants:
-            if chant.hears(prose):
-                watch.stop(repeats.CHANTING)
+            if chant.hears(prose) and (refusal := watch.refusal(repeats.CHANTING)):
+                return refusal
+        return None
 
 
 class RouterRefusal(UncaughtBudgetExceeded):

@@ -256,7 +256,7 @@ def _without_room(enforcers: list[Enforcer], account: Account, calls: int) -> En
 
 def admit_sub_agent_round(enforcers: list[Enforcer], namespace: str, details: Mapping[str, Any]) -> None:
     """Count a round for each step in which a node of a sub-agent calls a model, and hold those to `attempts`."""
-    for enforcer in enforcers if namespace else ():
+    for enforcer in enforcers:
         if enforcer.holds_tools and not namespace.endswith(enforcer.account.task_id):
             _count_round(enforcer, namespace, details["metadata"])
 
