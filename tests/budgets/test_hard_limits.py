@@ -11,7 +11,7 @@ import uvloop
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelRetryMiddleware, ToolRetryMiddleware
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
@@ -530,3 +530,12 @@ def test_random_graphs_keep_to_the_bound_and_end(mode, limit, seed, monkeypatch)
     )
     assert verdict(result) == COMPLETED or limit.spent(result) > tokens - 2 * 301
     assert report(result).seconds < 50
+
+
+@in_pairs(limit=KINDS)
+@pytest.mark.parametrize(("prompts", "calls"), [(4, 4), (30, 0)])
+def test_the_short_prompts_of_one_generate_have_to_fit_together(mode, limit, prompts, calls):
+    model, batch = ScriptedModel([reply_of(100, 1)]), [[HumanMessage("la " * 100)]] * prompts
+    job = lambda: model.generate(batch), lambda: model.agenerate(batch)
+    result = mode.invoke(crowd("with_budget", mode, limit(500 + PLAN), [job]), QUESTION)
+    assert (verdict(result), model.calls) == (COMPLETED if calls else limit.stopped, calls)

@@ -56,6 +56,8 @@ class Forecast:
         self._reader, self.node_path, self.estimate = reader, node_path, text_tokens(prompt)
         # The nodes of all agents have the same names, so an agent's own name and the tool around it tell them apart.
         self.key = f"{node_path}|{reader.models[-1]}|{tool}|{metadata.get('lc_agent_name') or ''}".rstrip("|")
+        # The prompts of one `generate` cannot wait for each other, so even short ones have to fit together.
+        self._needs_its_prompt = self.estimate > LARGE_CHANGE or details.get("batch_size", 1) > 1
         given = metadata.get("ls_max_tokens") or next(filter(None, map(settings.get, _MAX_TOKENS)), None)
         self._max_tokens = given if type(given) is int and given > 0 else math.inf
 
@@ -107,7 +109,7 @@ class Forecast:
         """With no last call, it needs only a large prompt, or `least`. It holds its prompt and `room` for the rest."""
         if room == 0:
             return _RELAY
-        needed = Quantity.of(self.estimate, self.price(self.estimate, 0), 1) if self.estimate > LARGE_CHANGE else _CALL
+        needed = Quantity.of(self.estimate, self.price(self.estimate, 0), 1) if self._needs_its_prompt else _CALL
         # A `room` that was measured has the tools and media in it already.
         size = Usage(self.estimate, room) if room else self._first_size
         price = prices.cost_of(size, self._reader) if self._limits_cost else 0.0
