@@ -14,7 +14,8 @@ from .._budget.budget import BudgetSource, checked_source
 from .._budget.labels import Progress, checked_progress
 from .._budget.tally import KEY, Tally
 from .._engine.channel import TallyChannel
-from .._engine.closing import Notice, checked_notice, checked_wrap_up
+from .._engine.closing import Notice, checked_notice
+from .._engine.last_word import checked_wrap_up
 from .._engine.preparing import prepare
 from .._engine.scope import Scope
 from .._errors import UsageError

@@ -10,7 +10,8 @@ from langchain_core.messages import AIMessage, BaseMessage
 
 from .._budget import limits
 from .._budget.tally import KEY, STOP_UPDATE, Tally
-from .._engine.closing import PARTIAL, UNSTREAMED, Closing, HeldWrapUp, for_landing, partial_result
+from .._engine.closing import PARTIAL, UNSTREAMED, Closing, partial_result
+from .._engine.last_word import HeldWrapUp, for_landing
 from .._engine.stopping import as_last_report
 from .._history.calls import latest_batch
 from .._history.in_state import makes_messages, update_for

@@ -10,6 +10,7 @@ from langgraph.constants import START
 from langgraph.errors import ParentCommand
 
 from .._budget import limits
+from .._budget.budget import Budget, for_work, resolved
 from .._budget.tally import KEY, LoopRecord, Stop, Tally, Totals, Walk
 from .._engine import resume
 from .._engine.batches import admit_batch
@@ -18,6 +19,7 @@ from .._engine.enforcer import require_prices
 from .._engine.meter import Meter
 from .._engine.quotas import allowances_of
 from .._engine.scope import Scope, place, scopes_around
+from .._engine.state import runtime_of
 from .._engine.tool_limits import calls_that_fit
 from .._engine.trial import held_to, is_too_deep
 from .._errors import BudgetExceeded
@@ -34,7 +36,7 @@ from .._shared.fields import field_of, fields_of
 from . import closing, deadline, replies, subgraphs
 from .batches import open_batches
 from .graph_run import GraphRun, NextStep, caller_among
-from .guard import Admission, Guard
+from .guard import Guard
 from .landing import Landing
 from .net import Net
 from .rounds import Rounds
@@ -119,7 +121,7 @@ class Gate:
             graph.steps.wrap_tasks(_unguarded)
             return
         for net in graph.own_nets:
-            net.begin_step(step.account, partial(self._state_for, net, step), step.reader.runtime)
+            net.account, net.budget = step.account, self._budget_of(net, step)
             if not graph.run.root.tenants:  # The record of a stop before any node says whose run it was, too.
                 allowances_of(step.reader, step.account, net.budget)
         if graph.caller and not (graph.is_node or step.is_input or "input" in step.walk):
@@ -193,6 +195,12 @@ class Gate:
         """Remember where a sub-agent's own messages begin, for its partial result."""
         messages = self._graph.history(step.reader)[1]
         step.walk["input"] = (field_of(messages[-1], "id") or str(len(messages) - 1)) if messages else ""
+
+    def _budget_of(self, net: Net, step: NextStep) -> Budget:
+        if isinstance(source := net.terms.budget, Budget):
+            return for_work(source)
+        with runtime_of(step.reader):
+            return resolved(source, partial(self._state_for, net, step))
 
     def _state_for(self, net: Net, step: NextStep) -> Any:
         """What a budget function is called with. Before the input is written, that is the state which it will make."""
@@ -290,15 +298,8 @@ class Gate:
         runnable = task.proc
         if task.name in graph.tool_nodes.names:
             runnable = graph.steps.with_node_changed(task, _holding_tool_calls)
-        return Guard(
-            runnable,
-            Admission(
-                graph,
-                partial(rounds.used_by, task.name) if rounds else int,
-                lineage,
-                task.id in self._landings_to_resume,
-            ),
-        )
+        rounds_used = partial(rounds.used_by, task.name) if rounds else int
+        return Guard(runnable, graph, rounds_used, lineage, task.id in self._landings_to_resume)
 
     def step_ended(self, step: Step, tally: Tally) -> None:
         """Store the walk in the tally."""

@@ -6,7 +6,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.constants import START
@@ -25,9 +25,10 @@ from .net import NamedNet, Net, NetEnforcer
 from .task_calls import TaskCalls
 
 
-class Admission(NamedTuple):
-    """What the gate tells a task's guard."""
+class Guard(NamedTuple):
+    """Stands in for what a task runs, which is its node and then its edges. Each attempt is a `RunningTask`."""
 
+    runnable: Runnable[Any, Any]
     graph: GraphRun
     rounds_used: Callable[[], int]
     """Gives the rounds that the loops around the task have ended."""
@@ -36,28 +37,22 @@ class Admission(NamedTuple):
     resumes_landing: bool
     """Whether the task runs again although the run is stopped, because a graph in it was landing."""
 
-
-class Guard(NamedTuple):
-    """Stands in for what a task runs, which is its node and then its edges. Each attempt is a `RunningTask`."""
-
-    runnable: Runnable[Any, Any]
-    admission: Admission
-
     def invoke(self, input: Any, config: RunnableConfig) -> Any:
-        task = RunningTask(self.admission, input, config)
-        with task:
-            task.require_time()
-            return task.scope().call(self.runnable.invoke, input, task.config)
+        with RunningTask(self, input, config) as task:
+            call = partial(self.runnable.invoke, input, task.config)
+            for scope in task.scopes():
+                call = partial(scope.call, call)
+            return call()
 
     async def ainvoke(self, input: Any, config: RunnableConfig, work: Any = None) -> Any:
-        task = RunningTask(self.admission, input, config)
-        call = partial(work or self.runnable.ainvoke, input, task.config)
-        if found := deadline.nearest(task.graph.nets):
-            refusal = partial(found[0].refusal, task.task, task.account)
-            call = partial(deadline.until_deadline, call, *found, task.nesting, refusal)
-        with task:
-            task.require_time()
-            return await task.scope().acall(call)
+        with RunningTask(self, input, config) as task:
+            call = partial(work or self.runnable.ainvoke, input, task.config)
+            if found := deadline.nearest(self.graph.nets):
+                refusal = partial(found[0].refusal, task.task, task.account)
+                call = partial(deadline.until_deadline, call, *found, task.nesting, refusal)
+            for scope in task.scopes():
+                call = partial(scope.acall, call)
+            return await call()
 
     async def astream(self, input: Any, config: RunnableConfig) -> AsyncIterator[Any]:
         """LangGraph takes each chunk as a sign of life. The work has a task of its own, which a deadline can cancel."""
@@ -81,37 +76,42 @@ class Guard(NamedTuple):
 class RunningTask(Caller):
     """One attempt of a task."""
 
-    def __init__(self, admission: Admission, input: Any, config: RunnableConfig) -> None:
-        graph, task = admission.graph, Task(config)
+    def __init__(self, guard: Guard, input: Any, config: RunnableConfig) -> None:
+        graph, task = guard.graph, Task(config)
         super().__init__(graph, task, graph.run.account(task.id, task.name), Nesting(), shares_run=True)
-        self.admission, self._input = admission, input
+        self._guard, self._input = guard, input
         self.config = with_task_calls(config, self._call_task)
         self._task_calls: TaskCalls | None = None
         # An `@entrypoint` and a `@task` return values, so they cannot end with no update.
         self._is_node = task.name in graph.invocation.node_names and not graph.steps.is_entrypoint
-        if admission.resumes_landing:
+        if guard.resumes_landing:
             self.nesting.landed_at, self.nesting.is_stored = clock.monotonic(), True
 
     def _call_task(self, *args: Any, **options: Any) -> Any:
-        self._task_calls = self._task_calls or TaskCalls(self, self.admission.lineage)
+        self._task_calls = self._task_calls or TaskCalls(self, self._guard.lineage)
         return self._task_calls.call(*args, **options)
 
-    def scope(self) -> Scope:
-        """An enforcer for each budget that wraps this very graph. Those of outer graphs are around it already."""
-        graph, rounds_used = self.graph, self.admission.rounds_used
-        scope: Any = None
+    def scopes(self) -> list[Scope]:
+        """Innermost first, an enforcer for each budget that wraps this very graph. Those of outer graphs are in place.
+
+        It raises after a stop. The gate has admitted the step, but a retry or a task that had to queue can be late.
+        """
+        graph, task, account, rounds_used = self.graph, self.task, self.account, self._guard.rounds_used
+        if task.name != START and not self._guard.resumes_landing:
+            deadline.halt_if_late(graph.nets)
+            if net := graph.stopped_net():
+                raise net.refusal(task, account)
+        scopes: list[Scope] = []
         for net in graph.nets[len(graph.nets) - len(graph.own_nets) :]:
-            inner = NetEnforcer(self.task, self.account, net, rounds_used)
-            if scope:  # Only the innermost is entered.
-                scope.time_trial()
-            inner.outer, scope = scope or inner.outer, inner
-        if scope is None:
+            scopes.insert(0, scope := NetEnforcer(task, account, net, rounds_used))
+            scope.outer = scopes[1] if len(scopes) > 1 else scope.outer
+        if not scopes:
             held_by = graph.innermost_net()
-            scope = Scope(self.task, self.account, held_by.budget if held_by else None, rounds_used)
+            scopes.append(Scope(task, account, held_by.budget if held_by else None, rounds_used))
         if graph.nets is not graph.base_nets:
-            scope.stand_ins = self._stand_ins(scope)
-        scope.shares_run, scope.running = True, self
-        return scope  # type: ignore[no-any-return]
+            scopes[0].stand_ins = self._stand_ins(scopes[0])
+        scopes[0].shares_run, scopes[0].running = True, self
+        return scopes
 
     def _stand_ins(self, scope: Scope) -> dict[Scope, Scope]:
         """In a nested graph's named node, the enforcer of the whole task around it gives way to one that may land."""
@@ -129,15 +129,8 @@ class RunningTask(Caller):
             scope = outer
         return found
 
-    def require_time(self) -> None:
-        """The gate has admitted the step, but a retry or a task that had to queue can start after a stop."""
-        if self.task.name != START and not self.admission.resumes_landing:
-            deadline.halt_if_late(self.graph.nets)
-            if net := self.graph.stopped_net():
-                raise net.refusal(self.task, self.account)
-
-    def __enter__(self) -> None:
-        pass
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         """End the task, and return whether its error is swallowed."""
@@ -197,7 +190,7 @@ class RunningTask(Caller):
             net.mark(task, self.account)
             if self._is_node:
                 self._lead_to_closing(is_cut_short=absorbed_by is not None)
-            elif absorbed_by or (graph.own_nets and not self.admission.lineage):
+            elif absorbed_by or (graph.own_nets and not self._guard.lineage):
                 # A `@task` or a nested `@entrypoint` that has finished keeps its result.
                 raise BudgetExceeded(self.account.report()) from None
         resume.save(self.account, task)

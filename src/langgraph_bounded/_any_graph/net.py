@@ -9,11 +9,12 @@ from langchain_core.messages import AIMessage
 from langchain_core.runnables import Runnable
 
 from .._budget import limits
-from .._budget.budget import Budget, BudgetSource, resolved
+from .._budget.budget import Budget, BudgetSource
 from .._budget.labels import Progress
 from .._budget.tally import LoopRecord, Stop, Totals
-from .._engine.closing import Notice, for_landing, with_reserve
+from .._engine.closing import Notice
 from .._engine.enforcer import Enforcer
+from .._engine.last_word import for_landing, with_reserve
 from .._engine.loops import judge_round
 from .._engine.run import Account
 from .._engine.scope import Scope
@@ -22,7 +23,6 @@ from .._engine.trial import held_to, note_attempts, note_would_stop
 from .._errors import BudgetExceeded, UncaughtBudgetExceeded, WriteRefused
 from .._langgraph.nodes import Write
 from .._langgraph.task import Task
-from .._shared.context import given_runtime
 from .cut_off import CutOffCalls
 from .exits import Exits
 
@@ -67,14 +67,6 @@ class Net:
         """The net of the `with_budget` call, which this one is or stands in for."""
         return self
 
-    def begin_step(self, account: Account, state: Callable[[], Any], runtime: object) -> None:
-        self.account = account
-        token = given_runtime.set(runtime)
-        try:
-            self.budget = resolved(self.terms.budget, state)
-        finally:
-            given_runtime.reset(token)
-
     @property
     def has_last_word(self) -> bool:
         """Whether the wrapped graph has a named node or a wrap-up, for which nested graphs must leave something."""
@@ -88,13 +80,11 @@ class Net:
 
     def used(self) -> Totals:
         """What counts against this budget. A person's "continue" to a budget inside the graph does not refill it."""
-        main = self.main
-        return main.account.run.totals().since(main.granted)
+        return self.account.run.totals().since(self.granted)
 
     def worked(self) -> float:
         """The seconds of `used`."""
-        main = self.main
-        return main.account.run.seconds() - (main.granted.seconds if main.granted else 0.0)
+        return self.account.run.seconds() - (self.granted.seconds if self.granted else 0.0)
 
     def seconds_left(self) -> float | None:
         return None if self.budget.deadline is None else limits.seconds_left(self.budget, self.worked())
@@ -145,6 +135,7 @@ class NamedNet(Net):
         self.is_landing = parent.stop is not None
         self.exits = NO_TERMS.exits if self.is_landing else parent.exits
         self.cut_off_calls = parent.cut_off_calls
+        self.used, self.worked = parent.used, parent.worked  # type: ignore[method-assign]
 
     @property
     def main(self) -> Net:
@@ -172,33 +163,12 @@ class NetEnforcer(Enforcer):
     shares_run = holds_tools = True
 
     def __init__(self, task: Task, account: Account, net: Net, rounds_used: Callable[[], int] | None) -> None:
-        super().__init__(task, account, net.budget, rounds_used)
+        super().__init__(task, account, net.budget, rounds_used, counter=net)
         self.net = net
-
-    def used(self) -> Totals:
-        return self.net.used()
-
-    def worked(self) -> float:
-        return self.net.worked()
-
-    def seconds_left(self) -> float | None:
-        return self.net.seconds_left()
 
     # The gate has admitted the step, so a node that calls no model may run although the tokens are spent. And the
     # guards cancel at the deadline, innermost first, so that a nested graph can keep its work.
     _run, _arun = Scope._run, Scope._arun  # type: ignore[assignment]
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """Only the innermost of a task's enforcers is entered, so it ends the others."""
-        super().__exit__(kind, error, traceback)
-        outer = self.outer
-        while isinstance(outer, NetEnforcer) and outer.task is self.task:
-            outer.has_returned = self.has_returned
-            if outer.trial_timer:
-                outer.trial_timer.cancel()
-            if error is None:
-                outer.require_prices()
-            outer = outer.outer
 
     def heard_reply(self, reply: AIMessage) -> None:
         self.net.cut_off_calls.note(reply)

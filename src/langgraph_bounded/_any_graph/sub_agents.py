@@ -12,7 +12,7 @@ from typing import Any
 
 from .._budget.budget import Budget, changed
 from .._budget.tally import KEY, Stop, Totals
-from .._engine.enforcer import ToolEnforcer
+from .._engine.enforcer import Enforcer
 from .._engine.run import Account
 from .._engine.scope import Scope
 from .._engine.stopping import keep_from_caches, mark_stopped
@@ -55,10 +55,11 @@ def _only_deadline(deadline: Any) -> Budget:
     return Budget(attempts=None, deadline=deadline)
 
 
-class SubAgentEnforcer(ToolEnforcer):
+class SubAgentEnforcer(Enforcer):
     """Holds one tool call of an agent. It is the `Caller` of the graphs that the tool runs."""
 
     error_class = UncaughtBudgetExceeded
+    holds_tools = judges_sub_agents = True
 
     def __enter__(self) -> None:
         assert self.task
@@ -94,6 +95,10 @@ class SubAgentEnforcer(ToolEnforcer):
         if (seconds := self.seconds_left()) is None:
             return await work()
         return await until_deadline(work, self._net, seconds, self._nesting, partial(self.refuse, "deadline"))
+
+    def _reason_not_to_start(self, tokens: int) -> str | None:
+        """The call's batch has been admitted already."""
+        return "deadline" if self.is_past_deadline() else None
 
     def standing_stop(self) -> Stop | None:
         return self._net.stop if "_net" in vars(self) else None

@@ -4,31 +4,24 @@ from __future__ import annotations
 
 import logging
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from datetime import datetime
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any
 
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
-from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig
+from langchain_core.runnables import RunnableConfig
 from langgraph.constants import TAG_NOSTREAM
 from langgraph.errors import GraphBubbleUp
 
-from .._budget import limits
-from .._budget.budget import FEW_ATTEMPTS, Budget, DefaultAttempts, changed, counted, share, whole_of
 from .._budget.report import Report
-from .._errors import BudgetExceeded, LedgerError
+from .._errors import LedgerError
 from .._history.blocks import with_text
 from .._history.calls import CUT_SHORT, NOT_RUN, UNKNOWN, is_warning, kind_of, latest_batch
 from .._history.loose_ends import without_signed_thinking
 from .._history.repair import repaired
 from .._history.unfinished import why_unfinished
-from .._langgraph.task import Task
-from .._shared.callables import is_named
 from .._shared.log import log_event
 from .batches import admitted_ids
-from .enforcer import Enforcer, WrapUpEnforcer
 from .run import Account
 
 Notice = str | Callable[[Report], str]
@@ -67,59 +60,6 @@ def checked_notice(message: Notice | None) -> Notice | None:
     if isinstance(message, str) and not message.strip():
         raise ValueError("message must not be empty: providers reject a history with an empty reply")
     return message
-
-
-def settings_without_tools(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A model's settings without `tools`, `tool_choice`, `parallel_tool_calls` and the like."""
-    return {name: value for name, value in settings.items() if "tool" not in name}
-
-
-def checked_wrap_up(argument: str, model: Any) -> Any:
-    """The user's model for a last message, without the tools that were bound to it."""
-    if model is not None and not isinstance(model, Runnable):
-        raise TypeError(f"{argument} must be a chat model, not {type(model).__name__}")
-    return without_tools(model)
-
-
-def without_tools(model: Any) -> Any:
-    """The model without the tools that were bound to it."""
-    if is_named(model, "RunnableWithFallbacks"):
-        fallbacks = list(map(without_tools, model.fallbacks))
-        return model.model_copy(update={"runnable": without_tools(model.runnable), "fallbacks": fallbacks})
-    if not isinstance(model, RunnableBinding):
-        return model
-    return model.model_copy(update={"kwargs": settings_without_tools(model.kwargs)})
-
-
-def with_reserve(budget: Budget, left_over: float = 0.0) -> Budget:
-    """The budget with its reserve, but for the share `left_over` of that."""
-    reserve = whole_of(counted(budget)).reserve
-    return changed(budget, lambda each: share(each, 1 - reserve * left_over)) if reserve else budget
-
-
-def for_landing(budget: Budget, left_over: float = 0.0) -> Budget:
-    """What holds a last word after a stop: the limits that have a reserve, quotas, and those that end a loop."""
-    if not whole_of(budget).reserve:
-        budget = limits.for_loops_only(budget)
-        # Many attempts, or no limit on them, were safe only beside the limits that have just been lifted.
-        is_open = budget.enforce and isinstance(budget.attempts, DefaultAttempts | None)
-        return replace(budget, attempts=FEW_ATTEMPTS) if is_open else budget
-    budget = with_reserve(budget, left_over)
-    return replace(budget, tool_calls=None, deadline=None if isinstance(budget.deadline, datetime) else budget.deadline)
-
-
-class HeldWrapUp(Enforcer):
-    """Holds the call for a stopped run's last message. A refusal leaves the run the reason that it has."""
-
-    def refuse(self, reason: str, detail: str | None = None) -> BudgetExceeded:
-        return self._error()
-
-
-def wrap_up_enforcer(task: Task, account: Account, budget: Budget) -> Enforcer:
-    """For the wrap-up of a `stop_node` or an agent."""
-    if whole_of(budget).reserve:
-        return HeldWrapUp(task, account, for_landing(budget))
-    return WrapUpEnforcer(task, account, budget)
 
 
 def partial_result(messages: Sequence[Any], own: Sequence[Any] | None = None) -> str:

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context
 from functools import partial
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from .._budget import limits
 from .._budget.budget import Budget
@@ -17,7 +17,7 @@ from .._langgraph.callbacks import error_hidden_by_handler
 from .._langgraph.task import Task
 from .._metering import prices
 from .._shared.threads import is_on_event_loop
-from .forecasts import LARGE_CHANGE, Forecast, LastCall
+from .forecasts import Forecast
 from .quotas import HeldQuotas, allowances_of, note_holder
 from .run import Account, Run
 from .run_holds import Reservation
@@ -50,17 +50,25 @@ def is_cancelled(scopes: Sequence[Scope]) -> bool:
     return any(scope.was_cancelled or (scope.account.run.is_over and not scope.has_returned) for scope in scopes)
 
 
+class Counter(Protocol):
+    def used(self) -> Totals: ...
+    def worked(self) -> float: ...
+
+
 class Enforcer(Scope):
     """Refuses what the budget has no room for, by marking the run stopped and raising `BudgetExceeded`.
 
     Args:
         reserve: The tokens to set aside while the code runs.
         is_caught: Whether its owner turns a refusal into a result.
+        counter: Says what counts against the budget so far. By default the account does.
     """
 
     budget: Budget
     holds_tools = False
     """Whether each tool that starts inside is held to `tool_calls`, and to a depth if it calls itself."""
+    judges_sub_agents = False
+    """Whether the rounds of sub-agents are judged at their model calls. `with_budget` sees their steps instead."""
     holds_graph = False
     """Whether it is `@bounded` around a compiled graph."""
     holds_calls = True
@@ -76,7 +84,7 @@ class Enforcer(Scope):
     reserved = 0
     """What the code has yet to spend of its reservation."""
     reservation: Reservation | None = None
-    trial_timer: asyncio.TimerHandle | None = None
+    _trial_timer: asyncio.TimerHandle | None = None
 
     def __init__(
         self,
@@ -87,22 +95,17 @@ class Enforcer(Scope):
         *,
         reserve: int = 0,
         is_caught: bool = False,
+        counter: Counter | None = None,
     ) -> None:
         super().__init__(task, account, budget, rounds_used)
         self._reserve, self.is_caught = reserve, is_caught
-        self._allowances = allowances_of(task, account, budget)
+        self.used, self.worked = (counter or account).used, (counter or account).worked
+        self._allowances = allowances_of(task, account, budget) if budget.quotas or budget._tried else []
         if budget.quotas:
             note_holder(budget, [self, *scopes_around()])
 
     def held_quotas(self) -> HeldQuotas | None:
         return HeldQuotas(self.budget, self._allowances, self.refuse) if self._allowances else None
-
-    def used(self) -> Totals:
-        """What counts against the budget so far."""
-        return self.account.used()
-
-    def worked(self) -> float:
-        return self.account.worked()
 
     def standing_stop(self) -> Stop | None:
         """The stop that forbids every further model call inside, if there is one."""
@@ -118,17 +121,6 @@ class Enforcer(Scope):
 
     def held_to(self, rule: Callable[[Budget], str | None]) -> str | None:
         return held_to(self.budget, self.account, rule)
-
-    def batch_reason(self, tool_calls: int) -> str | None:
-        return self.held_to(lambda budget: limits.batch_reason(budget, self.used(), tool_calls))
-
-    def time_trial(self) -> None:
-        """Note when a deadline that is tried would cancel async code. Sync code would be left to finish."""
-        tried = self.budget._tried
-        seconds = tried and is_on_event_loop() and limits.seconds_left(tried, self.worked())
-        if seconds:
-            loop = asyncio.get_running_loop()
-            self.trial_timer = loop.call_later(seconds, note_would_stop, self.account, "deadline", context=Context())
 
     def objection(self) -> Refusal | None:
         """The stop or the deadline that forbids a model call, however much room there is."""
@@ -158,13 +150,15 @@ class Enforcer(Scope):
 
     def __enter__(self) -> None:
         super().__enter__()
-        if self.budget._tried:
-            self.time_trial()
+        # A deadline that is tried would cancel async code. Sync code would be left to finish.
+        if (tried := self.budget._tried) and is_on_event_loop() and (left := limits.seconds_left(tried, self.worked())):
+            loop = asyncio.get_running_loop()
+            self._trial_timer = loop.call_later(left, note_would_stop, self.account, "deadline", context=Context())
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.last_refused = None  # It refers back to this object, and a cycle would keep the whole history.
-        if self.trial_timer:
-            self.trial_timer.cancel()
+        if self._trial_timer:
+            self._trial_timer.cancel()
         try:
             super().__exit__(kind, error, traceback)
         finally:
@@ -245,43 +239,3 @@ class Enforcer(Scope):
         if isinstance(error, BaseExceptionGroup):
             return all(map(self.has_raised, error.exceptions))
         return isinstance(error, BudgetExceeded) and error._enforcer is self
-
-
-class ToolEnforcer(Enforcer):
-    """Holds one tool call of an agent, and the sub-agents in it. Its batch has been admitted already."""
-
-    holds_tools = True
-
-    def _reason_not_to_start(self, tokens: int) -> str | None:
-        return "deadline" if self.is_past_deadline() else None
-
-
-class WrapUpEnforcer(Enforcer):
-    """Lets a stopped run make the one call for its last message, unless the prompt has grown too much."""
-
-    holds_calls = False
-
-    def _reason_not_to_start(self, tokens: int) -> None:
-        return None
-
-    def seconds_left(self) -> None:
-        return None
-
-    def require_prices(self) -> None:
-        pass
-
-    def objection_to(self, call: Forecast | None) -> Refusal | None:
-        """A stop node has made no call of its own, so it goes by the one with the longest prompt in its graph."""
-        if not call:
-            return None
-        depth, calls = call.node_path.count("/"), list(self.account.run.root.last_calls.items())
-        in_graph = (LastCall(*last) for key, last in calls if last[0] and key.partition("|")[0].count("/") == depth)
-        last = max(in_graph, default=LastCall())
-        growth = call.estimate - last.estimate
-        needed = Totals(last.tokens + growth, last.cost + call.price(growth, 0)).plus(self.used())
-        is_too_long = growth > LARGE_CHANGE and limits.exceeds_alone(self.budget, needed)
-        return Refusal(self.refuse, "tokens") if is_too_long else None
-
-    def refuse(self, reason: str, detail: str | None = None) -> BudgetExceeded:
-        """Return the error without marking the run, which keeps the reason that it was stopped for."""
-        return self._error()

@@ -22,7 +22,7 @@ from .._shared.threads import BriefLock
 from .batches import give_back_call
 from .enforcer import enforcers_of
 from .routers_around import routers_around
-from .scope import Listener, scopes_around
+from .scope import scopes_of_config
 from .tool_limits import ToolUse, limits_for, refusal_by
 from .tools import running_tool
 
@@ -114,12 +114,7 @@ class LimitedCall:
 
 
 def _limited_call(tool: Any, options: dict[str, Any]) -> LimitedCall | None:
-    # A thread that was handed only the config has no context.
-    callbacks, metadata = options.get("callbacks"), options.get("metadata")
-    handlers = getattr(callbacks, "handlers", callbacks) or ()
-    listener = next((each for each in handlers if isinstance(each, Listener)), None)
-    namespace = namespace_in(metadata)
-    scopes = scopes_around(listener, namespace or None)
+    scopes, namespace = scopes_of_config(options), namespace_in(options.get("metadata"))
     holders = [(each.budget, each.account.run) for each in enforcers_of(scopes)]
     holders += [(router.budget, router.scope.account.run) for router in routers_around(scopes)]
     # A tool that another one calls in the same task is a part of that call, unless it has a limit by name.
@@ -127,8 +122,7 @@ def _limited_call(tool: Any, options: dict[str, Any]) -> LimitedCall | None:
     part_of = caller.name if caller and namespace in ("", caller.namespace) else None
     if part_of == tool.name or not (limits := limits_for(tool.name, holders, or_any=part_of is None)):
         return None
-    use = ToolUse(scopes, tool.name, options.get("tool_call_id"), namespace, (metadata or {}).get("langgraph_step"))
-    use.limits = limits
+    use = ToolUse(scopes, tool.name, namespace, options, limits)
     return LimitedCall(tool, use, may_be_of_batch=part_of is None)
 
 

@@ -9,9 +9,10 @@ from uuid import UUID
 from weakref import WeakKeyDictionary
 
 from langchain_core.outputs import LLMResult
+from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.context import register_configure_hook
 
-from .._langgraph.callbacks import SyncOrAsync, handler_of_running_code, hide_errors_of, withdraw_start
+from .._langgraph.callbacks import SyncOrAsync, handler_in, hide_errors_of, withdraw_start
 from .._langgraph.namespaces import namespace_in
 from .limited_call import limited_uses
 from .model_calls import ModelCall
@@ -137,7 +138,8 @@ class _MeterInReach:
     _without_a_graph = Meter()
 
     def get(self) -> Listener | None:
-        return handler_of_running_code(Listener) or (self._without_a_graph if place.get().scope else None)
+        found = handler_in(var_child_runnable_config.get(), Listener)
+        return found or (self._without_a_graph if place.get().scope else None)
 
 
 # LangChain asks this hook for every call that has no `Meter`. It never removes a hook, so there is only this one.

@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, cast
 
 from langchain_core.runnables.config import ensure_config
 
 from .._budget import limits
-from .._budget.budget import Budget, counted, resolved
+from .._budget.budget import Budget, counted
 from .._budget.holds import Claim, Verdict
 from .._budget.quota import Limits, Quantity, picodollars
 from .._budget.tally import Totals
@@ -25,12 +24,12 @@ from .._quotas.clerk import clerk_of
 from .._quotas.count import Allowance, distinct
 from .._quotas.line import Change, CountLine
 from .._quotas.quota import Quota
-from .._shared.context import given_config, given_runtime
+from .._shared.context import given_config
 from . import roles
 from .forecasts import Forecast, LastCall
 from .run import Account
 from .scope import Scope
-from .state import state_for
+from .state import budget_for, runtime_of
 from .trial import note_would_stop, warn_of_lack
 from .waiting import LONGEST_WAIT_SECONDS, HoldOfWork, Refusal
 from .wiring import bounded_loops, is_in_loop
@@ -69,16 +68,6 @@ def allowances_of(task: Task | None, account: Account, budget: Budget) -> list[A
     return allowances
 
 
-@contextmanager
-def runtime_of(task: Task | None) -> Iterator[None]:
-    """Give budget and scope functions this task's runtime, even from inside a sub-agent that has another."""
-    token = given_runtime.set(task.runtime if task else given_runtime.get())
-    try:
-        yield
-    finally:
-        given_runtime.reset(token)
-
-
 def note_holder(budget: Budget, scopes: Sequence[Scope]) -> None:
     """Record, in each graph around the code, that its node holds these quotas. Routers check that."""
     names = {quota.name for quota in budget.quotas}
@@ -101,9 +90,7 @@ def _of_routers(task: Task | None, account: Account) -> Iterator[Allowance]:
         if has_quotas and (
             invocation.remembered(is_in_loop, account.node, source) or roles.is_stop_node(invocation.node(account.node))
         ):
-            with runtime_of(task):
-                budget = resolved(routing.budget, lambda: state_for(task, None))
-            yield from allowances_of(task, account, budget)
+            yield from allowances_of(task, account, budget_for(routing.budget, task))
 
 
 def _may_have_quotas(invocation: Invocation) -> bool:

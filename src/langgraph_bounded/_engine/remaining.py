@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._budget.budget import Budget, resolved, resolving
+from .._budget.budget import Budget, resolving
 from .._budget.remaining import Remaining, least, remaining_of
 from .._budget.tally import LoopRecord, attempts_used
 from .._langgraph.agents import MODEL_NODE
@@ -15,7 +15,7 @@ from .enforcer import Enforcer, enforcers_of, reserved_by_others
 from .roles import AGENT_KEY
 from .run import Account
 from .scope import Scope, scopes_around
-from .state import state_for
+from .state import budget_for
 from .wiring import loops_around
 
 
@@ -75,7 +75,7 @@ def _of_agent(task: Task, account: Account) -> Iterator[_InView]:
     """An agent's budget, for the hooks and wrappers of other middleware, which run outside its scopes."""
     source = getattr(task.channels.get(AGENT_KEY), "budget", None)
     if isinstance(source, Budget) or (source and not resolving.get()):
-        yield _InView(resolved(source, lambda: state_for(task, None)), account, agent_rounds(account))
+        yield _InView(budget_for(source, task), account, agent_rounds(account))
 
 
 def agent_rounds(account: Account) -> int:

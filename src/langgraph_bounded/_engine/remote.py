@@ -9,12 +9,10 @@ from langgraph.types import Command
 from .._budget import tally as tallies
 from .._budget.report import report_of
 from .._budget.tally import KEY, Stop, Tally, Totals
-from .._langgraph.namespaces import namespace_in
 from .._langgraph.nodes import is_same_node
 from .._shared.fields import field_of
-from .meter import Meter
 from .model_calls import charge_spend
-from .scope import Scope, one_for_each_run, scopes_around
+from .scope import Scope, one_for_each_run, scopes_of_config
 from .stopping import mark_stopped
 from .tools import running_tool
 
@@ -24,9 +22,7 @@ _CARRIED = tallies.SPEND - {"nodes"}
 
 def follow_remote_run(graph: Any, input: Any, config: Any) -> RemoteRun | None:
     """It is `None` outside any run of ours."""
-    handlers = getattr(field_of(config, "callbacks"), "handlers", ())
-    meter = next((handler for handler in handlers if isinstance(handler, Meter)), None)
-    scopes = scopes_around(meter, namespace_in(field_of(config, "metadata")) or None)
+    scopes = scopes_of_config(config)
     return RemoteRun(scopes, graph, is_resume=input is None or isinstance(input, Command)) if scopes else None
 
 

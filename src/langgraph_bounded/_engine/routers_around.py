@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from .._budget.budget import Budget, for_work, resolved
+from .._budget.budget import Budget, for_work
 from .._budget.labels import Progress, Routing
-from .quotas import runtime_of
 from .scope import Scope
-from .state import state_for
+from .state import budget_for
 from .wiring import bounded_loops, is_in_loop
 
 
@@ -37,6 +36,6 @@ def _budget_of(routing: Routing, source: str, scope: Scope) -> Budget | None:
     known, task = scope.account.run.router_budgets, scope.task
     if task and source not in known:
         # Before the router's first turn, its function may miss a key that this round has yet to write.
-        with suppress(LookupError, AttributeError, TypeError, ValueError), runtime_of(task):
-            known[source] = resolved(routing.budget, lambda: state_for(task, None))
+        with suppress(LookupError, AttributeError, TypeError, ValueError):
+            known[source] = budget_for(routing.budget, task)
     return known.get(source)

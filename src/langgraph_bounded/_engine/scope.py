@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future, wait
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage
+from langchain_core.runnables.config import var_child_runnable_config
 
 from .._budget import limits
 from .._budget.budget import Budget
 from .._budget.tally import Stop
 from .._errors import BoundedError, BudgetExceeded
-from .._langgraph.callbacks import handler_of_running_code, running_namespace
-from .._langgraph.namespaces import nodes_in, task_ids_in
+from .._langgraph.callbacks import handler_in
+from .._langgraph.namespaces import namespace_in, nodes_in, task_ids_in
 from .._langgraph.task import Task
 from .._shared.context import Budgets, WriteState
 from .._shared.threads import is_on_event_loop, until_done
@@ -172,14 +173,20 @@ def scopes_around(listener: Listener | None = None, namespace: str | None = None
 
     A callback passes its own handler and namespace, since a thread that was handed only a config has no context.
     """
-    scope = place.get().scope
-    listener = listener or handler_of_running_code(Listener)
-    scopes, channel = _outwards(scope), listener and listener.channel
+    listener = listener or handler_in(var_child_runnable_config.get(), Listener)
+    scopes, channel = _outwards(scope := place.get().scope), listener and listener.channel
     if not channel or (scope and scope.account.run is channel.run):
         return scopes
-    if any(each.account.run is channel.run for each in scopes):
+    if scopes and any(each.account.run is channel.run for each in scopes):
         return scopes
-    return _outwards(_scope_of_task(channel, running_namespace() if namespace is None else namespace))
+    if namespace is None:
+        namespace = namespace_in((var_child_runnable_config.get() or {}).get("metadata"))
+    return _outwards(_scope_of_task(channel, namespace))
+
+
+def scopes_of_config(config: Mapping[str, Any] | None) -> list[Scope]:
+    """The scopes around a call that is given this config, or a tool's run that is given these keywords."""
+    return scopes_around(handler_in(config, Listener), namespace_in(config and config.get("metadata")) or None)
 
 
 def _outwards(scope: Scope | None) -> list[Scope]:

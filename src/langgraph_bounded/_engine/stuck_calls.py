@@ -20,7 +20,7 @@ from .._langgraph.node_errors import nodes_just_before, without_update_on
 from .._langgraph.tool_nodes import error_that_tool_nodes_answer
 from . import repeats
 from .chanting import Chant
-from .enforcer import ToolEnforcer, enforcers_of
+from .enforcer import enforcers_of
 from .routers_around import routers_around
 from .run import Account
 from .scope import Scope
@@ -51,7 +51,7 @@ class _Watch(NamedTuple):
 
 def _watches(scopes: Sequence[Scope], namespace: str) -> list[_Watch]:
     found = [
-        _Watch(times, each.budget.enforce, each.progress, each.account, each.refuse, isinstance(each, ToolEnforcer))
+        _Watch(times, each.budget.enforce, each.progress, each.account, each.refuse, each.judges_sub_agents)
         for each in enforcers_of(scopes)
         if (times := counted(each.budget).repeats)
     ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from .._budget.budget import Budget
@@ -96,18 +96,27 @@ class ToolUse:
     """One call of a tool, in the counts of each run around it.
 
     Args:
-        step: That of the graph which the tool runs in.
+        details: The keywords of the tool's run, or of its callback.
     """
 
-    limits: Sequence[HeldLimit] = ()
     has_timed_out = False
     _is_open = _is_new = False
 
-    def __init__(self, scopes: list[Scope], name: str, call_id: str | None, namespace: str, step: object) -> None:
-        self.name, self.call_id, self._scopes, self.account = name, call_id, scopes, scopes[0].account
+    def __init__(
+        self,
+        scopes: list[Scope],
+        name: str,
+        namespace: str,
+        details: Mapping[str, Any],
+        limits: Sequence[HeldLimit] = (),
+    ) -> None:
+        self.name, self.call_id, self.limits = name, details.get("tool_call_id"), limits
+        self._scopes, self.account = scopes, scopes[0].account
         self.is_in_own_task = not namespace or namespace.endswith(self.account.task_id)
         # A sub-agent without a tally has all of its rounds in the account of the task around it.
-        self._place = "" if self.is_in_own_task else f"{without_task_id(namespace)} {step}"
+        self._place = (
+            "" if self.is_in_own_task else f"{without_task_id(namespace)} {details['metadata']['langgraph_step']}"
+        )
 
     @property
     def attempts(self) -> Attempts:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from langgraph.errors import GraphBubbleUp, ParentCommand
@@ -19,7 +21,7 @@ from .._langgraph.tool_nodes import error_that_tool_nodes_answer, tool_nodes_of
 from .._shared import clock
 from .._shared.fields import field_of
 from .batches import admit_batch, admitted_ids, forget_replaced_reply, is_admitted_whole, shared_account
-from .enforcer import Enforcer, ToolEnforcer, enforcers_of
+from .enforcer import Enforcer, enforcers_of
 from .run import Account
 from .scope import Place, Scope, one_for_each_run, place
 from .stopping import limit_stop, mark_stopped
@@ -43,8 +45,7 @@ class ToolRun:
         self, scopes: list[Scope], name: str, namespace: str, details: Mapping[str, Any], use: ToolUse | None
     ) -> None:
         self.name, self.namespace, self.call_id, self._details = name, namespace, details.get("tool_call_id"), details
-        step = (details.get("metadata") or {}).get("langgraph_step")
-        self.use = use or ToolUse(scopes, name, self.call_id, namespace, step)
+        self.use = use or ToolUse(scopes, name, namespace, details)
         self._scopes, self._account = scopes, scopes[0].account
         self._is_in_own_task = namespace.endswith(self._account.task_id)
         self._counted_in: list[Account] = []
@@ -191,13 +192,9 @@ class _StepBatch:
         self._is_tool_node = account.node in runners or any(
             t.name in runners for t in list(invocation.tasks().values())
         )
-        batches, self._ids, is_admitted = [], [], True
-        for messages in histories:
-            if (batch := latest_batch(messages)) and batch.open:
-                batches.append(batch)
-                self._ids += [call["id"] or "" for call in batch.reply.tool_calls]
-                is_admitted = is_admitted and is_admitted_whole(account, batch)
-        if not is_admitted:
+        batches = [batch for batch in map(latest_batch, histories) if batch and batch.open]
+        self._ids = Counter(call["id"] or "" for batch in batches for call in batch.reply.tool_calls)
+        if not all(is_admitted_whole(account, batch) for batch in batches):
             self._admit_again(account, enforcers, histories, batches)
 
     def _admit_again(
@@ -223,7 +220,7 @@ class _StepBatch:
         """A node may start as many tools by hand as there are calls. Beside a `ToolNode`, it is doing other work."""
         if tool.call_id in self._ids:
             return True
-        account.tools_by_hand += (is_one := not self._is_tool_node and account.tools_by_hand < len(self._ids))
+        account.tools_by_hand += (is_one := not self._is_tool_node and account.tools_by_hand < self._ids.total())
         return is_one
 
     def deadline_passed_in_queue(self, account: Account) -> str | None:
@@ -251,7 +248,10 @@ def _batch_of_step(scope: Scope, enforcers: list[Enforcer]) -> _StepBatch | None
 def _without_room(enforcers: list[Enforcer], account: Account, calls: int) -> Enforcer | None:
     """The innermost of the enforcers of the account's run that has no room for so many more tool calls."""
     holders = (each for each in enforcers if each.holds_tools and each.account.run.root is account.run.root)
-    return next((each for each in holders if each.batch_reason(calls)), None)
+    return next(
+        (each for each in holders if each.held_to(partial(limits.batch_reason, used=each.used(), tool_calls=calls))),
+        None,
+    )
 
 
 def admit_sub_agent_round(enforcers: list[Enforcer], namespace: str, details: Mapping[str, Any]) -> None:
@@ -274,7 +274,7 @@ def _count_round(enforcer: Enforcer, namespace: str, metadata: Mapping[str, Any]
         count += last_round != this_round
         account.memory[loop] = [this_round, count]
     # `with_budget` sees the other rounds of a sub-agent by itself.
-    if not (tool and (tool.outer_self or isinstance(enforcer, ToolEnforcer))):
+    if not (tool and (tool.outer_self or enforcer.judges_sub_agents)):
         return
     if enforcer.held_to(lambda budget: "attempts" if count > (budget.attempts or count) else None):
         while not tool.outer_self and tool.caller and not tool.namespace.endswith(account.task_id):

@@ -6,33 +6,26 @@ import inspect
 import logging
 import sys
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from types import FrameType, MethodType
 from typing import Any, TypeVar
 
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.callbacks import manager as manager_module
-from langchain_core.runnables.config import var_child_runnable_config
 
-from .namespaces import namespace_in
 from .private import fails_closed
 
 H = TypeVar("H", bound=BaseCallbackHandler)
 
 
-def handler_of_running_code(kind: type[H]) -> H | None:
-    """The handler of this class that the running node or Runnable passes on to what it calls."""
-    if config := var_child_runnable_config.get():
-        callbacks: Any = config.get("callbacks")
-        for handler in getattr(callbacks, "handlers", callbacks) or ():
-            if isinstance(handler, kind):
-                return handler
+def handler_in(config: Mapping[str, Any] | None, kind: type[H]) -> H | None:
+    """The handler of this class among the callbacks of a config, or of the keywords of a tool's run."""
+    callbacks = config.get("callbacks") if config else None
+    for handler in getattr(callbacks, "handlers", callbacks) or ():
+        if isinstance(handler, kind):
+            return handler
     return None
-
-
-def running_namespace() -> str:
-    return namespace_in((var_child_runnable_config.get() or {}).get("metadata"))
 
 
 class SyncOrAsync:

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, TypeVar, overload
 
 from langchain_core.runnables import Runnable
 
-from .._budget.budget import BudgetSource, checked_source, resolved
+from .._budget.budget import BudgetSource, checked_source
 from .._budget.tally import Totals
 from .._engine.channel import current_or_unstored, has_tally, missing_mixin
 from .._engine.enforcer import Enforcer
@@ -15,7 +15,7 @@ from .._engine.model_calls import charge_spend
 from .._engine.preparing import prepare
 from .._engine.roles import enforced_budgets, runs_tools, with_roles
 from .._engine.scope import Scope, place, scopes_around
-from .._engine.state import state_for
+from .._engine.state import budget_for
 from .._errors import UsageError
 from .._langgraph.task import current_task
 from .._shared.checks import amount, whole_number
@@ -95,7 +95,7 @@ def bounded(
 
         def maker_for(wrapper: Any, state: Any) -> CallMaker:
             task, account = current_or_unstored("@bounded")
-            current = resolved(source, lambda: state_for(task, state))
+            current = budget_for(source, task, state)
             enforcer = Enforcer(task, account, current, reserve=reserve, is_caught=when_spent == "skip")
             inner = enforcer if target is node else HeldGraphCall(enforcer, node)
             if enforcer.is_caught:

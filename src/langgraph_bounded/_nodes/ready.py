@@ -16,8 +16,9 @@ from .._budget.tally import has_router
 from .._engine import resume
 from .._engine.batches import admit_batch
 from .._engine.channel import current, is_in_tool
-from .._engine.closing import UNSTREAMED, Closing, Notice, checked_notice, checked_wrap_up, wrap_up_enforcer
+from .._engine.closing import UNSTREAMED, Closing, Notice, checked_notice
 from .._engine.continuing import ask_for_grant, require_checkpointer
+from .._engine.last_word import checked_wrap_up, wrap_up_enforcer
 from .._engine.preparing import prepare
 from .._engine.roles import runs_tools, with_roles
 from .._engine.run import Account

@@ -11,14 +11,14 @@ from typing import Any, Literal
 from langgraph.constants import END
 from langgraph.types import Command, Send
 
-from .._budget.budget import BudgetSource, resolved
+from .._budget.budget import BudgetSource
 from .._budget.labels import Labels, OnExhausted, Progress, Routing, label_of
 from .._budget.report import MIXINS
 from .._budget.tally import attempts_used
 from .._engine.channel import current
 from .._engine.roles import with_roles
 from .._engine.scope import Scope
-from .._engine.state import state_for
+from .._engine.state import budget_for
 from .._engine.stuck_calls import is_forgiven
 from .._errors import UsageError
 from .._langgraph.nodes import updates_of
@@ -39,7 +39,7 @@ class _CommandCall(MeteredCall):
     def __init__(self, routing: Routing, wrapper: object, state: Any) -> None:
         task, account = current("@bounded_command")
         self._routing, self._state, self._task = routing, state, task
-        budget = resolved(routing.budget, lambda: state_for(task, state))
+        budget = budget_for(routing.budget, task, state)
         loop = account.loop
         super().__init__(Scope(task, account, budget, lambda: attempts_used(loop)), wrapper)
 
@@ -71,7 +71,7 @@ class _CommandCall(MeteredCall):
                     f"run. Add the subgraph as a node, and let the parent's state inherit from {MIXINS}."
                 )
             task, account = account.run.parent_task, account.run.parent
-        budget = resolved(self._routing.budget, lambda: state_for(task, self._state, update))
+        budget = budget_for(self._routing.budget, task, self._state, update)
         decision = Decision(self._routing, task, account, is_handoff=is_handoff)
         allowed = decision.allowed(choices, budget, self._state, update)
         if allowed == choices:

@@ -11,12 +11,12 @@ from langgraph.constants import END
 from langgraph.errors import GraphBubbleUp
 from langgraph.types import Send
 
-from .._budget.budget import BudgetSource, resolved
+from .._budget.budget import BudgetSource
 from .._budget.labels import Labels, OnExhausted, Progress, Routing
 from .._budget.tally import Tally
 from .._engine import resume, roles
 from .._engine.channel import current
-from .._engine.state import state_for
+from .._engine.state import budget_for
 from .._engine.stopping import error_stop
 from .._errors import BudgetExceeded
 from .._langgraph.invocation import Invocation
@@ -58,7 +58,7 @@ class _RouterCall:
         routing, task, account = self._routing, self._task, self._account
         outer = account.run.invocation.remembered(_outer_path_map, task.name, routing)
         several = isinstance(result, list | tuple)
-        budget = resolved(routing.budget, lambda: state_for(task, self._state))
+        budget = budget_for(routing.budget, task, self._state)
         chosen = result if several else [] if account.stop else [result]
         choices = Decision(routing, task, account, routing.ends(outer)).allowed(chosen, budget, self._state)
         if own := routing.path_map:

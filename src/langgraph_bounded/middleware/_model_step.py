@@ -12,20 +12,21 @@ from langchain_core.runnables import Runnable, RunnableLambda
 from langgraph.types import Command, Overwrite
 
 from .._budget import limits
-from .._budget.budget import FEW_ATTEMPTS, BudgetSource, resolved
+from .._budget.budget import FEW_ATTEMPTS, BudgetSource
 from .._budget.labels import Progress
 from .._budget.tally import KEY, LoopRecord, Stop, reopened
 from .._engine import resume
 from .._engine.channel import current, is_in_tool
-from .._engine.closing import Closing, Notice, settings_without_tools, without_tools, wrap_up_enforcer
+from .._engine.closing import Closing, Notice
 from .._engine.continuing import ask_for_grant, require_checkpointer
 from .._engine.enforcer import Enforcer
+from .._engine.last_word import settings_without_tools, without_tools, wrap_up_enforcer
 from .._engine.remaining import agent_rounds
 from .._engine.replies import NO_STRUCTURED_RESPONSE, missing_answer
 from .._engine.roles import AGENT_KEY
 from .._engine.rounds import Round
 from .._engine.run import ParkedStep
-from .._engine.state import state_for
+from .._engine.state import budget_for
 from .._engine.stopping import failure_stop
 from .._errors import UncaughtBudgetExceeded
 from .._history.calls import WARNING_KEY, Batch, is_unparsed, is_warning
@@ -84,7 +85,7 @@ class ModelStep:
         if settings.ask:
             require_checkpointer("ask=True", account)
         self._settings, self._given = settings, request
-        self._budget = resolved(settings.budget, lambda: state_for(task, request.state))
+        self._budget = budget_for(settings.budget, task, request.state)
         self._stored = request.state["messages"]
         # At the start of a turn, the calls that an abandoned one left open are answered.
         self._repaired = None if account.loop else repaired(self._stored)

@@ -12,14 +12,14 @@ from typing import Any
 from langchain.agents.middleware import ExtendedModelResponse, ModelRequest
 from langchain_core.runnables import Runnable, RunnableConfig
 
-from .._budget.budget import Budget, resolved
+from .._budget.budget import Budget
 from .._budget.limits import QUOTA_REASONS
 from .._engine import resume
 from .._engine.channel import current
 from .._engine.enforcer import Enforcer
-from .._engine.quotas import HeldQuotas, allowances_of, runtime_of
+from .._engine.quotas import HeldQuotas, allowances_of
 from .._engine.scope import Scope, scopes_around
-from .._engine.state import state_for
+from .._engine.state import budget_for
 from .._engine.stopping import limit_stop, mark_stopped
 from .._langgraph.agents import MODEL_NODE, TOOLS_NODE, wrap_nodes
 from .._langgraph.invocation import Invocation
@@ -49,8 +49,7 @@ class _NodeScope(Scope):
     @cached_property
     def _held_quotas(self) -> HeldQuotas | None:
         """The budget function is asked only once other middleware spends something."""
-        with runtime_of(self.task):
-            budget = resolved(self._source, lambda: state_for(self.task, None))
+        budget = budget_for(self._source, self.task)
         allowances = allowances_of(self.task, self.account, budget)
         return HeldQuotas(budget, allowances, self._refuse if self._may_refuse() else None) if allowances else None
 

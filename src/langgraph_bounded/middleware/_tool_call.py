@@ -11,14 +11,14 @@ from langgraph.types import Command
 
 from .._any_graph.sub_agents import SubAgentEnforcer
 from .._budget import limits
-from .._budget.budget import Budget, BudgetSource, resolved
+from .._budget.budget import Budget, BudgetSource
 from .._budget.labels import Progress
 from .._budget.report import MIXINS
 from .._engine import resume
 from .._engine.channel import account_of, caller_of, current
 from .._engine.remaining import agent_rounds
 from .._engine.rounds import Round
-from .._engine.state import state_for
+from .._engine.state import budget_for
 from .._engine.tool_call import ToolCall
 from .._engine.tool_limits import require_held
 from .._errors import UncaughtUsageError
@@ -33,7 +33,7 @@ class AgentToolCall(ToolCall):
 
     def __init__(self, source: BudgetSource, request: ToolCallRequest, progress: Progress | None = None) -> None:
         task, account = current("BoundedMiddleware")
-        self._running, budget = task, resolved(source, lambda: state_for(task, request.state))
+        self._running, budget = task, budget_for(source, task, request.state)
         self._holder = SubAgentEnforcer(task, account, budget, lambda: agent_rounds(account), is_caught=True)
         self._holder.progress = progress
         super().__init__(task, account, request, self._holder)
