@@ -25,7 +25,7 @@ from langgraph_bounded._budget.quota import Limits, Quantity
 from langgraph_bounded._budget.tally import Totals
 from langgraph_bounded._engine.channel import current_or_unstored
 from langgraph_bounded._engine.enforcer import Enforcer
-from langgraph_bounded._engine.quotas import Quotas
+from langgraph_bounded._engine.quotas import quotas_around
 from langgraph_bounded._engine.waiting import Holds
 from tests.support.servers import PostgresServer, RedisServer
 
@@ -51,7 +51,7 @@ class KnownForecast:
 def caller(quota):
     """A function that does to the quota what the meter does around a model call."""
     scope = Enforcer(*current_or_unstored("benchmark"), Budget(quotas=[quota]))
-    quotas = Quotas.around([scope])
+    quotas = quotas_around([scope])
     makers = quotas.hold_makers(KnownForecast())
 
     def call():

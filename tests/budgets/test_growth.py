@@ -12,7 +12,17 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, StateGraph
 from langgraph.types import Send
 
-from langgraph_bounded import BoundedState, Budget, bounded, bounded_router, metered, report, spend, with_budget
+from langgraph_bounded import (
+    BoundedState,
+    Budget,
+    ToolLimit,
+    bounded,
+    bounded_router,
+    metered,
+    report,
+    spend,
+    with_budget,
+)
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
 from ..support.loops import QUESTION, as_agent, as_enforced, as_graph, as_wrapped, thread
@@ -21,14 +31,23 @@ from ..support.modes import Mode
 BUDGET = Budget(tokens=10**9)
 
 
-def fan_out(shape, workers):
+def fan_out(shape, workers, budget=BUDGET):
     if callable(shape):  # A tool loop, with so many calls in one reply.
         work = tool("work", description="Work.")(Mode(True).node(lambda: spend(tokens=1)))
         reply = AIMessage("", tool_calls=[{"name": "work", "args": {}, "id": str(n)} for n in range(workers)])
-        return shape(Mode(True), ScriptedModel([reply, "Done."], input_tokens=1, output_tokens=0), BUDGET, [work])
+        return shape(Mode(True), ScriptedModel([reply, "Done."], input_tokens=1, output_tokens=0), budget, [work])
 
     async def work(state):
         spend(tokens=1)
+
+    if shape == "graphs_in_one_node":
+        inner = StateGraph(BoundedState).add_node("inner", work).add_edge(START, "inner").compile()
+
+        async def one_by_one(state):
+            for _ in range(workers):
+                await inner.ainvoke(state)
+
+        return StateGraph(BoundedState).add_node("calls", one_by_one).add_edge(START, "calls").compile()
 
     node = bounded(BUDGET, reserve_tokens=5)(work) if shape == "reserving" else metered(work)
     router = bounded_router(lambda state: END, BUDGET)
@@ -43,9 +62,9 @@ def fan_out(shape, workers):
     return with_budget(graph, BUDGET) if shape == "wrapped" else graph
 
 
-def our_calls(shape, workers):
+def our_calls(shape, workers, budget=BUDGET):
     """How many calls the library's functions make in one async run, those of builtins included."""
-    graph, profile = fan_out(shape, workers), cProfile.Profile()
+    graph, profile = fan_out(shape, workers, budget), cProfile.Profile()
     result = profile.runcall(Mode(True).invoke, graph, QUESTION, thread())
     assert report(result).tokens == workers + 2 * callable(shape)
     by_caller = (item for row in pstats.Stats(profile).stats.values() for item in row[4].items())
@@ -53,10 +72,29 @@ def our_calls(shape, workers):
 
 
 @pytest.mark.parametrize(
-    "shape", ["plain", "reserving", "router", "subgraph", "subgraph_loop", "wrapped", as_graph, as_agent, as_wrapped]
+    "shape",
+    [
+        "plain",
+        "reserving",
+        "router",
+        "subgraph",
+        "subgraph_loop",
+        "graphs_in_one_node",
+        "wrapped",
+        as_graph,
+        as_agent,
+        as_wrapped,
+    ],
 )
 def test_four_times_the_workers_take_about_four_times_the_calls(shape):
     assert 3 < our_calls(shape, 120) / our_calls(shape, 30) < 4.4
+
+
+@pytest.mark.parametrize("shape", [as_agent, as_wrapped])
+def test_a_limited_tool_call_reads_its_batch_once(shape):
+    """Each call looks at those ahead of it, which gives at most 16 times the work, and not at every task for each."""
+    budget = Budget(tools={"work": ToolLimit(calls=1000)})
+    assert our_calls(shape, 120, budget) / our_calls(shape, 30, budget) < 16
 
 
 class Page:

@@ -115,7 +115,7 @@ class Line:
         """Give back a hold, or its place in the line."""
         if hold in self.granted:
             self.granted.remove(hold)
-            self.held, hold.amount = self.held.less(hold.amount), NOTHING
+            self.resize(hold, NOTHING)
             self._wake_paused()
         else:
             self._lane(hold).pop(hold, None)

@@ -46,7 +46,7 @@ class LastCall(NamedTuple):
 class Forecast:
     """The forecast of one call, which changes as other calls end."""
 
-    _limits_cost = False
+    is_streamed = _limits_cost = False
     _rates: tuple[float, float] | None = None
 
     def __init__(

@@ -27,7 +27,7 @@ from .._metering.usage_reader import UsageReader
 from .._shared.log import log_event, logger
 from .enforcer import Enforcer, enforcers_of, is_cancelled
 from .forecasts import LARGE_CHANGE, Forecast, note_unheld_spend
-from .quotas import Quotas
+from .quotas import Quotas, quotas_around
 from .roles import AGENT_KEY
 from .run import Run
 from .run_holds import CallHold, RunHold
@@ -116,7 +116,7 @@ class ModelCall:
             refuse_stuck_sub_agent(self.scopes, self.namespace, self._prompt)
         self.scopes[0].calls_under_way.add(self)
         limiting = [each for each in self.enforcers if limits.limits_spend(counted(each.budget))]
-        quotas = self._quotas = Quotas.around(self.scopes)
+        quotas = self._quotas = quotas_around(self.scopes)
         if limiting or quotas:
             path, tool = node_path(self.namespace), running_tool()
             self._forecast = Forecast(self.usage_reader, self._prompt, path, tool.name if tool else "", self._details)
@@ -193,6 +193,8 @@ class ModelCall:
     def _hear_chunk(self) -> None:
         if not self._watch:
             self._watch, self.has_streamed = StreamWatch(self.scopes, self.namespace), True
+            if self._forecast:
+                self._forecast.is_streamed = True
             if self.holds and self.is_open:
                 self.scopes[0].account.streams.add(self)
         self._cut(self._watch.objection(self.usage_reader.last_prose))
@@ -236,9 +238,9 @@ class ModelCall:
         self.scopes[0].account.last_call_failed = False
         self.end(usage, reply_id)
         if isinstance(reply, AIMessage):
-            # The node may return only its text, in which a cache could not see that it was unfinished.
             cut_text = ""
             if ended_early(reply):
+                # The node may return only its text, in which a cache could not see that it was unfinished.
                 keep_from_caches(self.scopes[0].account, "no_answer")
                 if is_cut_off_text(reply) and not (usage and usage.output <= _LABEL_TOKENS):
                     cut_text = str(reply.text).strip()
@@ -334,7 +336,6 @@ class ModelCall:
                 _try_room(enforcer, NOTHING)
         if (quotas := self._quotas) and self._forecast:
             room = max(usage.tokens - self._forecast.estimate, usage.output, 1)
-            quotas.is_of_stream = self.has_streamed
             quotas.charge(spent, figures["calls"], self.holds, (self._forecast.key, room))
             quotas.note_price(self.usage_reader, is_priced=price is not None)
         _log(self.scopes, model, spent.tokens, figures, quotas, estimated=usage.estimated, unpriced=price is None)
@@ -353,8 +354,7 @@ def _try_room(enforcer: Enforcer, required: Quantity) -> None:
 
 def charge_spend(scopes: list[Scope], spent: Totals, but_not: Collection[str] = ()) -> None:
     """Add what the user's own code has spent to the runs and the quotas around it, but not to the named quotas."""
-    if quotas := Quotas.around(scopes):
-        quotas.leave_out(but_not)
+    if quotas := quotas_around(scopes, but_not):
         quotas.charge(spent, 0, (), None)
     account, tool = scopes[0].account, running_tool()
     if not (tool and account.task_id in tool.namespace):

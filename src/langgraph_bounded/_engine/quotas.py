@@ -98,16 +98,18 @@ def _may_have_quotas(invocation: Invocation) -> bool:
     return any(getattr(routing.budget, "quotas", True) for _, routing in bounded_loops(invocation))
 
 
-def _quotas_around(scopes: Sequence[Scope]) -> tuple[list[tuple[Scope, HeldQuotas]], list[Allowance]]:
-    """The scopes that have quotas, innermost first, and each count that is charged for what is spent in them."""
+def quotas_around(scopes: Sequence[Scope], but_not: Collection[str] = ()) -> Quotas | None:
+    """The quotas of these scopes and of the routers around them, if any. Those named in `but_not` are not charged."""
     holders = [(scope, held) for scope in scopes if (held := scope.held_quotas())]
-    tasks = {scope.account: scope.task for scope in scopes}
+    tasks = {each.account: each.task for each in scopes if each.account.run.invocation.remembered(_may_have_quotas)}
+    if not (holders or tasks):
+        return None
     of_routers = [allowance for account, task in tasks.items() for allowance in _of_routers(task, account)]
-    allowances = [allowance for _, held in holders for allowance in held.allowances] + of_routers
+    charged = distinct([allowance for _, held in holders for allowance in held.allowances] + of_routers)
     for allowance in of_routers:
         if allowance.is_enforced:
             _hand_to_holder(allowance, holders)
-    return holders, distinct(allowances)
+    return Quotas(scopes, holders, [each for each in charged if each.name not in but_not]) if charged else None
 
 
 def _hand_to_holder(of_router: Allowance, holders: list[tuple[Scope, HeldQuotas]]) -> None:
@@ -134,7 +136,6 @@ class QuotaHold(HoldOfWork):
         self.line = self._clerk.line_of(allowance)
         # The outermost run has seen the most calls. Its forecasts are read on the clerk's threads, without its lock.
         self._run = holders[-1][0].account.run
-        forecast.last_in(self._run)
 
     def left(self) -> Limits:
         return self.allowance.limits.less(self.line.spent)
@@ -195,7 +196,6 @@ class QuotaHold(HoldOfWork):
 class Quotas:
     """The quotas around one model call or `spend`."""
 
-    is_of_stream = False
     _tried_call: tuple[Forecast, LastCall | None, list[float]] | None = None
     """What was known when the call began, and the seconds of each run that tries a quota."""
 
@@ -206,17 +206,6 @@ class Quotas:
         self.tenants = {allowance.name: allowance.logged_scope for allowance in charged}
         self.on_cost = [each for each in (*charged, *(each for _, each in self._tried)) if each.limits.cost < math.inf]
         """Those that need the model's price."""
-
-    @classmethod
-    def around(cls, scopes: Sequence[Scope]) -> Quotas | None:
-        for scope in scopes:
-            if scope.held_quotas() or scope.account.run.invocation.remembered(_may_have_quotas):
-                holders, charged = _quotas_around(scopes)
-                return cls(scopes, holders, charged) if charged else None
-        return None
-
-    def leave_out(self, names: Collection[str]) -> None:
-        self._charged = [allowance for allowance in self._charged if allowance.name not in names]
 
     def holders(self) -> list[Scope]:
         return [scope for scope, _ in self._holders]
@@ -249,7 +238,7 @@ class Quotas:
             (forecast, last, seconds), (spent, smallest_call) = self._tried_call, found
             claim = forecast.claim(last) if last else forecast.first_claim(least=smallest_call)
             # A stream would have been cut where it passed the limit.
-            needed = claim.needed.at_least(change.amount) if self.is_of_stream else claim.needed
+            needed = claim.needed.at_least(change.amount) if forecast.is_streamed else claim.needed
             if not tried.limits.less(spent).allow(needed.or_least()):
                 note_would_stop(account, "quota", seconds[number])
 

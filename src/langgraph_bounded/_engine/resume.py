@@ -125,6 +125,7 @@ def resume_step(run: Run, invocation: Invocation) -> int:
                 account.parked_step = for_resume
             else:
                 account.memory = dict(for_resume or ())
+                run.of_step.setdefault("attempts", {}).update(account.memory)
     load_finished_tasks(run, step)
     return int(latest["exits"])
 
@@ -185,6 +186,12 @@ def _load(run: Run, task_id: str, node: str, entry: Tally) -> Account:
     replace_spend(account, entry)
     account.entry = cast("Tally", {field: value for field, value in entry.items() if field not in SPEND})
     run.of_step.setdefault("admitted", {}).update(entry.get("admitted", ()))
+    run.of_step.setdefault("started", set()).update(entry.get("started", ()))
+    for key, call in entry.get("last_calls", {}).items():
+        # Of the step's tasks, the one that has seen the most counts.
+        known = run.last_calls.get(key, [])
+        if known == run.tally.get("last_calls", {}).get(key) or (call[4:], call[1:3]) > (known[4:], known[1:3]):
+            run.last_calls[key] = call
     run.catch_up(entry.get("seconds", 0.0))
     return account
 

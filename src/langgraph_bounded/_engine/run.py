@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any, Literal, NotRequired, TypedDict
 from uuid import uuid4
 
@@ -105,10 +104,27 @@ class Account:
         """Its entry, with those of its subgraphs. Hold the lock."""
         if not self.subgraphs:
             return self.entry
+        # A task may call thousands of graphs, so each is read for the last time once it has returned.
+        for subgraph in [each for each in self._unsettled if each.is_over and not each.accounts]:
+            tallies.join(self._settled, self.verdicts_of(subgraph))
+            self._unsettled.remove(subgraph)
         entry = self.entry.copy()
-        for subgraph in self.subgraphs.values():
-            tallies.join(entry, self.verdicts_of(subgraph))
+        for more in (self._settled, *map(self.verdicts_of, self._unsettled)):
+            tallies.join(entry, more)
         return entry
+
+    def add_subgraph(self, subgraph: Run) -> None:
+        """A retry that resumes a subgraph takes the place of the attempt before. Hold the lock."""
+        earlier = self.subgraphs.get(key := subgraph.tally["parent"]["run"])
+        self.subgraphs[key] = subgraph
+        if earlier:
+            self.run.charge(tallies.under(self.node, earlier.spent), -1)
+        if earlier or len(self.subgraphs) == 1:
+            self._settled: Tally = {}
+            self._unsettled = list(self.subgraphs.values())
+        else:
+            self._unsettled.append(subgraph)
+        self.run.charge(tallies.under(self.node, subgraph.spent))
 
     def verdicts_of(self, subgraph: Run) -> Tally:
         return tallies.as_entry(subgraph.current_tally(), self.node, self.run.step_count + 1)
@@ -187,6 +203,10 @@ class Run:
         self.router_budgets: dict[str, Budget] = {}
         """By node, what each router's budget function last gave."""
         self.open_writes = dict(tally.get("open_writes", ()))
+        self.last_calls = dict(tally.get("last_calls", ()))
+        """The tally's `last_calls` as they are by now. Unlike verdicts, parallel tasks see them at once."""
+        self.line = Line()
+        """On the `root`: the holds on its tokens and cost. Use it under the lock."""
         self.waiters: set[Any] = set()
         """On the `root`: the `Holds` that wait for room, in this run or in a quota."""
         self.quotas_left: dict[object, Limits] = {}
@@ -217,22 +237,6 @@ class Run:
             "run_id": outer.get("run_id") or self.root.tally.get("run_id"),
             "scopes": self.root.tenants | outer.get("scopes", {}),
         }
-
-    @cached_property
-    def line(self) -> Line:
-        """On the `root`: the holds on its tokens and cost. Use it under the lock."""
-        return Line()
-
-    @cached_property
-    def last_calls(self) -> dict[str, list[Any]]:
-        """The tally's `last_calls` as they are by now. Unlike verdicts, parallel tasks see them at once."""
-        with self.lock:
-            stored = [
-                item for account in self.accounts.values() for item in account.entry.get("last_calls", {}).items()
-            ]
-            # Of the tasks of a step that is resumed, the one that has seen the most counts.
-            stored.sort(key=lambda item: (item[1][4:], item[1][1:3]))
-            return vars(self).setdefault("last_calls", self.tally.get("last_calls", {}) | dict(stored))  # type: ignore[no-any-return]
 
     @property
     def step_count(self) -> int:
@@ -304,11 +308,7 @@ class Run:
                 attempts = sum(loop["rounds"] for loop in before.get("loops", {}).values())
                 attempts += before["parent"]["attempts"] if "parent" in before else 0
                 self.tally["parent"] = {"task": parent.task_id, "run": uuid4().hex[:8], "attempts": attempts}
-            # A retry that resumes this subgraph takes the place of the attempt before.
-            if earlier := parent.subgraphs.get(self.tally["parent"]["run"]):
-                parent.run.charge(tallies.under(parent.node, earlier.spent), -1)
-            parent.subgraphs[self.tally["parent"]["run"]] = self
-            parent.run.charge(tallies.under(parent.node, self.spent))
+            parent.add_subgraph(self)
             self.catch_up(self.tally["seconds"])
 
     def current_tally(self) -> Tally:
@@ -345,14 +345,14 @@ class Run:
         if tally.pop("ended", None):
             tally.pop("ending", None)
         tally["steps"] += counts_step
-        if vars(self).get("last_calls"):
+        if self.last_calls:
             tally["last_calls"] = tally.get("last_calls", {}) | self.last_calls
         self._close_accounts()
 
     def _close_accounts(self) -> None:
         for account in self.accounts.values():
             account.is_closed = True
-            account.subgraphs, account.scopes = {}, []
+            account.subgraphs, account._unsettled, account.scopes = {}, [], []
         self._begin_step()
 
     def close(self) -> None:

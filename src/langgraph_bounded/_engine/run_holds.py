@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import TYPE_CHECKING
 
 from .._budget import limits
@@ -29,11 +30,7 @@ class RunHold(HoldOfWork):
         self.line = self.run.line
 
     def left(self) -> Limits:
-        first, *others = self._enforcers
-        left = limits.left_of(first.budget, first.used())
-        for enforcer in others:
-            left = left.tighter(limits.left_of(enforcer.budget, enforcer.used()))
-        return left
+        return reduce(Limits.tighter, [limits.left_of(each.budget, each.used()) for each in self._enforcers])
 
     def ask(self) -> None:
         for own in self.own:
@@ -78,9 +75,6 @@ class RunHold(HoldOfWork):
             return self.line.judge_stream(self, served)
 
     def refusal(self) -> Refusal:
-        return self._tightest()
-
-    def _tightest(self) -> Refusal:
         """The innermost enforcer that has no room for what was required."""
         for enforcer in self._enforcers:
             if reason := limits.room_reason(enforcer.budget, enforcer.used(), self.required):
@@ -106,7 +100,7 @@ class CallHold(RunHold):
 
     def refusal(self) -> Refusal:
         """Its detail says if the prompt would not fit even in a new run, so that nobody is asked to grant one."""
-        refusal, estimate = self._tightest(), self._forecast.estimate
+        refusal, estimate = super().refusal(), self._forecast.estimate
         prompt = Totals(estimate, self._forecast.price(estimate, 0))
         is_too_long = estimate > LARGE_CHANGE and any(limits.exceeds_alone(e.budget, prompt) for e in self._enforcers)
         return refusal._replace(detail=limits.PROMPT) if is_too_long and not self.is_streaming else refusal

@@ -77,15 +77,9 @@ class Attempts(TypedDict, total=False):
 
 def _attempts_in_step(run: Run, call: Call, place: str = "") -> Attempts:
     """The calls of one batch may each have a task of their own."""
-    key = _key(place, call["name"], call["id"])
-    for account in list(run.accounts.values()):
-        attempts: Attempts = account.memory.get(key, {})
-        if attempts:
-            return attempts
-        # That is all that is left of a task which had finished before a crash.
-        if not (place or account.memory) and call["id"] in account.entry.get("started", ()):
-            return {"has_started": True}
-    return {}
+    attempts: Attempts = run.of_step.get("attempts", {}).get(_key(place, call["name"], call["id"]), {})
+    # That it has started is all that is left of a call whose task had finished before a crash.
+    return attempts or ({"has_started": True} if not place and call["id"] in run.of_step.get("started", ()) else {})
 
 
 def _key(place: str, name: str, call_id: str | None) -> str:
@@ -120,7 +114,9 @@ class ToolUse:
 
     @property
     def attempts(self) -> Attempts:
-        attempts: Attempts = self.account.memory.setdefault(_key(self._place, self.name, self.call_id), {})
+        key, of_step = _key(self._place, self.name, self.call_id), self.account.run.of_step.setdefault("attempts", {})
+        attempts: Attempts = self.account.memory.setdefault(key, {})
+        of_step[key] = of_step.get(key) or attempts
         return attempts
 
     def find_batch(self) -> Batch | None:

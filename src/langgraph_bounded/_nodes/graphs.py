@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +15,7 @@ from .._engine.scope import scopes_around
 from .._engine.trial import note_attempts, note_would_stop
 from .._errors import BudgetExceeded
 from .._shared.fields import field_of
+from .._shared.wrapping import Around
 
 
 def held(node: Any) -> Any:
@@ -28,22 +28,15 @@ def _budget_of_caller(state: Any) -> Budget:
     return changed(budget, lambda each: replace(each, deadline=None, tokens=None, cost=None, quotas=()))
 
 
-class HeldGraphCall:
+class HeldGraphCall(Around):
     """Calls what `held` gave inside `enforcer`, and turns its stop into that enforcer's refusal."""
 
     def __init__(self, enforcer: Enforcer, graph: Pregel[Any, Any, Any, Any]) -> None:
+        super().__init__(enforcer)
         self._enforcer, self._shows_tally = enforcer, KEY in graph.channels
         enforcer.holds_graph = True
 
-    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self:
-            return self._checked(self._enforcer.call(function, *args, **kwargs))
-
-    async def acall(self, function: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any) -> Any:
-        with self:
-            return self._checked(await self._enforcer.acall(function, *args, **kwargs))
-
-    def _checked(self, result: Any) -> Any:
+    def returned(self, result: Any) -> Any:
         tally = field_of(result, KEY) or {}
         note_attempts(self._enforcer.account, tally.get("longest_loop", 1))
         if would_stop := tally.get("would_stop"):
@@ -54,10 +47,8 @@ class HeldGraphCall:
             result.pop(KEY, None)
         return result
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def raised(self, error: BaseException) -> Any:
         """An `@entrypoint` raises at its stop."""
         if isinstance(error, BudgetExceeded) and error._enforcer is None and error.report.outcome == "limit_reached":
             raise self._enforcer.refuse(error.report.reason or "attempts", error.report.detail) from None
+        raise error
