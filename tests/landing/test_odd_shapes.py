@@ -1,6 +1,7 @@
 """Landings beside breakpoints, parallel branches, wide batches, and loops that the wiring does not show."""
 
 import time
+from typing import Annotated, TypedDict
 
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
@@ -82,6 +83,29 @@ def test_a_wide_batch_of_graphs_keeps_the_results_that_were_paid_for(mode):
     builder = with_nodes(mode, "reduce").add_node("map", aeach if mode.is_async else each).add_edge(START, "map")
     result = mode.invoke(with_budget(builder.compile(), Budget(tokens=2000), on_exhausted="reduce"), {"log": []})
     assert result["log"].count("A summary.") == model.calls == 20
+
+
+@pytest.mark.parametrize(("slow_part", "kept"), [("graph", 2), ("caller", 0)])
+def test_only_the_time_between_late_graphs_ends_their_caller(mode, advance, slow_part, kept):
+    model = ScriptedModel(["A summary."])
+
+    def slowly(log, more):
+        advance(float(slow_part == "graph"))
+        return log + more
+
+    class Slow(TypedDict):
+        log: Annotated[list, slowly]
+
+    one = StateGraph(Slow).add_node("one", lambda state: {"log": [model.invoke("A page.").text]})
+    one = one.add_edge(START, "one").compile()
+
+    def each(state):
+        results = [advance(float(slow_part == "caller")) or one.invoke({"log": []}) for _ in range(10)]
+        return {"log": [text for result in results for text in result["log"]]}
+
+    builder = with_nodes(mode, "reduce").add_node("map", each).add_edge(START, "map")
+    result = mode.invoke(with_budget(builder.compile(), Budget(tokens=200), on_exhausted="reduce"), {"log": []})
+    assert (result["log"].count("A summary."), model.calls) == (kept, 2)
 
 
 def test_a_called_graph_with_a_named_node_lands_before_the_recursion_limit(mode):

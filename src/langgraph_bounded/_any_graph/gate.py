@@ -43,7 +43,7 @@ from .rounds import Rounds
 from .tools import HeldToolCall
 from .walk import without_walk
 
-# A task may start so many graphs after a stop, within so many seconds. Each returns its input, and runs no node.
+# A task may start so many graphs after a stop, and spend so long between them. Each runs no node.
 _LATE_GRAPHS, _LATE_SECONDS = 1000, 2.0
 
 
@@ -186,9 +186,13 @@ class Gate:
             if not net.is_of_middleware and is_too_deep(net.budget, account, depth + 1):
                 net.halt("attempts", graph.calling_tool() or caller.task.name)
             if net.stop and not self._is_late:
-                count, since = caller.nesting.late_starts or (0, clock.monotonic())
-                caller.nesting.late_starts, self._is_late = (count + 1, since), True
-                if count >= _LATE_GRAPHS or clock.monotonic() > since + _LATE_SECONDS or graph.steps.is_entrypoint:
+                nesting, self._is_late = caller.nesting, True
+                # The graphs' own time does not count, or a busy machine would cost a batch its results.
+                if nesting.late_graphs and len(nesting.graphs) == 1:
+                    nesting.late_seconds += clock.monotonic() - nesting.returned_at
+                nesting.late_graphs += 1
+                is_too_late = nesting.late_graphs > _LATE_GRAPHS or nesting.late_seconds > _LATE_SECONDS
+                if is_too_late or graph.steps.is_entrypoint:
                     raise net.refusal(caller.task, caller.account)
 
     def _note_input(self, step: NextStep) -> None:

@@ -32,8 +32,8 @@ class Nesting:
     """Whether one has paused, or its named node has raised. Its error must not pass for a result of the stop."""
     is_stored = False
     """Whether it has been stored that the task is waiting for a landing."""
-    late_starts: tuple[int, float] | None = None
-    """How many it has started since the stop, and when the first was."""
+    late_graphs, late_seconds = 0, 0.0
+    """How many it has started since the stop, and for how long it has had none running between those."""
 
     def __init__(self) -> None:
         self.graphs: set[GraphRun] = set()
