@@ -13,7 +13,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Command
 
 from langgraph_bounded import Budget, Quota, open_ledger, remaining, set_price, with_budget
-from langgraph_bounded._budget.remaining import Remaining
+from langgraph_bounded._budget.left import Remaining
 from langgraph_bounded.middleware import BoundedMiddleware
 from langgraph_bounded.testing import ScriptedModel, tool_call
 

@@ -21,7 +21,7 @@ from .._engine.quotas import allowances_of
 from .._engine.scope import Scope, place, scopes_around
 from .._engine.state import runtime_of
 from .._engine.tool_limits import calls_that_fit
-from .._engine.trial import held_to, is_too_deep
+from .._engine.trial import held_to
 from .._errors import BudgetExceeded
 from .._history.calls import Batch
 from .._history.in_state import reply_among
@@ -92,8 +92,9 @@ class Gate:
     def __init__(self, graph: GraphRun) -> None:
         self._graph = graph
         self._landing = Landing(graph)
+        self.judges_ending = bool(graph.own_nets) and not graph.steps.is_entrypoint
         self._is_first_step = True
-        self._is_late = self._has_closed = False
+        self._is_late = self.has_closed = False
         """Whether it began after its run was stopped, and whether it has closed."""
         self._landings_to_resume: dict[str, Stop | None] = {}
         """The tasks that were left in a nested graph. After a stop they run again all the same, so that it can land."""
@@ -181,19 +182,15 @@ class Gate:
         if not caller:
             return
         depth = sum(each.graph.steps.graph_key == graph.steps.graph_key for each in graph.callers())
-        for net in caller.graph.nets:
-            account = graph.account_under(net, caller.account)
-            if not net.is_of_middleware and is_too_deep(net.budget, account, depth + 1):
-                net.halt("attempts", graph.calling_tool() or caller.task.name)
-            if net.stop and not self._is_late:
-                nesting, self._is_late = caller.nesting, True
-                # The graphs' own time does not count, or a busy machine would cost a batch its results.
-                if nesting.late_graphs and len(nesting.graphs) == 1:
-                    nesting.late_seconds += clock.monotonic() - nesting.returned_at
-                nesting.late_graphs += 1
-                is_too_late = nesting.late_graphs > _LATE_GRAPHS or nesting.late_seconds > _LATE_SECONDS
-                if is_too_late or graph.steps.is_entrypoint:
-                    raise net.refusal(caller.task, caller.account)
+        caller.halt_if_too_deep(depth + 1, graph.calling_tool() or caller.task.name)
+        if net := caller.graph.stopped_net():
+            nesting, self._is_late = caller.nesting, True
+            # The graphs' own time does not count, or a busy machine would cost a batch its results.
+            if nesting.late_graphs and len(nesting.graphs) == 1:
+                nesting.late_seconds += clock.monotonic() - nesting.returned_at
+            nesting.late_graphs += 1
+            if nesting.late_graphs > _LATE_GRAPHS or nesting.late_seconds > _LATE_SECONDS or graph.steps.is_entrypoint:
+                raise net.refusal(caller.task, caller.account)
 
     def _note_input(self, step: NextStep) -> None:
         """Remember where a sub-agent's own messages begin, for its partial result."""
@@ -278,7 +275,7 @@ class Gate:
         if not step.to_run():  # All had finished before a resume. One has led to a step that will close.
             graph.steps.let_run_on()
             return
-        landing, self._has_closed = self._landing, True
+        landing, self.has_closed = self._landing, True
         if landing.net and net is landing.net and not landing.net.is_landing:
             net = landing.net.parent  # The graph had come to its named nodes by itself, and they have not started.
         targets = [] if self._is_late else landing.targets(net, step)
@@ -331,12 +328,6 @@ class Gate:
             loops = tally["loops"].items()
             tally["loops"] = {name: loop | ended if loop["outcome"] == "running" else loop for name, loop in loops}
         return tally
-
-    def judges_ending(self) -> bool:
-        return bool(self._graph.own_nets) and not self._graph.steps.is_entrypoint
-
-    def has_closed(self) -> bool:
-        return self._has_closed
 
     def show_ending(self) -> None:
         graph = self._graph

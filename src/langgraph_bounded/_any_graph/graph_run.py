@@ -14,6 +14,7 @@ from .._engine.channel import TallyChannel
 from .._engine.run import Account
 from .._engine.scope import Scope
 from .._engine.tools import running_tool
+from .._engine.trial import is_too_deep
 from .._history.in_state import history_of
 from .._langgraph.invocation import Invocation
 from .._langgraph.steps import Steps
@@ -49,6 +50,13 @@ class Caller:
 
     def __init__(self, graph: GraphRun, task: Task, account: Account, nesting: Nesting, *, shares_run: bool) -> None:
         self.graph, self.task, self.account, self.nesting, self.shares_run = graph, task, account, nesting, shares_run
+
+    def halt_if_too_deep(self, depth: int, detail: str) -> None:
+        """Stop each net that does not let a graph or a `@task` be inside itself so many times."""
+        for net in self.graph.nets:
+            account = self.graph.account_under(net, self.account)
+            if not net.is_of_middleware and is_too_deep(net.budget, account, depth):
+                net.halt("attempts", detail)
 
 
 def caller_among(scopes: Sequence[Scope]) -> Caller | None:

@@ -13,7 +13,6 @@ from .._budget.budget import counted
 from .._budget.tally import LoopRecord, Totals
 from .._engine import repeats
 from .._engine.forecasts import round_of_held_calls, unheld_spend
-from .._engine.trial import is_too_deep
 from .._history.fresh_ids import messages_in
 from .._langgraph.namespaces import namespace_in, node_path
 from .._shared.callables import name_of
@@ -77,10 +76,8 @@ class TaskCalls:
         loop = self._loops.setdefault((name, getattr(function, "__code__", None)), _Loop())
         if not loop.calls or any(call.was_read for call in loop.calls):
             self._begin_round(name, loop)
-        for each in caller.graph.nets if name in self._lineage else ():
-            account = caller.graph.account_under(each, caller.account)
-            if not each.is_of_middleware and is_too_deep(each.budget, account, self._lineage.count(name) + 1):
-                each.halt("attempts", name)
+        if name in self._lineage:
+            caller.halt_if_too_deep(self._lineage.count(name) + 1, name)
         if net := caller.graph.stopped_net():
             raise net.refusal(caller.task, caller.account)
         call = _Call(name, arguments, start(function, arguments, **options))

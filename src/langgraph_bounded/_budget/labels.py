@@ -124,18 +124,11 @@ class Routing:
     def is_exit(self, label: Any) -> bool:
         return label in self.done or label in self.failed
 
-    def exhausted_label(self, reason: str) -> Hashable | None:
-        return label_for(self.on_exhausted, reason)
-
     def declared_returns(self) -> tuple[Any, ...]:
         """Everything that the wrapper may return, for LangGraph to check and draw. Empty if unknown."""
         if self.path_map:
             return tuple(dict.fromkeys(self.path_map.values()))
         return tuple(dict.fromkeys((*self.labels, *self.on_exhausted.values()))) if self.labels else ()
-
-    def ends(self, langgraph_map: Mapping[Hashable, str] | None) -> Mapping[Hashable, str] | None:
-        """Where each label leads, given the map that `add_conditional_edges` has. `None`: to its own name."""
-        return self.path_map or langgraph_map
 
 
 def _checked_path_map(given: Mapping[Any, str] | Sequence[str]) -> dict[Hashable, str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import MISSING, asdict, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
 from langgraph.types import StateSnapshot
@@ -175,11 +175,6 @@ def report_of(tally: Tally) -> Report:
         longest_loop=tally.get("longest_loop", 1),
         would_stop=tally["would_stop"][1] if "would_stop" in tally else None,
     )
-
-
-def as_question(asked: Report) -> dict[str, Any]:
-    """What a "continue?" interrupt holds."""
-    return asdict(asked)
 
 
 _PARTS = {"loops": LoopReport, "nodes": NodeReport, "models": ModelReport, "tools": ToolReport}

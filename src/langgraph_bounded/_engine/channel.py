@@ -39,10 +39,11 @@ from .tools import running_tool
 class StepObserver(Protocol):
     """How `with_budget` adds to a tally."""
 
+    judges_ending: bool
+    has_closed: bool
+
     def step_ended(self, step: Step, tally: Tally) -> None: ...
     def run_ended(self, tally: Tally) -> Tally: ...
-    def judges_ending(self) -> bool: ...
-    def has_closed(self) -> bool: ...
     def show_ending(self) -> None: ...
 
 
@@ -242,7 +243,7 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         if self.observer:
             run.tally = self.observer.run_ended(run.tally)
         state = Task(next(iter(invocation.tasks().values())).config, sees_own_writes=False)
-        is_judged = bool(self.observer and self.observer.judges_ending())
+        is_judged = bool(self.observer and self.observer.judges_ending)
         label = replies.label_at_the_end(run, state)
         run.tally = ended_tally(run, replies.missing_at_the_end(run, state, judges_reply=is_judged), label)
         self.show_ending(invocation)
@@ -260,7 +261,7 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
             invocation.emit_final_values()
 
     def _is_stopped(self) -> bool:
-        return "stop" in self.run.tally or bool(self.observer and self.observer.has_closed())
+        return "stop" in self.run.tally or bool(self.observer and self.observer.has_closed)
 
     def _keep_unfinished_step(self, error: BaseException | None) -> None:
         self._is_exiting = True

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
+
 from langgraph.types import interrupt
 
-from .._budget.report import as_question
 from .._errors import UsageError
 from .run import Account
 
@@ -18,8 +19,8 @@ def require_checkpointer(feature: str, account: Account) -> None:
 
 
 def ask_for_grant(account: Account) -> bool:
-    """Interrupt with the report. If the answer is `True`, grant the budget once more and return `True`."""
-    is_granted = interrupt(as_question(account.report())) is True
+    """Interrupt with the report as a dict. If the answer is `True`, grant the budget once more and return `True`."""
+    is_granted = interrupt(asdict(account.report())) is True
     if is_granted:
         account.grant()
     return is_granted

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._budget.budget import Budget, resolving
-from .._budget.remaining import Remaining, least, remaining_of
+from .._budget.left import Remaining, least, remaining_of
 from .._budget.tally import LoopRecord, attempts_used
 from .._langgraph.agents import MODEL_NODE
 from .._langgraph.task import Task

@@ -6,6 +6,7 @@ from typing import Any
 
 from langgraph.types import Command
 
+from .._budget.labels import label_for
 from .._engine import resume, roles
 from .._engine.enforcer import Enforcer
 from .._engine.scope import Scope
@@ -48,7 +49,7 @@ class SkippableCall(MeteredCall):
     def _way_out(self) -> Command[Any] | None:
         """The `on_exhausted` of a `@bounded_command`, which does not get to choose it when it is skipped."""
         routing, account = roles.routing_of(self._node), self._scope.account
-        label = routing.exhausted_label(account.stop["reason"]) if routing and account.stop else None
+        label = label_for(routing.on_exhausted, account.stop["reason"]) if routing and account.stop else None
         return Command(goto=label) if isinstance(label, str) and label in account.run.invocation.node_names else None
 
     def _answers(self) -> dict[str, Any] | None:

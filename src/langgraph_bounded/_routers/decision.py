@@ -10,7 +10,7 @@ from langgraph.constants import END
 from langgraph.types import Send
 
 from .._budget.budget import Budget, BudgetSource
-from .._budget.labels import Routing, label_of, unknown_label
+from .._budget.labels import Routing, label_for, label_of, unknown_label
 from .._budget.tally import Stop
 from .._engine.preparing import prepare
 from .._engine.replies import missing_answer
@@ -140,7 +140,7 @@ class Decision:
             return exits
         this.stop(failure_stop("no_answer", cause))
         # The default way out is for limits. It is taken here only so that open calls are answered.
-        label = self._routing.exhausted_label("no_answer")
+        label = label_for(self._routing.on_exhausted, "no_answer")
         is_wanted = this.has_open_calls or "no_answer" in self._routing.on_exhausted
         return [label] if is_wanted and label is not None and self._destination(label) != END else exits
 
@@ -150,7 +150,7 @@ class Decision:
         return written_at > self._account.loop.get("step", 0) or bool(reply_among([*self._task.writes, *update]))
 
     def _exhausted(self, stop: Stop, exits: list[Any]) -> list[Any]:
-        if (label := self._routing.exhausted_label(stop["reason"])) is None:
+        if (label := label_for(self._routing.on_exhausted, stop["reason"])) is None:
             raise BudgetExceeded(self._account.report())
         if is_bypassed(self._invocation, self._task.name):
             raise UsageError(bypassed(self._task.name))

@@ -60,7 +60,7 @@ class _RouterCall:
         several = isinstance(result, list | tuple)
         budget = budget_for(routing.budget, task, self._state)
         chosen = result if several else [] if account.stop else [result]
-        choices = Decision(routing, task, account, routing.ends(outer)).allowed(chosen, budget, self._state)
+        choices = Decision(routing, task, account, routing.path_map or outer).allowed(chosen, budget, self._state)
         if own := routing.path_map:
             # The same map may have been given to add_conditional_edges as well.
             choices = [c if isinstance(c, Send) or (outer and outer.get(c) == own[c]) else own[c] for c in choices]

@@ -10,7 +10,7 @@ from langchain_core.messages import HumanMessage
 
 from .._budget.budget import Budget
 from .._budget.labels import Progress
-from .._budget.remaining import Remaining, remaining_of
+from .._budget.left import Remaining, remaining_of
 from .._budget.tally import LoopRecord
 from .._engine import repeats
 from .._engine.run import Account
