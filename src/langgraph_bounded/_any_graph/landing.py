@@ -6,7 +6,8 @@ from langgraph.constants import START
 
 from .._budget.budget import whole_of
 from .._budget.tally import Walk
-from .._engine import resume, roles
+from .._engine import resume
+from .._engine.roles import roles_of
 from .._engine.wiring import may_lead_to, may_reach
 from .._langgraph.invocation import Step
 from . import closing, walk
@@ -100,9 +101,8 @@ class Landing:
             return following
         for node in self._nodes(net, net.stop["reason"]):
             has_run = node in step.walk.get("ran", ()) and not self._is_of_stopped_loop(node, step)
-            if roles.asks_a_person(graph.invocation.node(node)) or not (
-                has_run or node in step.walk.get("way_out", ())
-            ):
+            is_passed_over = has_run or node in step.walk.get("way_out", ())
+            if not is_passed_over or roles_of(graph.invocation.node(node)).ready_node == "continue_node":
                 return [node]
         return []
 

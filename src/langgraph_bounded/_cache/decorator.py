@@ -93,7 +93,7 @@ def _check_function(function: object) -> None:
             f"@cached takes a function, not a {type(function).__name__}. Put it above the def and "
             "under @tool or @staticmethod, or call the Runnable from a cached function."
         )
-    if getattr(function, "_bounded_routing", None):
+    if getattr(getattr(function, "_bounded_roles", None), "routing", None):
         raise TypeError(
             "A hit would replay the route and skip the budget. Put @cached under @bounded_command, or on "
             "the node before the router."

@@ -20,7 +20,7 @@ from langgraph.types import Command
 from pydantic import BaseModel
 
 from .._budget.labels import Routing
-from .._engine import roles
+from .._engine.roles import roles_of
 from .._langgraph.nodes import callable_of
 from .._langgraph.tool_bodies import functions_of_tool
 
@@ -78,9 +78,9 @@ class Code:
 
     def routing(self) -> Routing | None:
         """The settings of the bounded router or command that this is, or that it only wraps, as a lambda may."""
-        if (routing := roles.routing_of(self.target)) or not self._function:
+        if (routing := roles_of(self.target).routing) or not self._function:
             return routing
-        routings = {roles.routing_of(value) for value in self._mentioned() if callable(value) and not _is_proxy(value)}
+        routings = {roles_of(value).routing for value in self._mentioned() if callable(value) and not _is_proxy(value)}
         routings.discard(None)
         if len(routings) != 1 or any("_IF_" in step.opname for step in dis.get_instructions(self._function)):
             return None  # A call under a condition need not be made in each round.

@@ -14,7 +14,7 @@ from .._any_graph.api import GatedTally
 from .._budget.budget import Budget
 from .._budget.labels import Routing, unknown_label
 from .._budget.tally import KEY
-from .._engine import roles
+from .._engine.roles import AGENT_KEY, roles_of
 from .._langgraph.nodes import is_prebuilt_agent, node_defaults, nodes_of
 from .code import Callees, Code
 from .cycles import Edge, Kind
@@ -55,7 +55,7 @@ def _exits(routing: Routing) -> tuple[Hashable, ...]:
 
 
 def _handler_destinations(handler: object) -> tuple[str, ...]:
-    return roles.destinations_of(handler) or Code(handler).command_hint() or ()
+    return roles_of(handler).destinations or Code(handler).command_hint() or ()
 
 
 class Wiring:
@@ -84,7 +84,7 @@ class Wiring:
         self.tools: set[str] = set()
         # The budgets of `with_budget`, the middleware, routers and nodes.
         self.budgets: list[object] = [terms.budget for terms in getattr(graph.channels.get(KEY), "terms", ())]
-        self.budgets.append(getattr(builder.channels.get(roles.AGENT_KEY), "budget", None))
+        self.budgets.append(getattr(builder.channels.get(AGENT_KEY), "budget", None))
         # The nodes that need the tally in the state.
         self.need_tally: set[str] = set()
         # Those that are `@metered` or the like, which need it only if no such node runs this graph.
@@ -117,7 +117,7 @@ class Wiring:
             if caches and (spec.cache_policy or default_policy):
                 self.cached.add(name)
             # A stop node does not fail, so a default handler that leads to it makes no cycle.
-            handler = None if roles.is_stop_node(spec.runnable) else own_handler or default_handler
+            handler = None if roles_of(spec.runnable).ready_node == "stop_node" else own_handler or default_handler
             given = tuple(spec.ends or ())
             if handler:
                 handled.setdefault(id(handler), (handler, {}))[1][name] = given
@@ -138,12 +138,12 @@ class Wiring:
     def _read_code(self, name: str, code: Code) -> tuple[Routing | None, Callees]:
         """Note what the code of a node or a router needs and runs."""
         runnable, routing, callees = code.target, code.routing(), Callees(code)
-        if routing or roles.destinations_of(runnable) or roles.is_stop_node(runnable):
+        if routing or roles_of(runnable).destinations or roles_of(runnable).ready_node == "stop_node":
             self.need_tally.add(name)
-        if roles.needs_tally(runnable):
+        if roles_of(runnable).needs_tally:
             self.metered.add(name)
         self.tools |= callees.tools
-        self.budgets += [routing and routing.budget, *roles.enforced_budgets(runnable)]
+        self.budgets += [routing and routing.budget, *roles_of(runnable).budgets]
         wirings = [self._read.get(_key_of(graph)) or Wiring(graph, self._read) for graph in callees.graphs]
         self.subgraphs[name] += [wiring for wiring in wirings if wiring is not self]
         return routing, callees
@@ -157,7 +157,7 @@ class Wiring:
                 self.handoffs.append(None)
             return
         hint = code.command_hint()
-        own = roles.destinations_of(node) or hint or ()
+        own = roles_of(node).destinations or hint or ()
         # Users list a handler's destinations on its node so that they are drawn. They are not the node's own.
         drawn = _handler_destinations(handler) if handler else ()
         declared = list(dict.fromkeys((*own, *(end for end in given if end not in drawn))))
@@ -175,9 +175,9 @@ class Wiring:
             others = {label for other in holders if other is not holder for label in _exits(other)}
             self._read_loop(name, holder, [end for end in declared if end not in others], None)
         if not holders:
-            kind = Kind.HELD if roles.asks_a_person(node) else Kind.CHOSEN
+            kind = Kind.HELD if roles_of(node).ready_node == "continue_node" else Kind.CHOSEN
             routes_itself = callees.goes_to or hint is not None or code.makes_command
-            if not routes_itself and subgraphs and all(roles.AGENT_KEY in graph.channels for graph in subgraphs):
+            if not routes_itself and subgraphs and all(AGENT_KEY in graph.channels for graph in subgraphs):
                 kind = Kind.HANDOFF
             self._add(Edge(name, end, kind) for end in declared)
         only_updates = code.only_updates or (code.makes_command and has_edges)
@@ -189,13 +189,13 @@ class Wiring:
 
     def _read_handler(self, handler: object, given_by_node: Mapping[str, Sequence[str]]) -> None:
         names, destinations, code = tuple(given_by_node), _handler_destinations(handler), Code(handler)
-        if roles.needs_tally(handler):
+        if roles_of(handler).needs_tally:
             self.need_tally.update(names)
         callees = Callees(code)
         if callees.goes_to_parent:
             self.handoffs.append(None)
             return
-        kind = Kind.FAILURE if roles.stops_the_run(handler) else Kind.HANDLER
+        kind = Kind.FAILURE if roles_of(handler).ready_node == "failure_handler" else Kind.HANDLER
         for end in destinations:
             if end in self.order:
                 self._add(Edge(name, end, kind) for name in names)

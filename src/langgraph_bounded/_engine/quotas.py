@@ -25,8 +25,8 @@ from .._quotas.count import Allowance, distinct
 from .._quotas.line import Change, CountLine
 from .._quotas.quota import Quota
 from .._shared.context import given_config
-from . import roles
 from .forecasts import Forecast, LastCall
+from .roles import roles_of
 from .run import Account
 from .scope import Scope
 from .state import budget_for, runtime_of
@@ -88,7 +88,8 @@ def _of_routers(task: Task | None, account: Account) -> Iterator[Allowance]:
         # A budget function is asked only in a run that is known to have quotas.
         has_quotas = routing.budget.quotas if isinstance(routing.budget, Budget) else "quotas" in account.run.tally
         if has_quotas and (
-            invocation.remembered(is_in_loop, account.node, source) or roles.is_stop_node(invocation.node(account.node))
+            invocation.remembered(is_in_loop, account.node, source)
+            or roles_of(invocation.node(account.node)).ready_node == "stop_node"
         ):
             yield from allowances_of(task, account, budget_for(routing.budget, task))
 

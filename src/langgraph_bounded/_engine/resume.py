@@ -14,7 +14,7 @@ from .._budget.tally import KEY, SPEND, VERSION, Stop, Tally, add_spend
 from .._langgraph.invocation import Invocation, Step
 from .._langgraph.rewrites import apply_again
 from .._langgraph.task import Task
-from . import roles
+from .roles import roles_of
 from .run import NO_TASK, Account, Run
 
 # The verdicts that still hold if their task runs again.
@@ -133,7 +133,7 @@ def resume_step(run: Run, invocation: Invocation) -> int:
 def keep_writes_beside_mending(invocation: Invocation, step: Step) -> None:
     """For a resumed step: a node that rewrote a history before the pause must not drop what others wrote after it."""
     for task in step.tasks:
-        if len(step.tasks) > 1 and roles.mends_history(invocation.node(task.name)):
+        if len(step.tasks) > 1 and roles_of(invocation.node(task.name)).ready_node in ("stop_node", "start_node"):
             for key, update in task.writes:
                 writes = [value for each in step.tasks for written, value in each.writes if written == key]
                 apply_again(Task(task.config).channels.get(key), update, writes)

@@ -10,7 +10,7 @@ from .._budget.labels import Routing
 from .._langgraph.invocation import Invocation
 from .._langgraph.tool_nodes import tool_nodes_of
 from .._shared.reach import reachable
-from . import roles
+from .roles import roles_of
 from .run import Run
 
 
@@ -22,7 +22,7 @@ def loop_body(invocation: Invocation, source: str, destinations: Iterable[str]) 
         lambda name: () if name == source else links[name].successors,
     )
     for name in ahead - {source}:
-        if not links[name].complete or (not links[name].maybe and roles.routing_of(invocation.node(name))):
+        if not links[name].complete or (not links[name].maybe and roles_of(invocation.node(name)).routing):
             return None
     before = defaultdict(list)
     for name in ahead - {source}:
@@ -45,7 +45,7 @@ def may_lead_to(invocation: Invocation, start: str, target: str) -> bool:
     links = invocation.links()
 
     def successors(name: str) -> set[str]:
-        handled = roles.destinations_of(invocation.node(name)) or ()
+        handled = roles_of(invocation.node(name)).destinations
         return links[name].successors | (links.keys() & handled)
 
     ahead = reachable(links.keys() & {start}, successors)
@@ -73,7 +73,7 @@ def _all_bounded_loops(invocation: Invocation) -> list[tuple[str, Routing]]:
     loops = []
     for name in invocation.node_names:
         for runnable in (invocation.node(name), *(branch.path for branch in invocation.branches(name))):
-            if routing := roles.routing_of(runnable):
+            if routing := roles_of(runnable).routing:
                 loops.append((name, routing))
     return loops
 
@@ -107,5 +107,5 @@ def tool_runners(invocation: Invocation) -> set[str]:
 
 
 def _all_tool_runners(invocation: Invocation) -> set[str]:
-    decorated = {name for name in invocation.node_names if roles.runs_tools(invocation.node(name))}
+    decorated = {name for name in invocation.node_names if roles_of(invocation.node(name)).runs_tools}
     return decorated | invocation.remembered(tool_nodes_of).names

@@ -43,7 +43,7 @@ def tool_nodes_of(invocation: Invocation) -> ToolNodes:
         node: Any = _inside_wrappers(invocation.node(name))
         if is_tool_node(node):
             found.names.add(name)
-            if not hasattr(node, "_bounded_needs_tally"):
+            if not hasattr(node, "_bounded_roles"):
                 found.stock.add(name)
             found.history_keys.add(node._messages_key)
             found.tools.update(node.tools_by_name)

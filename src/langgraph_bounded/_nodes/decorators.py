@@ -13,7 +13,7 @@ from .._engine.channel import current_or_unstored, has_tally, missing_mixin
 from .._engine.enforcer import Enforcer
 from .._engine.model_calls import charge_spend
 from .._engine.preparing import prepare
-from .._engine.roles import enforced_budgets, runs_tools, with_roles
+from .._engine.roles import roles_of, with_roles
 from .._engine.scope import Scope, place, scopes_around
 from .._engine.state import budget_for
 from .._errors import UsageError
@@ -57,7 +57,7 @@ def metered(node: Any, /) -> Any:
     def maker_for(wrapper: Any, state: Any) -> MeteredCall:
         return MeteredCall(Scope(*current_or_unstored("@metered")), wrapper)
 
-    return with_roles(wrapped("@metered", node, maker_for), metered=True, runs_tools=runs_tools(node))
+    return with_roles(wrapped("@metered", node, maker_for), runs_tools=roles_of(node).runs_tools)
 
 
 def bounded(
@@ -102,8 +102,8 @@ def bounded(
                 return SkippableCall(enforcer, wrapper, node, state, inner)
             return MeteredCall(enforcer, wrapper, inner)
 
-        wrapper, budgets = wrapped("@bounded", target, maker_for), (source, *enforced_budgets(node))
-        return with_roles(wrapper, metered=True, budgets=budgets, runs_tools=runs_tools(node))
+        wrapper, budgets = wrapped("@bounded", target, maker_for), (source, *roles_of(node).budgets)
+        return with_roles(wrapper, budgets=budgets, runs_tools=roles_of(node).runs_tools)
 
     return decorate
 

@@ -7,8 +7,9 @@ from typing import Any
 from langgraph.types import Command
 
 from .._budget.labels import label_for
-from .._engine import resume, roles
+from .._engine import resume
 from .._engine.enforcer import Enforcer
+from .._engine.roles import roles_of
 from .._engine.scope import Scope
 from .._history.calls import CUT_SHORT, NOT_RUN, error_answer, last_batch
 from .._history.unfinished import answers_to_unparsed
@@ -48,7 +49,7 @@ class SkippableCall(MeteredCall):
 
     def _way_out(self) -> Command[Any] | None:
         """The `on_exhausted` of a `@bounded_command`, which does not get to choose it when it is skipped."""
-        routing, account = roles.routing_of(self._node), self._scope.account
+        routing, account = roles_of(self._node).routing, self._scope.account
         label = label_for(routing.on_exhausted, account.stop["reason"]) if routing and account.stop else None
         return Command(goto=label) if isinstance(label, str) and label in account.run.invocation.node_names else None
 

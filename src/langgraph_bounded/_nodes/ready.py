@@ -20,7 +20,7 @@ from .._engine.closing import UNSTREAMED, Closing, Notice, checked_notice
 from .._engine.continuing import ask_for_grant, require_checkpointer
 from .._engine.last_word import checked_wrap_up, wrap_up_enforcer
 from .._engine.preparing import prepare
-from .._engine.roles import runs_tools, with_roles
+from .._engine.roles import roles_of, with_roles
 from .._engine.run import Account
 from .._engine.scope import Scope
 from .._engine.stopping import error_stop, mark_stopped
@@ -131,7 +131,7 @@ def stop_node(*, message: Notice | None = None, model: Runnable[Any, Any] | None
         return stopping.update()
 
     node: Runnable[Any, Any] = as_runnable(stop, astop, "stop")
-    return with_roles(node, closes=True, mends=True)
+    return with_roles(node, ready_node="stop_node")
 
 
 def continue_node(*, goto: str, otherwise: str) -> Callable[..., Command[Any]]:
@@ -164,14 +164,14 @@ def continue_node(*, goto: str, otherwise: str) -> Callable[..., Command[Any]]:
         if batch and batch.open:
             with account.run.lock:
                 admit_batch(account, [batch], lambda calls: None)
-        elif runs_tools(account.run.invocation.node(goto)):
+        elif roles_of(account.run.invocation.node(goto)).runs_tools:
             # It was the model's call that was refused. A `ToolNode` would run the last reply's calls a second time.
             command = Command(goto=sorted(account.run.invocation.links()[goto].always) or stopped or goto)
         resume.save(account, task)
         return command
 
     declare_return(ask_to_continue, Command[Literal[goto, otherwise]])  # type: ignore[valid-type]
-    return as_instant_node(with_roles(ask_to_continue, destinations=(goto, otherwise), asks=True))
+    return as_instant_node(with_roles(ask_to_continue, destinations=(goto, otherwise), ready_node="continue_node"))
 
 
 def failure_handler(*, goto: str) -> Callable[..., Command[Any]]:
@@ -213,7 +213,7 @@ def failure_handler(*, goto: str) -> Callable[..., Command[Any]]:
         return command
 
     declare_return(record_failure, Command[Literal[goto]])  # type: ignore[valid-type]
-    return as_instant_node(with_roles(record_failure, destinations=(goto,), stops=True))
+    return as_instant_node(with_roles(record_failure, destinations=(goto,), ready_node="failure_handler"))
 
 
 def start_node() -> Callable[..., dict[str, Any] | None]:
@@ -235,7 +235,7 @@ def start_node() -> Callable[..., dict[str, Any] | None]:
         mended = repaired(messages)
         return _mending(task, key, messages, mended) if mended else None
 
-    return as_instant_node(with_roles(start, mends=True, needs_tally=False))
+    return as_instant_node(with_roles(start, ready_node="start_node", needs_tally=False))
 
 
 def tool_node(tools: Sequence[Any], **kwargs: Any) -> "ToolNode":

@@ -126,6 +126,6 @@ def bounded_command(
         routing.declare(_declared_destinations(hints_of(node).get("return")), None)
         if declared := routing.declared_returns():
             declare_return(command, Command[Literal[declared]])  # type: ignore[valid-type]
-        return with_roles(command, routing=routing, metered=True)
+        return with_roles(command, routing=routing)
 
     return decorate

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from .._budget.budget import Budget, BudgetSource
-from .._engine import roles
 from .._engine.enforcer import enforcers_of
 from .._engine.quotas import quotas_held_by
+from .._engine.roles import AGENT_KEY, roles_of
 from .._engine.run import Account
 from .._engine.scope import scopes_around
 from .._engine.wiring import is_in_loop
@@ -40,7 +40,7 @@ def require_holders(budget: Budget, account: Account) -> None:
 
 def _enforced_budgets(node: object) -> Iterator[BudgetSource]:
     """The budgets that admit the model calls of a node, or of the nodes of a subgraph or agent."""
-    agent_channel = getattr(node, "channels", {}).get(roles.AGENT_KEY)
-    yield from filter(None, (*roles.enforced_budgets(node), getattr(agent_channel, "budget", None)))
+    agent_channel = getattr(node, "channels", {}).get(AGENT_KEY)
+    yield from filter(None, (*roles_of(node).budgets, getattr(agent_channel, "budget", None)))
     for inner in inner_nodes(node):
         yield from _enforced_budgets(inner)

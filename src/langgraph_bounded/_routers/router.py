@@ -14,8 +14,9 @@ from langgraph.types import Send
 from .._budget.budget import BudgetSource
 from .._budget.labels import Labels, OnExhausted, Progress, Routing
 from .._budget.tally import Tally
-from .._engine import resume, roles
+from .._engine import resume
 from .._engine.channel import current
+from .._engine.roles import roles_of, with_roles
 from .._engine.state import budget_for
 from .._engine.stopping import error_stop
 from .._errors import BudgetExceeded
@@ -69,7 +70,7 @@ class _RouterCall:
 
 def _outer_path_map(invocation: Invocation, node: str, routing: Routing) -> Mapping[Hashable, str] | None:
     """The map that LangGraph applies to what this router returns."""
-    return next((branch.ends for branch in invocation.branches(node) if roles.routing_of(branch.path) is routing), None)
+    return next((branch.ends for branch in invocation.branches(node) if roles_of(branch.path).routing is routing), None)
 
 
 @overload
@@ -144,4 +145,4 @@ def bounded_router(
     routing.declare(typing.get_args(returns) if typing.get_origin(returns) is Literal else None, path_map)
     if declared := routing.declared_returns():
         declare_return(router, Literal[declared])
-    return roles.with_roles(router, routing=routing)
+    return with_roles(router, routing=routing)
