@@ -8,7 +8,9 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+import sys
+from collections import deque
+from collections.abc import Hashable, Iterator, Mapping
 from enum import Enum
 from types import ModuleType
 from typing import Any
@@ -26,8 +28,8 @@ _MEDIA_TYPES = ("image", "audio", "video", "file", "document", "media", "text-pl
 # A value whose text is longer than this is remembered, so that it is not read again while it stays the same object.
 _LARGE = 20_000
 
-Known = dict[int, tuple[Any, str]]
-"""By `id`, values with their text. The value is kept so that its id is not used again."""
+Known = dict[Hashable, tuple[Any, str]]
+"""By identity, values with their text. The value is kept so that its id is not used again."""
 
 
 class Digest:
@@ -49,7 +51,7 @@ class Digest:
         """The digest of the values, in any order."""
         try:
             return _hash("\n".join(sorted(map(self._text, values))), 5)
-        except RecursionError:  # What is nested too deeply to be read cannot be shown to repeat.
+        except Exception:  # What is nested too deeply, or raises as it is read, cannot be shown to repeat.
             return uuid4().hex[:10]
 
     def _text(self, value: Any) -> str:
@@ -57,7 +59,16 @@ class Digest:
             return repr(value)
         if isinstance(value, str) and len(value) < _LARGE:
             return repr(self._mask.sub("", value) if self._mask else value)
-        if found := self._seen.get(key := id(value)):
+        # A reducer or Pydantic makes a new list or dict of the same objects in each round.
+        kind = type(value)
+        key = (
+            (kind, *map(id, value.values()), *map(id, value))
+            if kind is dict
+            else (kind, *map(id, value))
+            if kind is list
+            else id(value)
+        )
+        if found := self._seen.get(key):
             return found[1]
         if found := self._known.get(key):
             self.large[key], self.has_trusted = found, True
@@ -70,7 +81,7 @@ class Digest:
         return text
 
     def _text_of_parts(self, value: Any) -> str:
-        if isinstance(value, list | tuple):
+        if isinstance(value, list | tuple | deque):
             return f"[{','.join(map(self._text, value))}]"
         if isinstance(value, dict | Mapping):
             pairs = [
@@ -87,9 +98,10 @@ class Digest:
             calls = value.tool_calls if isinstance(value, AIMessage) else ()
             return self._text([value.type, value.text, calls, *_media_of(value)])
         if isinstance(value, BaseModel):
-            return self._text(dict(value))
+            return self._text(dict(value) | (value.__pydantic_private__ or {}))
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return self._text({field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)})
+            declared = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+            return self._text(declared | getattr(value, "__dict__", {}))
         text = repr(value)
         if hasattr(type(value), "__array__"):
             # The text of a large array, tensor or table leaves out its middle, and that of any array rounds.
@@ -112,11 +124,13 @@ def _has_default_text(value: object) -> bool:
 
 
 def _fields_of(value: Any) -> Any:
-    """The attributes of a plain object. Slots count only where it has no text of its own, since they may be caches."""
+    """The attributes of a plain object. The slots of Python's own classes do not count, since they may be caches."""
     if isinstance(value, type | ModuleType | Enum) or is_named(value, "Logger"):
         return None
     fields = dict(getattr(value, "__dict__", ()))
-    for kind in type(value).__mro__ if _has_default_text(value) else ():
+    for kind in type(value).__mro__:
+        if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
+            continue
         slots = {name: slot for name, slot in vars(kind).items() if type(slot).__name__ == "member_descriptor"}
         fields |= {name: getattr(value, name, None) for name in slots}
     return fields
