@@ -89,10 +89,8 @@ def loops_around(run: Run, node: str) -> dict[str, Budget]:
 
 
 def longest_round(invocation: Invocation, source: str, destinations: tuple[str, ...]) -> int:
-    """The steps of the longest way round, if the loop forks into branches that run side by side. Otherwise 0."""
+    """The steps of the longest way round. Any router on it may fork, so a shorter branch can come back first."""
     links, body = invocation.links(), loop_body(invocation, source, destinations) or set()
-    if len(body.intersection(destinations)) < 2 and all(len(links[name].always & body) < 2 for name in body):
-        return 0
     # Each step moves all branches on. A cycle inside the body is followed only as far as the body has nodes.
     steps, running = 1, body.intersection(destinations) - {source}
     while running and steps < len(body):
