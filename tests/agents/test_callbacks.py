@@ -1,5 +1,6 @@
 """Traces and other callback handlers are whole, and calls are metered whatever config they are given."""
 
+import asyncio
 import gc
 import logging
 from contextlib import suppress
@@ -14,7 +15,19 @@ from langchain_core.tools import tool
 from langgraph.graph import START, StateGraph
 from langsmith import Client, tracing_context
 
-from langgraph_bounded import Budget, bounded, metered, remaining, report, retrying, spend, with_budget
+from langgraph_bounded import (
+    Budget,
+    bounded,
+    bounded_router,
+    metered,
+    remaining,
+    report,
+    retrying,
+    spend,
+    stop_node,
+    tool_node,
+    with_budget,
+)
 from langgraph_bounded.middleware import BoundedMiddleware, TransientRetryMiddleware
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
@@ -26,11 +39,13 @@ from ..support.loops import (
     as_enforced,
     as_graph,
     as_wrapped,
+    model_node,
     runaway,
     tool_that_runs,
     verdict,
     weather,
 )
+from ..support.modes import Mode
 
 OWN_CONFIG = {"configurable": {"user_id": "u"}}
 RESEARCH = tool_call("research")
@@ -171,3 +186,23 @@ def test_and_a_call_that_a_subclass_makes_before_ours(mode, tools):
 
     result = mode.invoke(create_agent(ScriptedModel(["Dry."]), tools, middleware=[Checking(Budget())]), QUESTION)
     assert (verdict(result), report(result).tokens) == (("completed", None), 200)
+
+
+@pytest.mark.parametrize("form", [as_agent, as_wrapped, "router"])
+def test_a_handler_that_fails_at_a_cancellation_does_not_hide_the_deadline(form):
+    class Broken(BaseCallbackHandler):
+        raise_error = True
+
+        def on_tool_error(self, error, **details):
+            raise KeyError("broken")
+
+    async def hang(city: str):
+        await asyncio.sleep(30)
+
+    mode, budget, tools = Mode(True), Budget(deadline=0.2), [tool("weather", description="Hang.")(hang)]
+    if form == "router":
+        builder = StateGraph(State).add_node("llm", model_node(mode, runaway())).add_node("stop", stop_node())
+        builder.add_node("tools", bounded(budget, when_spent="skip")(tool_node(tools))).add_edge("tools", "llm")
+        builder.add_conditional_edges("llm", bounded_router(lambda state: "tools", budget, on_exhausted="stop"))
+    graph = builder.add_edge(START, "llm").compile() if form == "router" else form(mode, runaway(), budget, tools)
+    assert verdict(mode.invoke(graph, QUESTION, {"callbacks": [Broken()]})) == ("limit_reached", "deadline")

@@ -12,15 +12,17 @@ import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelCallLimitMiddleware, ModelRetryMiddleware, ToolCallLimitMiddleware
 from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.runnables import RunnableParallel
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, StateGraph, add_messages
 from langgraph.pregel import Pregel
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, Send, interrupt
 
 from langgraph_bounded import (
     BoundedState,
     Budget,
+    BudgetExceeded,
     bounded,
     bounded_router,
     metered,
@@ -299,16 +301,48 @@ def test_a_tracer_that_wraps_the_graphs_methods_does_not_break_nested_runs(mode,
 
 @pytest.mark.parametrize(("budget", "reason"), [(Budget(attempts=4), "attempts"), (Budget(attempts=None), "steps")])
 @pytest.mark.parametrize("limit", [20, 21, 22])
-def test_branches_of_unequal_length_end_on_the_budget(mode, budget, reason, limit):
+@pytest.mark.parametrize("fork", ["edges", "route", "sends"])
+def test_branches_of_unequal_length_end_on_the_budget(mode, budget, reason, limit, fork):
     class Forked(Log, BoundedState): ...
 
-    builder = StateGraph(Forked).add_edge(START, "fork").add_edge("fork", "short").add_edge("short", "judge")
+    builder = StateGraph(Forked).add_edge(START, "fork").add_edge("short", "judge")
     for name in ("fork", "short", "long1", "long2", "long3", "judge"):
         builder.add_node(name, logs(mode, name))
-    builder.add_edge("fork", "long1").add_edge("long1", "long2").add_edge("long2", "long3").add_edge("long3", "judge")
+    heads = ["short", "long1"]
+    if fork == "edges":
+        builder.add_edge("fork", "short").add_edge("fork", "long1")
+    else:
+        builder.add_conditional_edges(
+            "fork", lambda state: [Send(head, state) if fork == "sends" else head for head in heads], heads
+        )
+    builder.add_edge("long1", "long2").add_edge("long2", "long3").add_edge("long3", "judge")
     router = bounded_router(lambda state: "fork", budget, on_exhausted=END, path_map=["fork", END])
     result = mode.invoke(
         builder.add_conditional_edges("judge", router).compile(), {"log": []}, {"recursion_limit": limit}
     )
     assert verdict(result) == ("limit_reached", reason)
     assert result["log"].count("fork") <= (budget.attempts or limit)
+
+
+WRAPPERS = {
+    "none": lambda graph: graph,
+    "metered": metered,
+    "bounded": bounded(Budget(tokens=1000)),
+    "retry": lambda graph: graph.with_retry(),
+    "binding": lambda graph: graph.bind(),
+    "chain": lambda graph: (lambda state: state) | graph | (lambda result: {}),
+    "parallel": lambda graph: RunnableParallel(log=graph | (lambda result: result["log"])),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_bounded_holds_the_loop_of_a_graph_inside_other_runnables(mode, wrapper):
+    class Counted(Log, BoundedState): ...
+
+    rounds = []
+    inner = StateGraph(Log).add_node("work", mode.node(lambda state: rounds.append(1))).add_edge(START, "work")
+    inner = inner.add_conditional_edges("work", lambda state: "work" if len(rounds) < 20 else END).compile()
+    outer = StateGraph(Counted).add_node("inner", bounded(Budget(attempts=3))(WRAPPERS[wrapper](inner)))
+    with pytest.raises(BudgetExceeded, match="attempts"):
+        mode.invoke(outer.add_edge(START, "inner").compile(), {"log": []})
+    assert len(rounds) == 3

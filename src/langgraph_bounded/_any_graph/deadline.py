@@ -9,6 +9,7 @@ from typing import Any
 
 from .._budget import limits
 from .._budget.budget import whole_of
+from .._engine.enforcer import is_result_of
 from .._engine.trial import note_would_stop
 from .._shared import clock
 from .graph_run import Nesting
@@ -54,8 +55,8 @@ async def until_deadline(
     try:
         async with timeout:
             return await work()
-    except TimeoutError:
-        if not timeout.expired():
+    except Exception as error:
+        if not is_result_of(timeout, error):
             raise
     finally:
         timers[-1].cancel()

@@ -8,11 +8,13 @@ from contextvars import Context
 from functools import partial
 from typing import Any, Protocol, cast
 
+from langgraph.errors import GraphBubbleUp
+
 from .._budget import limits
 from .._budget.budget import Budget
 from .._budget.labels import Progress
 from .._budget.tally import Stop, Totals
-from .._errors import BudgetExceeded
+from .._errors import BudgetExceeded, UsageError
 from .._langgraph.callbacks import error_hidden_by_handler
 from .._langgraph.task import Task
 from .._metering import prices
@@ -50,6 +52,11 @@ def is_cancelled(scopes: Sequence[Scope]) -> bool:
     return any(scope.was_cancelled or (scope.account.run.is_over and not scope.has_returned) for scope in scopes)
 
 
+def is_result_of(timeout: asyncio.Timeout, error: Exception) -> bool:
+    """Whether the deadline has caused the error. A client or a callback handler may make any of a cancellation."""
+    return timeout.expired() and not isinstance(error, UsageError | GraphBubbleUp)
+
+
 class Counter(Protocol):
     def used(self) -> Totals: ...
     def worked(self) -> float: ...
@@ -69,8 +76,8 @@ class Enforcer(Scope):
     """Whether each tool that starts inside is held to `tool_calls`, and to a depth if it calls itself."""
     judges_sub_agents = False
     """Whether the rounds of sub-agents are judged at their model calls. `with_budget` sees their steps instead."""
-    holds_graph = False
-    """Whether it is `@bounded` around a compiled graph."""
+    mark: object = None
+    """Tells one `@bounded` from another, for the graphs that it is around."""
     holds_calls = True
     """Whether model calls take holds on the budget's `tokens` and `cost`."""
     progress: Progress | None = None
@@ -143,8 +150,8 @@ class Enforcer(Scope):
         try:
             async with (timeout := asyncio.timeout(seconds)):
                 return await function(*args, **kwargs)
-        except TimeoutError:
-            if not timeout.expired():
+        except Exception as error:
+            if not is_result_of(timeout, error):
                 raise
         raise self.refuse("deadline")
 

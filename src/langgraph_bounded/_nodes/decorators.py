@@ -20,7 +20,7 @@ from .._errors import UsageError
 from .._langgraph.task import current_task
 from .._shared.checks import amount, whole_number
 from .._shared.wrapping import CallMaker, wrapped
-from .graphs import HeldGraphCall, held
+from .graphs import held
 from .node_calls import MeteredCall, SkippableCall
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -67,8 +67,8 @@ def bounded(
 
     The node does not start, or make another model call, once one of them is spent. An async node is cancelled
     at the deadline. Either marks the run stopped, so its next bounded router takes `on_exhausted`. A quota refuses
-    only model calls, so it does not keep the node from starting. Around a compiled graph, it also applies
-    `attempts`, `tool_calls` and `repeats` to the loops of that graph.
+    only model calls, so it does not keep the node from starting. Around a compiled graph, or a Runnable that
+    is made of one, it also applies `attempts`, `tool_calls` and `repeats` to the loops of that graph.
 
     Args:
         budget: A `Budget`, or a function from the state to one.
@@ -91,16 +91,16 @@ def bounded(
     prepare()
 
     def decorate(node: Any, /) -> Any:
-        target = held(node)
+        target = held(node, mark := object())
 
         def maker_for(wrapper: Any, state: Any) -> CallMaker:
             task, account = current_or_unstored("@bounded")
             current = budget_for(source, task, state)
             enforcer = Enforcer(task, account, current, reserve=reserve, is_caught=when_spent == "skip")
-            inner = enforcer if target is node else HeldGraphCall(enforcer, node)
-            if enforcer.is_caught:
-                return SkippableCall(enforcer, wrapper, node, state, inner)
-            return MeteredCall(enforcer, wrapper, inner)
+            enforcer.mark = mark
+            return (
+                SkippableCall(enforcer, wrapper, node, state) if enforcer.is_caught else MeteredCall(enforcer, wrapper)
+            )
 
         wrapper, budgets = wrapped("@bounded", target, maker_for), (source, *roles_of(node).budgets)
         return with_roles(wrapper, budgets=budgets, runs_tools=roles_of(node).runs_tools)

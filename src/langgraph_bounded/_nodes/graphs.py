@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from langgraph.pregel import Pregel
@@ -10,31 +11,37 @@ from langgraph.pregel import Pregel
 from .._any_graph.api import with_budget
 from .._budget.budget import Budget, changed
 from .._budget.tally import KEY
-from .._engine.enforcer import Enforcer
+from .._engine.enforcer import Enforcer, enforcers_of
 from .._engine.scope import scopes_around
 from .._engine.trial import note_attempts, note_would_stop
 from .._errors import BudgetExceeded
 from .._shared.fields import field_of
-from .._shared.wrapping import Around
+from .._shared.wrapping import Around, with_parts_changed, wrapped
 
 
-def held(node: Any) -> Any:
-    """A compiled graph under the loop limits of the `@bounded` that calls it. Any other node is left as it is."""
-    return with_budget(node, _budget_of_caller) if isinstance(node, Pregel) else node
+def held(node: Any, mark: object) -> Any:
+    """`node`, with each compiled graph that it is made of under the loop limits of the enforcer that has `mark`."""
+    if isinstance(node, Pregel):
+        graph = with_budget(node, lambda state: changed(_enforcer_with(mark).budget, _for_loops))
+        return wrapped("@bounded", graph, lambda *_: _HeldGraphCall(_enforcer_with(mark), node))
+    return with_parts_changed(node, partial(held, mark=mark))
 
 
-def _budget_of_caller(state: Any) -> Budget:
-    budget = next(scope.budget for scope in scopes_around() if isinstance(scope, Enforcer) and scope.holds_graph)
-    return changed(budget, lambda each: replace(each, deadline=None, tokens=None, cost=None, quotas=()))
+def _enforcer_with(mark: object) -> Enforcer:
+    return next(each for each in enforcers_of(scopes_around()) if each.mark is mark)
 
 
-class HeldGraphCall(Around):
-    """Calls what `held` gave inside `enforcer`, and turns its stop into that enforcer's refusal."""
+def _for_loops(budget: Budget) -> Budget:
+    """The enforcer itself holds the rest."""
+    return replace(budget, deadline=None, tokens=None, cost=None, quotas=())
+
+
+class _HeldGraphCall(Around):
+    """Turns the graph's stop into the enforcer's refusal."""
 
     def __init__(self, enforcer: Enforcer, graph: Pregel[Any, Any, Any, Any]) -> None:
-        super().__init__(enforcer)
+        super().__init__(None)
         self._enforcer, self._shows_tally = enforcer, KEY in graph.channels
-        enforcer.holds_graph = True
 
     def returned(self, result: Any) -> Any:
         tally = field_of(result, KEY) or {}

@@ -15,14 +15,14 @@ from .._history.calls import CUT_SHORT, NOT_RUN, error_answer, last_batch
 from .._history.unfinished import answers_to_unparsed
 from .._langgraph.nodes import function_of
 from .._langgraph.tool_nodes import tool_calls_given
-from .._shared.wrapping import Around, CallMaker
+from .._shared.wrapping import Around
 
 
 class MeteredCall(Around):
     """One call of `wrapper`, the function or Runnable that a decorator made."""
 
-    def __init__(self, scope: Scope, wrapper: object, inner: CallMaker | None = None) -> None:
-        super().__init__(inner or scope)
+    def __init__(self, scope: Scope, wrapper: object) -> None:
+        super().__init__(scope)
         self._scope, self._wrapper = scope, wrapper
 
     def returned(self, result: Any) -> Any:
@@ -38,8 +38,8 @@ class MeteredCall(Around):
 class SkippableCall(MeteredCall):
     """One call under `when_spent="skip"`. A refusal becomes the least update that lets the graph go on."""
 
-    def __init__(self, enforcer: Enforcer, wrapper: object, node: object, state: Any, inner: CallMaker) -> None:
-        super().__init__(enforcer, wrapper, inner)
+    def __init__(self, enforcer: Enforcer, wrapper: object, node: object, state: Any) -> None:
+        super().__init__(enforcer, wrapper)
         self._enforcer, self._node, self._state = enforcer, node, state
 
     def raised(self, error: BaseException) -> Any:

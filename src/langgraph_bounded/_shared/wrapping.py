@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
-from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables import Runnable, RunnableConfig, RunnableSerializable
 
 from .._langgraph.nodes import InstantNode, as_runnable
 from .callables import hints_of, is_async, is_generator, is_named, looking_like
@@ -21,9 +21,9 @@ class CallMaker(Protocol):
 
 
 class Around:
-    """A `CallMaker` that lets `inner` make the call. A subclass says, once for sync and async, what comes of it."""
+    """Makes a call, by way of `inner` if given. A subclass says, once for sync and async, what comes of it."""
 
-    def __init__(self, inner: CallMaker) -> None:
+    def __init__(self, inner: CallMaker | None) -> None:
         self._inner = inner
 
     def returned(self, result: Any) -> Any:
@@ -35,14 +35,14 @@ class Around:
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
-            result = self._inner.call(function, *args, **kwargs)
+            result = self._inner.call(function, *args, **kwargs) if self._inner else function(*args, **kwargs)
         except BaseException as error:
             return self.raised(error)
         return self.returned(result)
 
     async def acall(self, function: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any) -> Any:
         try:
-            result = await self._inner.acall(function, *args, **kwargs)
+            result = await (self._inner.acall(function, *args, **kwargs) if self._inner else function(*args, **kwargs))
         except BaseException as error:
             return self.raised(error)
         return self.returned(result)
@@ -101,5 +101,22 @@ def _wrapped_runnable(target: Runnable[Any, Any], maker_for: Callable[[Any, Any]
         return await maker(state, config).acall(target.ainvoke, state, config, **kwargs)
 
     wrapper.append(as_runnable(call, acall, target.get_name(), is_router=is_router))
-    vars(wrapper[0])["_bounded_around"] = target
+    vars(wrapper[0]).update(_bounded_around=target, _bounded_maker=maker_for)
     return wrapper[0]
+
+
+def with_parts_changed(node: Any, change: Callable[[Any], Any]) -> Any:
+    """A binding, a chain or a wrapper of ours, with `change(part)` for each part. If none changes, it is `node`."""
+    fields = vars(node) if isinstance(node, Runnable) else {}
+    if inner := fields.get("_bounded_around"):
+        return node if (new := change(inner)) is inner else _wrapped_runnable(new, fields["_bounded_maker"], False)
+    if isinstance(node, RunnableSerializable):
+        update = {name: new for name, old in fields.items() if (new := change(old)) is not old}
+        return node.model_copy(update=update) if update else node
+    if type(node) not in (list, tuple, dict):
+        return node
+    parts = node if isinstance(node, dict) else dict(enumerate(node))
+    inside = {key: old for key, old in parts.items() if isinstance(old, Runnable | tuple)}
+    if not (changed := {key: new for key, old in inside.items() if (new := change(old)) is not old}):
+        return node
+    return parts | changed if parts is node else type(node)((parts | changed).values())
