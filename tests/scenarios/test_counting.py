@@ -2,22 +2,35 @@
 
 import itertools
 import operator
+from collections import deque
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import AgentState, HumanInTheLoopMiddleware, after_model
-from langchain_core.messages import HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
+from pydantic import BaseModel
 
-from langgraph_bounded import BoundedState, Budget, ToolLimit, bounded_router, report, stop_node, tool_node, with_budget
+from langgraph_bounded import (
+    BoundedState,
+    Budget,
+    ToolLimit,
+    bounded,
+    bounded_router,
+    report,
+    stop_node,
+    tool_node,
+    with_budget,
+)
 from langgraph_bounded.middleware import BoundedMiddleware
 from langgraph_bounded.testing import ScriptedModel, tool_call
 
-from ..support.loops import ASK, PAIR, model_node, thread
+from ..support.loops import ASK, PAIR, State, model_node, thread
 from ..support.pairs import in_pairs
 from .table import World
 
@@ -135,6 +148,64 @@ def test_calls_that_update_state_answers_do_not_count(front_end, mode):
     assert (ended.outcome, ended.tool_calls, len(ran)) == ("completed", 2, 2)
 
 
+@pytest.mark.parametrize("front_end", ["router", "wrapped"])
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_calls_that_a_review_takes_out_of_the_history_do_not_count(front_end, is_removed, mode):
+    verdicts = iter([True, True])
+
+    def review(state):
+        reply = state["messages"][-1]
+        edit = [RemoveMessage(reply.id), HumanMessage("No.")] if is_removed else [AIMessage("No.", id=reply.id)]
+        return {"messages": edit} if next(verdicts, False) else None
+
+    graph, ran = build(front_end, mode, [PAIR, PAIR, PAIR, "Done."], Budget(tool_calls=2), review=review)
+    ended = report(mode.invoke(graph, QUESTION, thread()))
+    assert (ended.outcome, ended.tool_calls, len(ran)) == ("completed", 2, 2)
+
+
+@pytest.mark.parametrize("front_end", ["router", "wrapped"])
+@pytest.mark.parametrize("adds_a_call", [False, True])
+def test_replies_that_all_have_one_id_and_one_id_of_a_call(front_end, adds_a_call, mode):
+    numbers = itertools.count()
+
+    def review(state):
+        reply = state["messages"][1]
+        more = [reply.tool_calls[0] | {"id": f"late {next(numbers)}"}] * adds_a_call
+        return {"messages": [reply.model_copy(update={"tool_calls": reply.tool_calls + more})]}
+
+    reply = AIMessage("", id="chatcmpl", tool_calls=[ASK.tool_calls[0] | {"id": "call_0"}])
+    graph, ran = build(front_end, mode, [reply], Budget(tool_calls=3), review=review)
+    ended = report(mode.invoke(graph, QUESTION, thread()))
+    assert (ended.reason, ended.tool_calls, len(ran) in (2, 3)) == ("tool_calls", len(ran), True)
+
+
+TOOL_RUNNERS = {
+    "node": tool_node,
+    "skipped": lambda tools: bounded(Budget(deadline=25), when_spent="skip")(tool_node(tools)),
+    "subgraph": lambda tools: StateGraph(State).add_node(tool_node(tools)).add_edge(START, "tools").compile(),
+    "plain subgraph": lambda tools: (
+        StateGraph(MessagesState).add_node(ToolNode(tools)).add_edge(START, "tools").compile()
+    ),
+    "function": lambda tools: lambda state: ToolNode(tools).invoke(state),
+}
+
+
+@pytest.mark.parametrize("runner", TOOL_RUNNERS)
+@pytest.mark.parametrize(
+    ("router_after", "limit", "ran"), [("tools", {"tool_calls": 3}, 0), ("model", {"deadline": 25}, 3)]
+)
+@pytest.mark.parametrize("mode", ["sync"], indirect=True)
+def test_a_router_holds_a_tool_node_wherever_that_is(runner, router_after, limit, ran, mode, advance):
+    world, model = World(mode, advance), ScriptedModel([AIMessage("", tool_calls=PAIR.tool_calls * 3)])
+    builder = StateGraph(State).add_node("model", model_node(mode, model)).add_node("stop", stop_node())
+    builder.add_node("tools", TOOL_RUNNERS[runner]([world.tool(lambda city: advance(10))])).add_edge(START, "model")
+    other = "model" if router_after == "tools" else "tools"
+    router = bounded_router(lambda state: other, Budget(**limit), on_exhausted="stop")
+    graph = builder.add_edge(other, router_after).add_conditional_edges(router_after, router).compile()
+    ended = report(mode.invoke(graph, QUESTION, {"max_concurrency": 1}))
+    assert ([ended.reason], ended.tool_calls, len(world.ran)) == ([*limit], ran, ran)
+
+
 @pytest.mark.parametrize("is_wrapped", [False, True])
 def test_calls_that_a_person_rejects_do_not_count(is_wrapped, mode):
     world, budget = World(mode, None), Budget(tool_calls=2)
@@ -180,9 +251,46 @@ def test_the_same_in_a_state_that_with_budget_watches(step, reason, mode):
     assert report(mode.invoke(graph, {"job": Job()})).reason == reason
 
 
+@dataclass
+class Record:
+    def __post_init__(self):
+        self._done = 0
+
+
+class Model(BaseModel):
+    _done: int = 0
+
+
+class Slotted:
+    __slots__ = ("_done",)
+
+    def __repr__(self):
+        return "<a job>"
+
+
+class Detached:
+    def __repr__(self):
+        raise RuntimeError("Its session is closed.")
+
+
+@pytest.mark.parametrize("kind", [Record, Model, Slotted, Detached])
+@pytest.mark.parametrize("container", [list, deque])
+@pytest.mark.parametrize("mode", ["sync"], indirect=True)
+def test_progress_in_an_attribute_that_an_objects_text_does_not_show(kind, container, mode):
+    jobs, rounds = container([kind()]), itertools.count()
+
+    def progress(state):
+        jobs[0]._done = next(rounds)
+        return jobs
+
+    graph, _ = build("wrapped", mode, [ASK], Budget(repeats=2, attempts=5), progress=progress)
+    assert report(mode.invoke(graph, QUESTION, thread())).reason == "attempts"
+
+
 @in_pairs
 @each_front_end
-def test_a_large_value_that_does_not_change_is_read_once(front_end, mode):
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_a_large_value_that_does_not_change_is_read_once(front_end, is_copied, mode):
     readings, rounds = [], itertools.count()
 
     class Page:
@@ -192,6 +300,8 @@ def test_a_large_value_that_does_not_change_is_read_once(front_end, mode):
 
     corpus = [Page() for _ in range(300)]
     budget = Budget(repeats=3, attempts=6)
-    graph, _ = build(front_end, mode, [ASK], budget, progress=lambda state: [corpus, next(rounds)])
+    graph, _ = build(
+        front_end, mode, [ASK], budget, progress=lambda state: [[*corpus] if is_copied else corpus, next(rounds)]
+    )
     assert report(mode.invoke(graph, QUESTION, thread())).reason == "attempts"
     assert len(readings) == len(corpus)

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage, ToolMessage
 
-from .._history.calls import Batch, Call, batches_backwards
+from .._history.calls import NOT_RUN, Batch, Call, batches_backwards
 from .._history.unfinished import why_unfinished
 from .._langgraph.invocation import Step
+from .._langgraph.task import Task
 from .._langgraph.tool_nodes import tool_nodes_of
 from .._langgraph.tool_runs import ToolRuns
 from .run import NO_TASK, Account, Run
@@ -109,15 +110,24 @@ def _forget_last_attempt(account: Account) -> None:
     account.batch_calls = 0
 
 
-def forget_replaced_reply(account: Account, histories: Sequence[Sequence[Any]]) -> None:
-    """Give back the last admitted calls if their reply has left the histories before they ran. Hold the run's lock."""
-    tally = account.run.tally
-    key, ids = next(reversed(tally.get("admitted", {}).items()), ("", []))
-    if not ids or "started" in tally:
+def forget_replaced_reply(account: Account, task: Task) -> None:
+    """Give back the last admitted calls if they were taken out of the history before a `ToolNode` ran them.
+
+    Hold the run's lock.
+    """
+    run = account.run
+    key, ids = next(reversed(run.tally.get("admitted", {}).items()), ("", []))
+    if not ids or "started" in run.tally or key in run.of_step.get("admitted", ()) or _is_of_parent(run, key):
         return
-    if all(batch.key != key for messages in histories for batch in batches_backwards(messages, across_turns=True)):
-        _count(account, {key: []}, -len(ids))
-        account.batch_calls = 0
+    histories = task.read(run.invocation.remembered(tool_nodes_of).history_keys).values()
+    batches = (batch for messages in histories for batch in batches_backwards(messages or (), across_turns=True))
+    if histories and not any(batch.key == key and batch.calls for batch in batches):
+        _count(shared := shared_account(account), {key: []}, -len(ids))
+        shared.batch_calls = 0
+
+
+def _is_of_parent(run: Run, key: str) -> bool:
+    return bool(run.parent and admitted_ids(run.parent, key))
 
 
 def count_batch_that_ran(account: Account, batch: Batch, *, is_new_reply: bool) -> int:
@@ -131,7 +141,9 @@ def count_batch_that_ran(account: Account, batch: Batch, *, is_new_reply: bool) 
         return 0
     if account.batch_calls:
         _forget_last_attempt(account)
-    calls = len(batch.reply.tool_calls)
+    calls = sum(
+        getattr(batch.results.get(call["id"] or ""), "content", "") != NOT_RUN for call in batch.reply.tool_calls
+    )
     _count(account, {batch.key: []}, max(calls - account.tools_by_hand, 0))
     return calls
 
@@ -147,7 +159,7 @@ def settle_batches(run: Run, step: Step, earlier: dict[str, list[str]]) -> None:
     keys = {id_: key for key, ids in admitted.items() for id_ in ids}
     answered: dict[str, str] = {}
     for task in step.tasks if keys else ():
-        for answer in _answers_in(task.writes):
+        for answer in answers_in(task.writes):
             if (id_ := answer.tool_call_id) in keys and id_ not in answered:
                 key = answered[id_] = keys[id_]
                 if id_ not in started and _was_turned_down(run, step, task, answer, key):
@@ -163,7 +175,7 @@ def settle_batches(run: Run, step: Step, earlier: dict[str, list[str]]) -> None:
         tally["started"] = still_open
 
 
-def _answers_in(writes: Sequence[tuple[str, Any]]) -> Iterator[ToolMessage]:
+def answers_in(writes: Sequence[tuple[str, Any]]) -> Iterator[ToolMessage]:
     """The tool results among a task's writes, back to the latest reply that asked for some."""
     for _, value in writes:
         value = getattr(value, "value", value)  # An `Overwrite` holds the whole history.
@@ -181,8 +193,8 @@ def _was_turned_down(run: Run, step: Step, task: Any, answer: ToolMessage, key: 
     """Whether a call that was not heard to start never ran, as opposed to being run by hand or by a wrapper."""
     if not step.ran:
         return True  # A person has answered it, with `update_state`.
-    if not run.is_open or (run.parent and admitted_ids(run.parent, key)):
-        return False
+    if not run.is_open or _is_of_parent(run, key) or answer.content == NOT_RUN:
+        return run.is_open and answer.content == NOT_RUN
     tool_nodes = run.invocation.remembered(tool_nodes_of)
     if task.name in tool_nodes.names:
         return answer.status == "error" and answer.name in tool_nodes.tools

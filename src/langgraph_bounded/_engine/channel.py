@@ -23,7 +23,7 @@ from .._langgraph.invocation import (
     require_no_loop,
     step_being_applied,
 )
-from .._langgraph.namespaces import is_in_tool_call, namespace_in
+from .._langgraph.namespaces import namespace_in, tool_call_in
 from .._langgraph.task import Task, current_task
 from .._shared import clock
 from . import replies, resume
@@ -110,7 +110,7 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         self.run, self.invocation, self.caller = Run(stored, invocation), invocation, caller
         self._opened_at = clock.monotonic()
         self.run.around = around
-        self.is_in_tool = bool(running_tool() or is_in_tool_call(invocation.caller_metadata()))
+        self.is_in_tool = bool(running_tool() or tool_call_in(invocation.caller_metadata()))
         self._is_nested = bool(around and not around.account.is_closed)
         invocation.on_exit(self._close)
         let_routers_follow_refusals(invocation)

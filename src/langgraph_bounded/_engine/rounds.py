@@ -15,7 +15,7 @@ from .._history.in_state import reply_among
 from .._langgraph.namespaces import namespace_in, node_path
 from .._langgraph.task import Task
 from . import repeats
-from .batches import admit_batch, count_batch_that_ran
+from .batches import admit_batch, answers_in, count_batch_that_ran, forget_replaced_reply
 from .enforcer import require_prices
 from .forecasts import round_of_held_calls, unheld_spend
 from .loops import judge_round, other_subgraphs, rest_of_step
@@ -73,11 +73,22 @@ class Round:
         else:
             self.record["count"] = before.get("count", 0)
 
-        self.batch: Batch | None = latest_batch(messages)
+        batch = self.batch = latest_batch(messages)
         """The latest reply, with its calls and their results."""
-        self.has_open_calls = bool(self.batch and self.batch.open)
+        self._open = batch if batch and batch.open else None
+        if (
+            batch
+            and batch.results
+            and batch.calls
+            and reply_among(task.writes) is batch.reply
+            and not any(answers_in(task.writes))
+        ):
+            # It has the id of an earlier reply, and `add_messages` has put it before that one's results.
+            self._open = Batch(batch.reply, batch.position)
+        self.has_open_calls = self._open is not None
         require_prices(budget, run)
         with run.lock:
+            forget_replaced_reply(account, task)
             self._rest_of_step = rest_of_step(account) if limits.limits_spend(counted(budget)) else Totals()
             self._measure()
 
@@ -208,10 +219,7 @@ class Round:
             return held_to(self._budget, self._account, partial(rule, calls))
 
         with self._run.lock:  # Parallel loops go round one by one, so that each sees the calls admitted before it.
-            if self.batch and self.has_open_calls:
-                stop = admit_batch(self._account, [self.batch], objection)
-            else:
-                stop = objection(0)
+            stop = admit_batch(self._account, [self._open], objection) if self._open else objection(0)
             if self._run.parent:
                 self._run.promise(Totals() if stop else Totals(*self.record["last"][:2]))
         if stop:

@@ -13,14 +13,14 @@ from langgraph.types import Command
 from .._budget import limits
 from .._budget.budget import Budget
 from .._errors import BudgetExceeded
-from .._history.calls import NOT_RUN, Batch, kind_of, latest_batch
+from .._history.calls import NOT_RUN, kind_of, latest_batch
 from .._history.in_state import messages_of
-from .._langgraph.namespaces import without_task_id
+from .._langgraph.namespaces import tool_call_in, without_task_id
 from .._langgraph.task import Task
 from .._langgraph.tool_nodes import error_that_tool_nodes_answer, tool_nodes_of
 from .._shared import clock
 from .._shared.fields import field_of
-from .batches import admit_batch, admitted_ids, forget_replaced_reply, is_admitted_whole, shared_account
+from .batches import admit_batch, forget_replaced_reply, is_admitted_whole, shared_account
 from .enforcer import Enforcer, enforcers_of
 from .run import Account
 from .scope import Place, Scope, one_for_each_run, place
@@ -47,7 +47,7 @@ class ToolRun:
         self.name, self.namespace, self.call_id, self._details = name, namespace, details.get("tool_call_id"), details
         self.use = use or ToolUse(scopes, name, namespace, details)
         self._scopes, self._account = scopes, scopes[0].account
-        self._is_in_own_task = namespace.endswith(self._account.task_id)
+        self.is_in_own_task = namespace.endswith(self._account.task_id)
         self._counted_in: list[Account] = []
         same = self.caller = running_tool() or self._caller_by_namespace()
         while same and same.name != name:
@@ -62,7 +62,7 @@ class ToolRun:
 
     def _caller_by_namespace(self) -> ToolRun | None:
         """A thread that was handed only the config has no context, but its namespace shows where it was started."""
-        if self._is_in_own_task and len(self._scopes) == 1:
+        if self.is_in_own_task and len(self._scopes) == 1:
             return None
         tools = [each for scope in self._scopes for each in list(scope.calls_under_way) if isinstance(each, ToolRun)]
         around = [each for each in tools if self.namespace.startswith(each.namespace + "|")]
@@ -78,19 +78,33 @@ class ToolRun:
             return  # A tool that another one calls in the same task is a part of that call.
         for scope in self._scopes:
             scope.admit_tool(self.name, self.call_id, self._details.get("inputs"))
-        has_queued = "batch" in self._account.run.of_step
-        batch = _batch_of_step(self._scopes[0], enforcers) if self._is_in_own_task else None
-        batch = batch if batch and batch.has(self, self._account) else None
+        batch, reason = self._judge_batch(enforcers)
         for enforcer in enforcers:
             if enforcer.is_past_deadline():
                 raise self._refusal(enforcer, "deadline")
-        if batch and (reason := batch.reason or (has_queued and batch.deadline_passed_in_queue(self._account))):
+        if batch and reason:
             raise self._refusal(batch.refused_by, reason)
         for account in one_for_each_run(self._scopes):
             if not self._is_counted(account, batch):
                 self._count(account, enforcers)
         if not self.use.limits:
             self.use.start()
+
+    def _judge_batch(self, enforcers: list[Enforcer]) -> tuple[_StepBatch | None, str | None]:
+        """The step's batch if this call is one of it, and why it may not start."""
+        account, run, task = self._account, self._account.run, self._scopes[0].task
+        if not (task and run.is_open) or account.is_closed or (self.caller and not self.is_in_own_task):
+            return None, None
+        with run.lock:
+            batch = run.of_step["batch"] = run.of_step.get("batch") or _StepBatch(task, account)
+            return (batch, batch.judge(self, account, enforcers)) if batch.has(self, account) else (None, None)
+
+    @property
+    def is_of_tool_node(self) -> bool:
+        """Whether a `ToolNode` runs it, be that the node itself, or one in a function or a subgraph."""
+        if self.is_in_own_task and self._account.node in tool_runners(self._account.run.invocation):
+            return True
+        return self.call_id is not None and tool_call_in(self._details.get("metadata")) == self.call_id
 
     def _is_counted(self, account: Account, batch: _StepBatch | None) -> bool:
         """Whether the account's run has this call already, from its batch or from an attempt that did not return."""
@@ -113,7 +127,7 @@ class ToolRun:
         with account.run.lock:
             if not (full := _without_room(enforcers, account, 1)):
                 account.charge({"tool_calls": 1})
-                account.tools_by_hand += self._is_in_own_task
+                account.tools_by_hand += self.is_in_own_task
                 if self.call_id:
                     account.memory[self._key] = True
                     self._counted_in.append(account)
@@ -128,7 +142,7 @@ class ToolRun:
         else:
             mark_stopped(task, account, limit_stop(reason))
             error = BudgetExceeded(account.report())
-        if not (self._is_in_own_task and account.node in tool_runners(account.run.invocation)):
+        if not (self.is_of_tool_node and (self.is_in_own_task or not enforcer)):
             return error
         if enforcer and not (enforcer.is_caught or enforcer.holds_tools):
             enforcer.failure = error
@@ -179,70 +193,72 @@ def is_sub_agent_of_timed_out_tool(namespace: str) -> bool:
 
 
 class _StepBatch:
-    """The open calls of a step's state, as they are judged when its first tool starts."""
+    """The open calls of a step's state. They are judged when the first of them starts."""
 
     reason: str | None = None
     refused_by: Enforcer | None = None
+    _began_at: float | None = None
 
-    def __init__(self, task: Task, account: Account, enforcers: list[Enforcer]) -> None:
-        invocation = account.run.invocation
+    def __init__(self, task: Task, account: Account) -> None:
+        self._task, invocation = task, account.run.invocation
         keys = sorted(invocation.remembered(tool_nodes_of).history_keys.intersection(task.channels))
         histories = [messages or () for messages in task.read(keys).values()] if keys else [messages_of(task)[1]]
-        runners, self._began_at = tool_runners(invocation), clock.monotonic()
-        self._is_tool_node = account.node in runners or any(
-            t.name in runners for t in list(invocation.tasks().values())
+        self._has_tool_node = not tool_runners(invocation).isdisjoint(
+            [each.name for each in list(invocation.tasks().values())]
         )
-        batches = [batch for batch in map(latest_batch, histories) if batch and batch.open]
-        self._ids = Counter(call["id"] or "" for batch in batches for call in batch.reply.tool_calls)
-        if not all(is_admitted_whole(account, batch) for batch in batches):
-            self._admit_again(account, enforcers, histories, batches)
-
-    def _admit_again(
-        self, account: Account, enforcers: list[Enforcer], histories: list[Any], batches: list[Batch]
-    ) -> None:
-        """A node or a middleware has written or changed the calls after their router."""
-        run, shared = account.run, shared_account(account)
-
-        def objection(calls: int) -> str | None:
-            if calls <= 0:
-                return None
-            run.last_late_batch = batches[0].key
-            self.refused_by = _without_room(enforcers, account, calls)
-            if self.refused_by:
-                return "tool_calls"
-            return self._reason_of_routers(account, lambda budget: limits.batch_reason(budget, account.used(), calls))
-
-        if self._is_tool_node and any(admitted_ids(shared, batch.key) is None for batch in batches):
-            forget_replaced_reply(shared, histories)
-        self.reason = admit_batch(shared, batches, objection, is_starting=True)
+        self._batches = [batch for batch in map(latest_batch, histories) if batch and batch.open]
+        self._ids = Counter(
+            call["id"] or ""
+            for each in self._batches
+            for call in each.reply.tool_calls
+            if call["id"] not in each.results
+        )
 
     def has(self, tool: ToolRun, account: Account) -> bool:
         """A node may start as many tools by hand as there are calls. Beside a `ToolNode`, it is doing other work."""
         if tool.call_id in self._ids:
-            return True
-        account.tools_by_hand += (is_one := not self._is_tool_node and account.tools_by_hand < self._ids.total())
+            return tool.is_in_own_task or tool.is_of_tool_node
+        if self._has_tool_node or not tool.is_in_own_task:
+            return False
+        account.tools_by_hand += (is_one := account.tools_by_hand < self._ids.total())
         return is_one
 
-    def deadline_passed_in_queue(self, account: Account) -> str | None:
-        """A router lets a batch run that began late, but not a call whose deadline has passed since the first began."""
+    def judge(self, tool: ToolRun, account: Account, enforcers: list[Enforcer]) -> str | None:
+        """Why one of its calls may not start. Hold the run's lock."""
+        if began_at := self._began_at:
+            # A router lets a batch run that began late, but no call once a deadline has passed since then.
+            def is_late(budget: Budget) -> str | None:
+                left = limits.seconds_left(budget, account.worked())
+                return "deadline" if left is not None and began_at - clock.monotonic() < left <= 0 else None
 
-        def rule(budget: Budget) -> str | None:
-            left = limits.seconds_left(budget, account.worked())
-            return "deadline" if left is not None and self._began_at - clock.monotonic() < left <= 0 else None
+            return self.reason or self._reason_of_routers(tool, account, is_late)
+        self._began_at = clock.monotonic()
+        if all(is_admitted_whole(account, batch) for batch in self._batches):
+            return None
 
-        return self._reason_of_routers(account, rule)
+        # A node or a middleware has written or changed the calls after their router.
+        def objection(calls: int) -> str | None:
+            if calls <= 0:
+                return None
+            account.run.last_late_batch = self._batches[0].key
+            self.refused_by = _without_room(enforcers, account, calls)
+            rule = partial(limits.batch_reason, used=account.used(), tool_calls=calls)
+            return "tool_calls" if self.refused_by else self._reason_of_routers(tool, account, rule)
 
-    def _reason_of_routers(self, account: Account, rule: Callable[[Budget], str | None]) -> str | None:
-        budgets = loops_around(account.run, account.node).values() if self._is_tool_node else ()
-        return next(filter(None, (held_to(budget, account, rule) for budget in budgets)), None)
+        forget_replaced_reply(account, self._task)
+        self.reason = admit_batch(shared_account(account), self._batches, objection, is_starting=True)
+        return self.reason
 
-
-def _batch_of_step(scope: Scope, enforcers: list[Enforcer]) -> _StepBatch | None:
-    run = scope.account.run
-    with run.lock:
-        if "batch" not in run.of_step and scope.task and run.is_open and not scope.account.is_closed:
-            run.of_step["batch"] = _StepBatch(scope.task, scope.account, enforcers)
-        return run.of_step.get("batch")
+    def _reason_of_routers(self, tool: ToolRun, account: Account, rule: Callable[[Budget], str | None]) -> str | None:
+        """Only a `ToolNode` can answer a router's refusal. A parent's routers are asked about the parent's reply."""
+        for each in account.with_callers() if tool.is_of_tool_node else ():
+            for budget in loops_around(each.run, each.node).values():
+                if reason := held_to(budget, account, rule):
+                    return reason
+            given = each.run.parent_task and latest_batch(messages_of(each.run.parent_task)[1])
+            if not (given and given.key == self._batches[0].key):
+                break
+        return None
 
 
 def _without_room(enforcers: list[Enforcer], account: Account, calls: int) -> Enforcer | None:

@@ -18,9 +18,9 @@ def namespace_in(metadata: Mapping[str, Any] | None) -> str:
     return namespace
 
 
-def is_in_tool_call(metadata: Mapping[str, Any] | None) -> bool:
-    """Whether the metadata is that of a `ToolNode`'s call. Earlier versions of LangGraph do not say."""
-    return bool(metadata and metadata.get("lc_tool_call_id"))
+def tool_call_in(metadata: Mapping[str, Any] | None) -> str | None:
+    """The id of the `ToolNode`'s call that has this metadata, if any. Earlier versions of LangGraph do not say."""
+    return metadata.get("lc_tool_call_id") if metadata else None
 
 
 def task_ids_in(namespace: str) -> list[str]:
