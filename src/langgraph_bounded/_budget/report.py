@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any
 
 from langgraph.types import StateSnapshot
@@ -235,4 +235,9 @@ def report(state_or_snapshot: Any) -> Report:
             f"inherit from {MIXINS}. An @entrypoint has no state: its figures are in the run_end log record."
         )
     stored = field_of(state, KEY)
-    return _from_question(source) or report_of(fresh() if stored == {} else opened(stored))
+    found = _from_question(source) or report_of(fresh() if stored == {} else opened(stored))
+    # A node after a loop is told that the loop has completed, but the run has not while more of it is waiting.
+    waiting = ["__interrupt__"] if source is state else ["next", "interrupts"]
+    if found.outcome == "completed" and any(field_of(source, name) for name in waiting):
+        return replace(found, outcome="running")
+    return found
