@@ -134,8 +134,17 @@ class Decision:
         if failures := [label for label in map(label_of, exits) if label in self._routing.failed]:
             this.leave("failed", str(failures[0]))
             return exits
+        before, reply = self._account.loop, this.batch and this.batch.reply
+        if (
+            self._task.is_edit
+            and reply
+            and before.get("reason")
+            and (missing_answer(reply) or "bounded" in reply.response_metadata)
+        ):
+            this.leave(before["outcome"], before["reason"], before.get("detail"))  # The edit has brought no answer.
+            return exits
         ends_on_reply = all(self._destination(choice) == END for choice in exits) and self._has_new_reply(update)
-        if not (ends_on_reply and this.batch and (cause := missing_answer(this.batch.reply))):
+        if not (ends_on_reply and reply and (cause := missing_answer(reply))):
             this.leave("completed")
             return exits
         this.stop(failure_stop("no_answer", cause))
