@@ -23,7 +23,7 @@ from .walk import record_of
 class _Call:
     """One call of a `@task`, and whether its caller has asked for the result."""
 
-    def __init__(self, name: str, arguments: Any, future: Any) -> None:
+    def __init__(self, name: str, arguments: Any, future: Any, read: list[None]) -> None:
         self.name, self.arguments, self.future = name, arguments, future
         self._was_asked = False
         # In a thread, a task may be done while its caller is still starting others, so `done()` says nothing there.
@@ -32,9 +32,14 @@ class _Call:
 
             def asked_result(timeout: float | None = None) -> Any:
                 self._was_asked = True
+                read.append(None)
                 return result(timeout)
 
             future.result = asked_result  # type: ignore[method-assign]
+        elif future.done():
+            read.append(None)
+        else:
+            future.add_done_callback(lambda _: read.append(None))
 
     @property
     def was_read(self) -> bool:
@@ -51,8 +56,8 @@ class _Call:
 class _Loop:
     def __init__(self) -> None:
         self.rounds = 0
-        self.calls: list[_Call] = []
-        """This function's calls in its current round."""
+        self.read: list[None] = []
+        """An item for each call in this function's current round whose result has been read."""
         self.all_calls: list[_Call] = []
         """Every function's calls since that round began."""
         self.spent_before = self.unheld_before = Totals()
@@ -74,14 +79,13 @@ class TaskCalls:
         name, caller = name_of(function), self._caller
         # A task that is defined inside a function is a new object at each call of that, but has the same code.
         loop = self._loops.setdefault((name, getattr(function, "__code__", None)), _Loop())
-        if not loop.calls or any(call.was_read for call in loop.calls):
+        if not loop.rounds or loop.read:
             self._begin_round(name, loop)
         if name in self._lineage:
             caller.halt_if_too_deep(self._lineage.count(name) + 1, name)
         if net := caller.graph.stopped_net():
             raise net.refusal(caller.task, caller.account)
-        call = _Call(name, arguments, start(function, arguments, **options))
-        loop.calls.append(call)
+        call = _Call(name, arguments, start(function, arguments, **options), loop.read)
         if any(counted(net.budget).repeats for net in caller.graph.nets):
             for other in self._loops.values():
                 other.all_calls.append(call)
@@ -113,5 +117,5 @@ class TaskCalls:
         if loop.rounds:
             is_admitted = graph.stopped_net() is None
             account.add({"loops": {name: record_of(loop.rounds, is_admitted, graph.run.step_count)}})
-        loop.rounds, loop.calls, loop.all_calls = loop.rounds + 1, [], []
+        loop.rounds, loop.read, loop.all_calls = loop.rounds + 1, [], []
         loop.spent_before, loop.unheld_before = spent, unheld
