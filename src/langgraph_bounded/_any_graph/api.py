@@ -143,6 +143,9 @@ class GatedTally(TallyChannel):
         if is_applied := super().apply(step):
             self._last_streamed = None if step.begins_run else self._last_streamed
             self._is_streamed = bool(self.invocation and self.invocation.streams_state_after(step))
+        if not (self.invocation or step.ran) and "way_out" in (walk := self.run.tally.get("walk", {})):
+            is_answered = any(task.name in walk["waiting"] for task in step.tasks)
+            self.run.tally["walk"] = walk | {"diverted": not is_answered}
         return is_applied
 
     def show_ending(self, invocation: Invocation) -> None:

@@ -9,7 +9,8 @@ from uuid import uuid4
 from langchain_core.messages import AIMessage, BaseMessage
 
 from .._budget import limits
-from .._budget.tally import KEY, STOP_UPDATE, Tally
+from .._budget.tally import KEY, STOP_UPDATE, Tally, only
+from .._engine import resume
 from .._engine.closing import PARTIAL, UNSTREAMED, Closing, partial_result
 from .._engine.last_word import HeldWrapUp, for_landing
 from .._engine.stopping import as_last_report
@@ -134,8 +135,14 @@ class ClosingStep:
             if new and graph.closing_update is not None:
                 graph.closing_update[key] = [*graph.closing_update.get(key, ()), *new]
         writes.extend(self._writes)
-        if self._leads_on:  # Not sooner, or the closing step would pause under the name of a node that does not run.
+        # The gate's own account is made anew at a resume, which would find the notice and no stop.
+        task = Task(self._tasks[0].config)
+        (account := graph.run.account(task.id, STOP_UPDATE)).add(only(self._step.account.entry, ["stop"]))
+        resume.save(account, task)
+        # Not sooner, or the closing step would pause under the name of a node that does not run.
+        if self._leads_on and not graph.has_paused:
             graph.steps.heed_breakpoints()
+        graph.has_paused = False
         del self._tasks, self._step  # The task holds this object, and a cycle would keep the whole history.
         return added
 

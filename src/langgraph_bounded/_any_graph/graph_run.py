@@ -90,6 +90,8 @@ class GraphRun:
         self.tasks_to_end = 0
         """How many of the current step's tasks have yet to end well."""
         self.has_notice = False
+        self.has_paused = False
+        """Whether the named node that the closing leads to has had its breakpoint."""
         self.closing_update: dict[str, Any] | None = None
         """By history, what the closing has added, until the `updates` stream has been told."""
         self.wrote_messages = False

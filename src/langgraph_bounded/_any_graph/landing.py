@@ -76,12 +76,20 @@ class Landing:
         """After a stop, only the named node and those that it leads to may run, and each of them once."""
         graph, waiting, have_run = self._graph, step.walk.get("waiting", {}), step.walk["way_out"]
         allowed = set(waiting)
+        graph.steps.heed_breakpoints()
         if is_first and waiting and allowed.isdisjoint(step.nodes):
             # A person has answered for those nodes with `update_state`, or an edit has led back into the stopped work.
-            links = [each for name, each in graph.invocation.links().items() if name in waiting]
+            links = [
+                each
+                for name, each in graph.invocation.links().items()
+                if name in waiting and not step.walk.get("diverted")
+            ]
             allowed = {node for each in links for node in each.successors if node in step.nodes}
             if not (allowed or have_run):
-                return  # The step closes once more, which leads to the named node again.
+                # The step closes once more, which leads to the named node again. A person has been asked there.
+                graph.steps.ignore_breakpoints()
+                graph.has_paused = True
+                return
         if not self.net and (stopped := graph.stopped_net()):  # The landing is being resumed.
             self.net, self.has_last_word = NamedNet(stopped), bool(have_run)
         step.nodes = [node for node in step.nodes if node in allowed and node not in have_run]

@@ -114,6 +114,8 @@ class Walk(TypedDict, total=False):
     replier: str
     # After a stop with `on_exhausted`: the nodes that have run since.
     way_out: list[str]
+    # Whether the last edit since then was made as another node than those that wait, and so leads away from them.
+    diverted: bool
     # Those that `on_exhausted` names and that have run, each with the step at which it last did.
     ran: dict[str, int]
     # In a sub-agent: the id of the last message of its input.
