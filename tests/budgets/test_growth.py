@@ -40,14 +40,13 @@ def fan_out(shape, workers, budget=BUDGET):
     async def work(state):
         spend(tokens=1)
 
-    if shape == "graphs_in_one_node":
+    if shape in ("graphs_one_by_one", "graphs_together"):
         inner = StateGraph(BoundedState).add_node("inner", work).add_edge(START, "inner").compile()
 
-        async def one_by_one(state):
-            for _ in range(workers):
-                await inner.ainvoke(state)
+        async def calls(state):
+            await inner.abatch([state] * workers, {"max_concurrency": workers if shape == "graphs_together" else 1})
 
-        return StateGraph(BoundedState).add_node("calls", one_by_one).add_edge(START, "calls").compile()
+        return StateGraph(BoundedState).add_node(calls).add_edge(START, "calls").compile()
 
     node = bounded(BUDGET, reserve_tokens=5)(work) if shape == "reserving" else metered(work)
     router = bounded_router(lambda state: END, BUDGET)
@@ -79,7 +78,8 @@ def our_calls(shape, workers, budget=BUDGET):
         "router",
         "subgraph",
         "subgraph_loop",
-        "graphs_in_one_node",
+        "graphs_one_by_one",
+        "graphs_together",
         "wrapped",
         as_graph,
         as_agent,

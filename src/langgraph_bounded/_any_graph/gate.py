@@ -29,7 +29,7 @@ from .._langgraph import private
 from .._langgraph.graphs import root_key
 from .._langgraph.invocation import Invocation, Step
 from .._langgraph.namespaces import namespace_in
-from .._langgraph.steps import add_channel, channel_of, hook_starting_graph, is_task_start, paths_of_task_call
+from .._langgraph.steps import Steps, add_channel, channel_of, hook_starting_graph, is_task_start, paths_of_task_call
 from .._langgraph.tool_nodes import with_calls_made_by
 from .._shared import clock
 from .._shared.fields import field_of, fields_of
@@ -78,9 +78,9 @@ def before_step(loop: Any, around: list[Scope]) -> None:
         if not isinstance(channel, TallyChannel):
             channel = TallyChannel(dict, KEY)
             stored = add_channel(loop, KEY, channel)
-            channel.join_unasked(
-                stored, Invocation(loop), caller.task, caller.account if caller.shares_run else None, around[0]
-            )
+            invocation, parent = Invocation(loop), caller.account if caller.shares_run else None
+            is_resumed = not Steps(invocation).has_new_input()
+            channel.join_unasked(stored, invocation, caller.task, parent, around[0], is_resumed)
         assert channel.invocation
         gate = channel.observer = Gate(GraphRun(channel, channel.invocation, (), caller))
         gate.before_step()

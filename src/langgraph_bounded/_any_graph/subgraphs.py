@@ -18,9 +18,11 @@ def _outer_account(graph: GraphRun) -> Account | None:
 
 
 def recover_spend(graph: GraphRun) -> None:
-    """On a resume after a kill, only the subgraph's own checkpoint has what it had spent."""
-    if account := _outer_account(graph):
-        stored, known = graph.run.spent, account.spent
+    """On a resume after a kill, only the subgraph's own checkpoint has what it had spent. An edit has added that."""
+    if (account := _outer_account(graph)) and not account.run.invocation.follows_an_edit():
+        stored, known = graph.run.spent.copy(), account.spent
+        # The outer run counts a tool as it starts, and not when its batch is admitted.
+        tallies.add_spend(stored, {"tool_calls": sum(map(len, graph.run.tally.get("admitted", {}).values()))}, -1)
         if any(stored.get(name, 0) > known.get(name, 0) for name in ("tokens", "cost", "tool_calls")):  # type: ignore[operator]
             resume.replace_spend(account, tallies.under(account.node, stored))
 

@@ -70,6 +70,7 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
     """Whether the graph was called by a tool, as a sub-agent."""
     _earlier_ending: Stop | None = None
     """The label of the ending that the latest step has followed. It stays if that step is only an edit."""
+    _read_tasks: set[str] | None = None
     _is_first_step = True
     _has_begun = False
     _is_exiting = False
@@ -118,13 +119,22 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
             self.run.join(parent, caller)
 
     def join_unasked(
-        self, checkpoint: Any, invocation: Invocation, caller: Task, parent: Account | None, around: Scope
+        self,
+        checkpoint: Any,
+        invocation: Invocation,
+        caller: Task,
+        parent: Account | None,
+        around: Scope,
+        is_resumed: bool,
     ) -> None:
         """Give a nested graph a tally that its state lacks. With a `parent`, it takes part in that run."""
         self._parent, self.is_in_schema = parent, False
         self.open(checkpoint, invocation, caller, around)
         if not self.run.parent:
+            # An edit of the parent gives the calling task a new id, and has added the spend so far to the parent's.
+            loops = only(self.run.tally, ("steps", "loops", "walk")) if is_resumed else {}
             self.begin()
+            self.run.tally.update(loops)
 
     def begin(self) -> None:
         """Begin a run for new input, or take part in that of the calling task."""
@@ -158,7 +168,7 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         if self._earlier_exits is None and self.invocation:
             with self.run.lock:
                 if self._earlier_exits is None:
-                    self.invocation.on_exit(self._keep_unfinished_step)
+                    self.invocation.on_exit(self._keep_unfinished_step, may_store=True)
                     self._earlier_exits = resume.resume_step(self.run, self.invocation)
 
     def account(self, task_id: str, node: str) -> Account:
@@ -203,6 +213,10 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         self._has_begun = False
         self.resume()
         if step.ran and not self.invocation:
+            # `get_state` updates a channel that was written to a second time, with the same tasks.
+            if (ids := {task.id for task in step.tasks}) == self._read_tasks:
+                return True
+            self._read_tasks = ids
             resume.load_finished_tasks(self.run, step)
         run, is_node_step = self.run, step.ran and not step.begins_run
         if self.invocation and self._is_first_step:
@@ -249,8 +263,8 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         self.show_ending(invocation)
         if self.observer:
             self.observer.show_ending()
-        if self._parent:
-            run.rejoins_on_resume = False  # It is joined before its first step, and a resume finds none left.
+        # One without the tally is joined before its first step, and a resume finds none left.
+        run.rejoins_on_resume = invocation.saves_its_end() and not self._parent
         if run.parent and run.parent.run.invocation.is_subgraph(run.parent.node):
             resume.save(run.parent, run.parent_task)
         return True
@@ -264,9 +278,12 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         return "stop" in self.run.tally or bool(self.observer and self.observer.has_closed)
 
     def _keep_unfinished_step(self, error: BaseException | None) -> None:
-        self._is_exiting = True
-        self._abandon_calls()
+        """Store the step's accounts. After an error, or if a reader has left the stream, tasks may still be running."""
         assert self.invocation
+        self._is_exiting = self.run.is_over = True
+        self.run.wake_waiters()
+        self.invocation.wait_for_threads()
+        self._abandon_calls()
         resume.keep_unfinished_step(self.run, self.invocation, self._earlier_exits or 0)
 
     def _close(self, error: BaseException | None) -> None:

@@ -1,11 +1,12 @@
 """Notes: copies of accounts among a checkpoint's pending writes, so that a resume finds what its step had spent.
 
 A task that has finished stores its own note with its writes. When an interrupt or an error ends an invocation in
-mid-step, one note for all of its accounts is kept under no task.
+mid-step, one note is kept under no task, with each account that has changed since the last such note.
 """
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
@@ -16,6 +17,7 @@ from .._langgraph.rewrites import apply_again
 from .._langgraph.task import Task
 from .roles import roles_of
 from .run import NO_TASK, Account, Run
+from .stopping import failure_stop
 
 # The verdicts that still hold if their task runs again.
 _LASTING = ("last_calls", "longest_loop", "would_stop")
@@ -36,7 +38,8 @@ def _entry_of_unfinished(account: Account) -> Tally:
     """What stays true if the task runs again. It leaves out the subgraphs that have checkpoints of their own."""
     lost = [subgraph for subgraph in account.subgraphs.values() if not subgraph.rejoins_on_resume]
     entry = _spend_with(account, lost) | tallies.only(account.entry, _LASTING)
-    add_spend(entry, {"tool_calls": account.batch_calls}, -1)
+    if account.batch_calls:
+        add_spend(entry, {"tool_calls": account.batch_calls}, -1)
     for subgraph in lost:
         if "ended" in subgraph.tally:
             tallies.join(entry, {"loops": account.verdicts_of(subgraph)["loops"]})
@@ -64,7 +67,8 @@ def keep_unfinished_step(run: Run, invocation: Invocation, earlier_exits: int) -
     if not (run.accounts and invocation.is_checkpointed):
         return
     finished = invocation.step().finished_task_ids()
-    accounts, in_subgraphs = {}, {}
+    accounts, in_subgraphs, known = {}, {}, _latest(invocation.kept_notes())
+    stored = known["accounts"] if known.get("step") == invocation.step_number() else {}
     with run.lock:
         for task_id, account in run.accounts.items():
             if task_id in finished or task_id.startswith(NO_TASK):
@@ -73,14 +77,13 @@ def keep_unfinished_step(run: Run, invocation: Invocation, earlier_exits: int) -
                 entry = _entry_of_unfinished(account)
                 if rejoining := [subgraph for subgraph in account.subgraphs.values() if subgraph.rejoins_on_resume]:
                     in_subgraphs[task_id] = _spend_with(account, rejoining, own=False)
-            accounts[task_id] = [
-                entry | {"seconds": run.stored_seconds()},
-                account.parked_step or account.memory or None,
-            ]
+            if (kept := [entry, account.parked_step or account.memory or None]) != stored.get(task_id, [{}, None]):
+                accounts[task_id] = kept
         note = {
             "version": VERSION,
             "exits": earlier_exits + 1,
             "step": invocation.step_number(),
+            "seconds": run.stored_seconds(),
             "accounts": accounts,
             # A resumed subgraph brings its spend along from its own checkpoint, so a resume does not read that part.
             "in_subgraphs": in_subgraphs,
@@ -106,9 +109,12 @@ def kept_landings(invocation: Invocation) -> dict[str, Stop | None]:
 
 
 def _latest(kept: Iterable[Any]) -> Mapping[str, Any]:
-    """The last note that was kept under no task."""
+    """The last note that was kept under no task, with the accounts of the earlier ones of its step."""
     notes = [note for note in kept if isinstance(note, dict) and "accounts" in note and tallies.opened(note)]
-    return max(notes, key=lambda note: note["exits"], default={"accounts": {}, "exits": 0})
+    notes.sort(key=lambda note: note["exits"])
+    last = notes[-1] if notes else {"exits": 0}
+    of_step = [note["accounts"] for note in notes if note.get("step") == last.get("step")]
+    return last | {"accounts": {task_id: each for accounts in of_step for task_id, each in accounts.items()}}
 
 
 def resume_step(run: Run, invocation: Invocation) -> int:
@@ -118,16 +124,32 @@ def resume_step(run: Run, invocation: Invocation) -> int:
     run.open_writes.update(latest.get("open_writes", ()))
     # New input for an `@entrypoint` finds the notes of the run before it.
     is_same_step = latest.get("step") == invocation.step_number()
+    run.catch_up(latest.get("seconds", 0.0) if is_same_step else 0.0)
     for task_id, (entry, for_resume) in latest["accounts"].items():
         if task_id in nodes or (is_same_step and task_id.startswith(NO_TASK)):
             account = _load(run, task_id, nodes.get(task_id, task_id.removeprefix(NO_TASK)), entry)
             if for_resume and "questions" in for_resume:
                 account.parked_step = for_resume
             else:
-                account.memory = dict(for_resume or ())
+                account.memory = copy.deepcopy(for_resume or {})
                 run.of_step.setdefault("attempts", {}).update(account.memory)
     load_finished_tasks(run, step)
+    _fail_if_route_was_lost(run, step)
     return int(latest["exits"])
+
+
+def _fail_if_route_was_lost(run: Run, step: Step) -> None:
+    """If a task is cancelled between its node and its router, LangGraph keeps the node's writes, and takes no route."""
+    failed = run.invocation.failed_task_ids()
+    for task in step.tasks:
+        if (
+            task.writes
+            and task.id in failed
+            and any(roles_of(each.path).routing for each in run.invocation.branches(task.name))
+        ):
+            account = run.account(task.id, task.name)
+            if task.name not in account.entry.get("loops", ()) and not account.stop:
+                account.add({"stop": failure_stop("error", f"CancelledError in the router after {task.name}")})
 
 
 def keep_writes_beside_mending(invocation: Invocation, step: Step) -> None:
@@ -160,11 +182,13 @@ class NotesByTask:
 def load_spend_of_step(run: Run, kept: Iterable[Any]) -> None:
     """For `get_state` and `update_state`: add what the tasks of an unfinished step have spent."""
     latest = _latest(kept)
-    for task_id, (entry, _) in latest["accounts"].items():
-        spend = tallies.only(entry, SPEND)
-        add_spend(spend, latest.get("in_subgraphs", {}).get(task_id, {}))
+    in_subgraphs = latest.get("in_subgraphs", {})
+    for task_id in latest["accounts"] | in_subgraphs:
+        entry = latest["accounts"].get(task_id, [{}])[0]
+        add_spend(spend := tallies.only(entry, SPEND), in_subgraphs.get(task_id, {}))
         # A step that only asked a person leaves the thread's report equal to that of the run's result.
         if spend.get("nodes") or spend.get("tool_calls"):
+            spend["seconds"] = latest.get("seconds", 0.0)
             _load(run, task_id, "", spend | tallies.only(tallies.migrated(entry), ("seconds", "admitted")))
     run.open_writes.update(latest.get("open_writes", ()))
 

@@ -100,18 +100,19 @@ class Account:
             yield account
             account = account.run.parent
 
-    def verdicts(self) -> Tally:
-        """Its entry, with those of its subgraphs. Hold the lock."""
+    def verdicts(self, *, of_running: bool = True) -> Tally:
+        """Its entry, with those of its subgraphs, or only of those that are over. Hold the lock."""
         if not self.subgraphs:
             return self.entry
-        # A task may call thousands of graphs, so each is read for the last time once it has returned.
-        for subgraph in [each for each in self._unsettled if each.is_over and not each.accounts]:
-            tallies.join(self._settled, self.verdicts_of(subgraph))
-            self._unsettled.remove(subgraph)
         entry = self.entry.copy()
-        for more in (self._settled, *map(self.verdicts_of, self._unsettled)):
+        for more in (self._settled, *map(self.verdicts_of, self._unsettled if of_running else ())):
             tallies.join(entry, more)
         return entry
+
+    def settle(self, subgraph: Run) -> None:
+        """Read a subgraph for the last time, since a task may call thousands. Hold the lock."""
+        if self._unsettled.pop(subgraph, False):
+            tallies.join(self._settled, self.verdicts_of(subgraph))
 
     def add_subgraph(self, subgraph: Run) -> None:
         """A retry that resumes a subgraph takes the place of the attempt before. Hold the lock."""
@@ -121,19 +122,18 @@ class Account:
             self.run.charge(tallies.under(self.node, earlier.spent), -1)
         if earlier or len(self.subgraphs) == 1:
             self._settled: Tally = {}
-            self._unsettled = list(self.subgraphs.values())
-        else:
-            self._unsettled.append(subgraph)
+            self._unsettled = dict.fromkeys(self.subgraphs.values(), True)
+        self._unsettled[subgraph] = True
         self.run.charge(tallies.under(self.node, subgraph.spent))
 
     def verdicts_of(self, subgraph: Run) -> Tally:
         return tallies.as_entry(subgraph.current_tally(), self.node, self.run.step_count + 1)
 
-    def view(self) -> Tally:
+    def view(self, *, of_running: bool = True) -> Tally:
         """The tally with this task's verdicts and no other task's, so that parallel tasks do not sway it."""
         with self.run.lock:
             tally = self.run.tally | self.run.spent
-            tallies.apply(tally, self.verdicts())
+            tallies.apply(tally, self.verdicts(of_running=of_running))
             return tally
 
     @property
@@ -301,7 +301,7 @@ class Run:
         self.lock, self.root_spent, self.open_writes = root.lock, root.spent, root.open_writes
         with self.lock:
             if "parent" not in self.tally:
-                before = parent.view()
+                before = parent.view(of_running=False)
                 self.tally = self.tally | tallies.only(before, tallies.SHARED)
                 if admitted := parent.run.of_step.get("admitted"):
                     self.tally["admitted"] = before.get("admitted", {}) | admitted
@@ -352,7 +352,7 @@ class Run:
     def _close_accounts(self) -> None:
         for account in self.accounts.values():
             account.is_closed = True
-            account.subgraphs, account._unsettled, account.scopes = {}, [], []
+            account.subgraphs, account._unsettled, account.scopes = {}, {}, []
         self._begin_step()
 
     def close(self) -> None:
@@ -365,5 +365,6 @@ class Run:
                 account.scopes = []
             if self.parent:  # A subgraph's unfinished step is still a part of its parent's.
                 self.promise(Totals())
+                self.parent.settle(self)
             else:
                 self._close_accounts()

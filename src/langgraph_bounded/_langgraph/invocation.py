@@ -12,6 +12,7 @@ import sys
 import uuid
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -28,8 +29,9 @@ T = TypeVar("T")
 H = TypeVar("H", bound=BaseCallbackHandler)
 
 _LOOP_MEMBERS = """
-    _emit cache cache_policy channels checkpoint checkpoint_metadata checkpoint_pending_writes config control durability
-    interrupt_after interrupt_before manager nodes output_keys put_writes status step stop submit tasks tick"""
+    _emit cache cache_policy channels checkpoint checkpoint_metadata checkpoint_ns checkpoint_pending_writes config
+    control durability interrupt_after interrupt_before manager nodes output_keys put_writes status step stop submit
+    tasks tick"""
 _NO_LOOP = SimpleNamespace(
     cache=None, channels={}, checkpointer=None, config={"configurable": {}}, nodes={}, step=None, tasks={}
 )
@@ -128,7 +130,7 @@ class Invocation:
         self._found: dict[Hashable, Any] = {}
         if loop:
             _require_members(loop.__class__)
-            self.loop_reference = weakref.ref(loop)
+            self.loop_reference, self._executor = weakref.ref(loop), weakref.proxy(loop.submit.__self__)
             _running[id(loop)] = loop
             loop.stack.callback(_running.pop, id(loop), None)
 
@@ -185,6 +187,10 @@ class Invocation:
     def is_pausing(self) -> bool:
         """Whether the last task to end has called `interrupt()`. Only its earlier answers are stored after that."""
         return self.is_running and private.INTERRUPT in [key for _, key, _ in self.loop.checkpoint_pending_writes[-2:]]
+
+    def failed_task_ids(self) -> set[str]:
+        """The tasks of this step for which an error is stored. A later attempt may have ended well."""
+        return {owner for owner, key, _ in list(self.loop.checkpoint_pending_writes) if key == private.ERROR}
 
     @fails_closed
     def input_has(self, key: str) -> bool:
@@ -245,13 +251,36 @@ class Invocation:
         return self.loop.config.get("metadata")  # type: ignore[no-any-return]
 
     @fails_closed
-    def on_exit(self, callback: Callable[[BaseException | None], None]) -> None:
-        """Call `callback` at the end, with the error if there is one. The last one added is called first.
+    def on_exit(self, callback: Callable[[BaseException | None], None], *, may_store: bool = False) -> None:
+        """Call `callback` at the end, with the error if there is one. Of those added alike, the last is called first.
 
-        One that is added while the channels are opened comes after LangGraph's own handling of an interrupt. One that
-        is added later comes before it, while pending writes can still be stored.
+        Args:
+            may_store: Call it before LangGraph's last save and its handling of an interrupt, and not after.
         """
         self.loop.stack.push(lambda kind, error, traceback: callback(error))
+        if may_store or hasattr(
+            self.loop, "channels"
+        ):  # While they are being opened, the last save is yet to be added.
+            exits = self.loop.stack._exit_callbacks
+            last_save = [getattr(each, "__name__", None) for _, each in exits].index("_suppress_interrupt")
+            exits.insert(last_save + may_store, exits.pop())
+
+    @fails_closed
+    def wait_for_threads(self) -> None:
+        """Let the tasks of a sync run end, or cancel those that may be, as LangGraph does after its last save."""
+        while running := [
+            each for each in self._executor.tasks.copy().items() if isinstance(each[0], Future) and not each[0].done()
+        ]:
+            wait([future for future, (is_cancellable, _) in running if not (is_cancellable and future.cancel())])
+
+    def saves_its_end(self) -> bool:
+        """With `durability="exit"`, a nested graph that ends well is stored only if it has `checkpointer=True`."""
+        is_per_task = any(private.NS_END in part for part in self.loop.checkpoint_ns)
+        return self.is_checkpointed and not (self.loop.durability == "exit" and is_per_task)
+
+    def follows_an_edit(self) -> bool:
+        """Whether `update_state` wrote the checkpoint of the current step."""
+        return self.is_running and self.loop.checkpoint_metadata.get("source") == "update"
 
     @fails_closed
     def keep(self, note: Mapping[str, Any]) -> None:
