@@ -6,7 +6,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
@@ -239,7 +239,22 @@ def half_before_and_half_after(mode, ledger, fail):
             await asyncio.sleep(0.05)
         return "paid"
 
-    write = guard(ledger, name=f"refund {mode}")(apay if mode.is_async else pay)
+    guarded, times = guard(ledger, name=f"refund {mode}")(apay if mode.is_async else pay), []
+
+    @contextmanager
+    def timed():
+        """Each caller has a clock of its own, since hundreds of threads take seconds to start."""
+        called_at = time.monotonic()
+        try:
+            yield
+        finally:
+            times.append((called_at, time.monotonic()))
+
+    async def awrite(number):
+        with timed():
+            return await guarded(number)
+
+    write = awrite if mode.is_async else timed()(guarded)
     with ThreadPoolExecutor(1) as thread:
         early = thread.submit(outcomes, mode, write, 40)
         eventually(lambda: len(inside) == 40)
@@ -247,7 +262,7 @@ def half_before_and_half_after(mode, ledger, fail):
         began = time.monotonic()
         failed.set()
         results = outcomes(mode, lambda number: write(40 + number), 40) + early.result()
-    assert time.monotonic() - began < STATED_SECONDS, ledger
+    assert max(ended_at - max(called_at, began) for called_at, ended_at in times) < STATED_SECONDS, ledger
     return Counter(result if result == "paid" else type(result) for result in results), len(inside)
 
 
