@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-import threading
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 from .._budget.holds import Hold, Line, Verdict
 from .._budget.quota import NOTHING, Quantity
@@ -15,18 +14,22 @@ from .count import LEASE_SECONDS, WAITER_SECONDS, Allowance, Count, Entry, Waite
 
 RENEWAL_SECONDS = LEASE_SECONDS / 4
 RECENT_SECONDS = 1.0
+# A budget that is not enforced must not hold up a run for a ledger that is slow.
+_TRIAL_PATIENCE_SECONDS = 0.5
 
 
 @dataclass(eq=False)
 class Request:
-    """Asks for the `Count`, unless it is a `Change`."""
-
     allowance: Allowance
     answer: Future[Any] = field(default_factory=Future, kw_only=True)
 
     def __post_init__(self) -> None:
         # From here on the future cannot be cancelled, so a caller that gives up cannot drop a charge.
         self.answer.set_running_or_notify_cancel()
+
+
+class Reading(Request):
+    """Asks for the `Count`."""
 
 
 @dataclass(eq=False)
@@ -52,8 +55,7 @@ class CountLine(Line):
     """When its next delivery should go, by `time.monotonic`."""
     pause = 0.0
     """The time until it next polls or retries. It grows while nothing comes of that."""
-    stage: Literal["resting", "ready", "under way"] = "resting"
-    has_failed = False
+    is_busy = has_failed = False
     written: tuple[Count, float] | None = None
     """The count as this process last wrote it, and the time by `clock.monotonic`."""
     streak = 0
@@ -61,11 +63,11 @@ class CountLine(Line):
     is_contended = False
     """Whether another process had just written the count, when it was last seen."""
 
-    def __init__(self, allowance: Allowance, process: str, lock: threading.Condition) -> None:
+    def __init__(self, allowance: Allowance, process: str) -> None:
         super().__init__()
-        self.allowance, self.process, self.lock = allowance, process, lock
+        self.allowance, self._process = allowance, process
         self.requests: dict[Request | Hold, float] = {}
-        """Each with the end of its caller's patience, by `time.monotonic`. A hold is here until its first verdict."""
+        """Each with its time of arrival, by `time.monotonic`. A hold is here until its first verdict."""
         self.looked_for_turn_at = time.monotonic()
         self.spent = NOTHING
         """As last read, with the charges that are on their way."""
@@ -92,7 +94,7 @@ class CountLine(Line):
 
     def apply(self, count: Count) -> tuple[dict[Any, Any], bool]:
         """Change `count`, and return the answers and whether it has to be stored. Then call `confirm` or `undo`."""
-        before = count.entries.get(self.process, Entry(0, 0, NOTHING))
+        before = count.entries.get(self._process, Entry(0, 0, NOTHING))
         if not any(count.spent) or count.ends_at != self._ends_at:
             self.rooms.clear()
         answers: dict[Any, Any] = {}
@@ -105,25 +107,25 @@ class CountLine(Line):
                 if change.room:
                     self.rooms[change.room[0]] = max(change.room[1], self.rooms.get(change.room[0], 0))
         self.spent, self.smallest_call, self._ends_at = count.spent, count.smallest_call, count.ends_at
-        others = (entry for process, entry in count.entries.items() if process != self.process)
+        others = (entry for process, entry in count.entries.items() if process != self._process)
         self.is_contended = any(entry.written_at > count.now - RECENT_SECONDS for entry in others)
-        self._held_by_others = count.held_by_others(self.process)
-        self._other_waiters = [waiter for process, waiter in count.waiters.items() if process != self.process]
+        self._held_by_others = count.held_by_others(self._process)
+        self._other_waiters = [waiter for process, waiter in count.waiters.items() if process != self._process]
         answers.update(self.serve())
         for request in self.requests:
             if isinstance(request, Hold):
                 self._since.setdefault(request, count.now)
                 answers[request] = self.arrive(request)
-            elif not isinstance(request, Change):
+            elif isinstance(request, Reading):
                 answers[request] = replace(count, allowance=request.allowance)
         is_renewal_due = any(self.held) and count.now >= before.written_at + RENEWAL_SECONDS / 2
         has_changed = is_renewal_due or (last_change, self.held) != (before.last_change, before.held)
-        count.entries[self.process] = Entry(count.now, last_change, self.held)
+        count.entries[self._process] = Entry(count.now, last_change, self.held)
         return answers, self._keep_place(count) or has_changed
 
     def _apply_change(self, change: Change, count: Count) -> bool:
         """False if the count may have it already, and have dropped its receipt."""
-        if change.sent_at is not None and not count.would_show(self.process, change.sent_at):
+        if change.sent_at is not None and not count.would_show(self._process, change.sent_at):
             return False
         change.sent_at, change.found = count.now, (count.spent, count.smallest_call)
         if change.forgives:
@@ -133,10 +135,10 @@ class CountLine(Line):
 
     def _keep_place(self, count: Count) -> bool:
         """Put the first waiter into the count, and return whether that has to be stored."""
-        before, first = count.waiters.pop(self.process, None), self.first_waiter()
+        before, first = count.waiters.pop(self._process, None), self.first_waiter()
         if not first:
             return before is not None
-        waiter = count.waiters[self.process] = Waiter(count.now, self._since[first], first.amount)
+        waiter = count.waiters[self._process] = Waiter(count.now, self._since[first], first.amount)
         return not before or before[1:] != waiter[1:] or count.now >= before.written_at + WAITER_SECONDS / 3
 
     def confirm(self, answers: dict[Any, Any]) -> None:
@@ -155,7 +157,20 @@ class CountLine(Line):
             if hold in self._since:
                 (self.leave if hold in self.requests else self.put_back)(hold)
 
+    def overdue(self, seconds: float) -> list[Request | Hold]:
+        """The requests whose callers have waited for so long."""
+        now = time.monotonic()
+        return [
+            request
+            for request, asked_at in self.requests.items()
+            if now - asked_at >= (_TRIAL_PATIENCE_SECONDS if is_of_trial(request) else seconds)
+        ]
+
     def is_behind(self) -> bool:
         """Whether the ledger has yet to take a request whose caller has stopped waiting."""
         first = next(iter(self.requests), None)
         return isinstance(first, Request) and first.answer.done()
+
+
+def is_of_trial(request: Request | Hold) -> bool:
+    return isinstance(request, Change) and not request.allowance.is_enforced

@@ -16,7 +16,7 @@ from .._shared.threads import until_done
 from ..ledgers import Ledger
 from .clerk import clerk_of
 from .count import Allowance, Count, row_id
-from .line import Change, Request
+from .line import Change, Reading, Request
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,8 @@ class Quota(BaseQuota):
         Raises:
             LedgerError: The ledger failed.
         """
-        return _status(self._read(scope).result())
+        reading = Reading(self._allowance(self._named(scope)))
+        return _status(self._submit(reading).result())
 
     def reset(self, scope: object = None) -> None:
         """Forgive what a scope has spent in the current period, as in `daily.reset("acme")`.
@@ -120,8 +121,9 @@ class Quota(BaseQuota):
 
     async def astatus(self, scope: object = None) -> QuotaStatus:
         """`status`, without blocking the event loop."""
-        await until_done(count := self._read(scope))
-        return _status(count.result())
+        reading = Reading(self._allowance(self._named(scope)))
+        await until_done(self._submit(reading))
+        return _status(reading.answer.result())
 
     async def areset(self, scope: object = None) -> None:
         """`reset`, without blocking the event loop."""
@@ -152,12 +154,13 @@ class Quota(BaseQuota):
             )
         return scope
 
-    def _read(self, scope: object) -> Future[Count]:
-        return clerk_of(self._ledger).submit(Request(self._allowance(self._named(scope))))
-
     def _forgive(self, scope: object) -> Future[Any]:
         # A tenant that has no plan any more can still be reset.
-        return clerk_of(self._ledger).submit(Change(self._allowance(self._named(scope), Limits()), forgives=True))
+        return self._submit(Change(self._allowance(self._named(scope), Limits()), forgives=True))
+
+    def _submit(self, request: Request) -> Future[Any]:
+        clerk_of(self._ledger).submit(request)
+        return request.answer
 
 
 def _status(count: Count) -> QuotaStatus:
