@@ -135,6 +135,8 @@ def test_google_errors_that_arrive_by_grpc():
 
     assert classify(google.ResourceExhausted("", details=[wait])) == Failure(True, 3.05, True, "rate_limit")
     assert classify(google.ResourceExhausted("", details=[daily])).reason == "quota"
+    named_like_a_failure = QuotaFailure(violations=[{"quota_id": "InternalRequestsPerMinute"}])
+    assert classify(google.ResourceExhausted("", details=[named_like_a_failure])).not_applied
     assert is_transient(google.Aborted(""))
     assert is_transient(TransportError())
     assert is_transient(RefreshError(retryable=True))

@@ -307,3 +307,20 @@ def test_a_claim_that_lands_after_its_caller_gave_up_is_released(monkeypatch):
             asyncio.run(refund("A1"))
         ledger.answering.set()
     assert (paid, ledger.unfinished()) == ([], [])
+
+
+def test_a_rerun_that_waits_for_room_finds_a_result_that_was_settled_meanwhile(mode):
+    def lost(order_id):
+        raise TimeoutError
+
+    with OwnLedger(latency=0) as ledger, ThreadPoolExecutor(1) as thread:
+        refund = guard(ledger, on_unknown="retry", wait=5)(mode.node(lost))
+        assert type(outcomes(mode, refund, 1)[0]) is TimeoutError
+        [record] = ledger.unknown()
+        ledger.renewing.clear()
+        thread.submit(guard(ledger, name="long", lease=1)(lambda order_id: ledger.renewing.wait()), 0)
+        time.sleep(0.6)  # Its renewal is late by now, so this process takes no new lease.
+        threading.Timer(0.2, ledger.resolve, (record, "paid")).start()
+        ended = outcomes(mode, refund, 1)
+        ledger.renewing.set()
+    assert ended == ["paid"]

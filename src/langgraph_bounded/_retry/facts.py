@@ -212,7 +212,8 @@ class Facts:
         for detail in self.details:
             with suppress(Exception):
                 for violation in dig(detail, "violations"):
-                    yield f"quota:{dig(violation, 'quotaId') or dig(violation, 'quota_id')}"
+                    if "PerDay" in str(dig(violation, "quotaId") or dig(violation, "quota_id")):
+                        yield "quota:per-day"
         for name in ("x-should-retry", "stripe-should-retry", "x-ratelimit-remaining"):
             yield f"{name}:{self.headers.get(name)}"
         if self.retry_after is not None:

@@ -132,7 +132,7 @@ _KNOWN = (
     Known("quota", SYSTEMIC, IF_REJECTED, codes=r"""
         \w*(spend|usage)_limit_(exceeded|reached) \w*budget_exceeded insufficient_quota credit_balance_exhausted
         billing_not_active billing_hard_limit_reached billing_error linked_billing_required
-        ServiceQuotaExceededException quota:.*PerDay.* exceeded_current_quota_error
+        ServiceQuotaExceededException quota:per-day exceeded_current_quota_error
         SetLimitExceeded AccountOverdueError AccountQuotaExceeded ModelAccountTpdRateLimitExceeded
         OperationDenied.ServiceOverdue QuotaExceeded.AgentPlanQuotaExceeded
         Arrearage PrepaidBillOverdue PostpaidBillOverdue CommodityNotPurchased BudgetLimitExceeded"""),

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from langgraph.errors import GraphBubbleUp
@@ -113,10 +114,12 @@ class Call:
             yield self._pause_for_other_call()
         elif self._guard.reconcile:
             yield from self._settle_by_reconcile(found)
-        elif self._options.retry_unknown:
-            yield from self._run_again(found, is_disproved=False)
-        else:
+        elif not self._options.retry_unknown:
             raise self._unknown(found, _SETTLE)
+        elif self._renewer.is_behind():  # Someone may settle the record meanwhile, so it is read after each pause.
+            yield from islice(self._wait_for_room(), 1)
+        else:
+            yield from self._run_again(found, is_disproved=False)
 
     def _replay(self, found: Record) -> None:
         if not found.row.result:

@@ -86,10 +86,7 @@ class Write(Attempt):
 
     def finish(self) -> None:
         """Save the outcome. A failure is logged and not raised, so that the caller gets its own outcome."""
-        try:
-            self._threads.save_in_turn(self.save)
-        finally:
-            self.stop_renewing()
+        self._threads.save_in_turn(self.save)
 
     async def afinish(self) -> None:
         """`finish`, without blocking the event loop."""
@@ -165,7 +162,7 @@ class Write(Attempt):
         ledger = self._ledger
         if outcome is None:
             # Under a live lease, a record that is gone was deleted by an earlier try whose reply was lost.
-            gone = ledger._ask(ledger.delete, self.record_id, self.token) or not self._lease.has_lapsed()
+            gone = ledger._ask(ledger.delete, self.record_id, self.token) or not self._lease.may_have_lapsed()
             return gone, gone
         if ledger._swap(outcome, self.token):
             return True, True

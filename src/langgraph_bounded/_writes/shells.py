@@ -37,8 +37,12 @@ def sync_shell(guard: Guard, function: Callable[..., Any]) -> Callable[..., Any]
                 _refuse_unfinished(guard, result, inspect.isawaitable(result))
                 return call.write.returned(result)
         finally:
-            if call.write:
-                call.write.finish()
+            try:
+                if call.write:
+                    call.write.finish()
+            finally:  # Even after a KeyboardInterrupt on the way into the save, or the key would stay taken.
+                if call.write:
+                    call.write.stop_renewing()
 
     return guarded
 

@@ -33,7 +33,7 @@ class Lease:
         self.row = row
         self.seconds = seconds
         self.between_looks = min(seconds * _BETWEEN_LOOKS, 1)
-        self.is_being_renewed = self._had_lapsed = self._is_failing = False
+        self.is_being_renewed = self._had_lapsed = self._may_have_lapsed = self._is_failing = False
         self._asked_at = self._confirmed_at = claimed_at
 
     def time_at(self, share: float) -> float:
@@ -47,8 +47,12 @@ class Lease:
         """
         return self._had_lapsed or time.monotonic() > self._confirmed_at + self.seconds
 
+    def may_have_lapsed(self) -> bool:
+        """As `has_lapsed`, but on the safe side: the store may have taken each renewal as soon as it was sent."""
+        return self._may_have_lapsed or time.monotonic() > self.time_at(1)
+
     def renewed(self, asked_at: float) -> None:
-        self._had_lapsed = self.has_lapsed()
+        self._had_lapsed, self._may_have_lapsed = self.has_lapsed(), self.may_have_lapsed()
         self._asked_at, self._confirmed_at, self._is_failing = asked_at, time.monotonic(), False
 
     def not_renewed(self, error: LedgerError) -> None:
