@@ -6,13 +6,13 @@ import operator
 import threading
 from contextvars import copy_context
 from functools import wraps
-from typing import Annotated, TypedDict
+from typing import Annotated, Any, TypedDict
 
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelCallLimitMiddleware, ModelRetryMiddleware, ToolCallLimitMiddleware
 from langchain_core.messages import AIMessage, HumanMessage
-from langchain_core.runnables import RunnableParallel
+from langchain_core.runnables import RunnableParallel, RunnableSerializable
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, StateGraph, add_messages
@@ -346,3 +346,27 @@ def test_bounded_holds_the_loop_of_a_graph_inside_other_runnables(mode, wrapper)
     with pytest.raises(BudgetExceeded, match="attempts"):
         mode.invoke(outer.add_edge(START, "inner").compile(), {"log": []})
     assert len(rounds) == 3
+
+
+def test_a_wide_inner_loop_is_not_taken_for_a_long_round(mode):
+    workers, reviews = [f"worker {number}" for number in range(24)], iter(["plan", END])
+    builder = StateGraph(BoundedState).add_edge(START, "plan")
+    for name in ("plan", "review", *workers):
+        builder.add_node(name, lambda state: None)
+    for worker in workers:
+        builder.add_edge(worker, "plan")
+    builder.add_conditional_edges("plan", lambda state: "review", [*workers, "review"])
+    router = bounded_router(lambda state: next(reviews), Budget(), on_exhausted=END, path_map=["plan", END])
+    graph = builder.add_conditional_edges("review", router).compile()
+    assert verdict(mode.invoke(graph, {}, {"recursion_limit": 25})) == ("completed", None)
+
+
+def test_bounded_leaves_a_graph_as_it_is_inside_a_class_of_the_users():
+    class Streaming(RunnableSerializable):
+        graph: Any
+
+        def invoke(self, input, config=None):
+            return [next(iter(update)) for update in self.graph.stream(input, config, stream_mode="updates")]
+
+    graph = StateGraph(Log).add_sequence([(name, lambda state: None) for name in "ab"]).add_edge(START, "a").compile()
+    assert bounded(Budget())(Streaming(graph=graph)).invoke({"log": []}) == ["a", "b"]

@@ -89,14 +89,16 @@ def loops_around(run: Run, node: str) -> dict[str, Budget]:
 
 
 def longest_round(invocation: Invocation, source: str, destinations: tuple[str, ...]) -> int:
-    """The steps of the longest way round. Any router on it may fork, so a shorter branch can come back first."""
+    """The steps of the longest way round, or 0 if the wiring does not tell. A shorter branch may come back first."""
     links, body = invocation.links(), loop_body(invocation, source, destinations) or set()
     # Each step moves all branches on. A cycle inside the body is followed only as far as the body has nodes.
     steps, running = 1, body.intersection(destinations) - {source}
     while running and steps < len(body):
         running = {after for name in running for after in links[name].successors} & body - {source}
         steps += 1
-    return steps
+    # A cycle makes a wide body look long. That is taken for its length only if branches are sure to run side by side.
+    forks = len(body.intersection(destinations)) > 1 or any(len(links[name].always & body) > 1 for name in body)
+    return steps if forks or not running else 0
 
 
 def tool_runners(invocation: Invocation) -> set[str]:

@@ -110,7 +110,8 @@ def with_parts_changed(node: Any, change: Callable[[Any], Any]) -> Any:
     fields = vars(node) if isinstance(node, Runnable) else {}
     if inner := fields.get("_bounded_around"):
         return node if (new := change(inner)) is inner else _wrapped_runnable(new, fields["_bounded_maker"], False)
-    if isinstance(node, RunnableSerializable):
+    # A class of the user's may call more of a part than `invoke`.
+    if isinstance(node, RunnableSerializable) and type(node).__module__.startswith("langchain_core."):
         update = {name: new for name, old in fields.items() if (new := change(old)) is not old}
         return node.model_copy(update=update) if update else node
     if type(node) not in (list, tuple, dict):
