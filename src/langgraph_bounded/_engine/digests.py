@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import operator
 import re
 import sys
 from collections import deque
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from enum import Enum
 from types import ModuleType
 from typing import Any
@@ -28,8 +29,8 @@ _MEDIA_TYPES = ("image", "audio", "video", "file", "document", "media", "text-pl
 # A value whose text is longer than this is remembered, so that it is not read again while it stays the same object.
 _LARGE = 20_000
 
-Known = dict[Hashable, tuple[Any, str]]
-"""By identity, values with their text. The value is kept so that its id is not used again."""
+Known = dict[int, tuple[Any, str]]
+"""By `id`, values with their text. The value is kept so that its id is not used again."""
 
 
 class Digest:
@@ -42,6 +43,7 @@ class Digest:
 
     def __init__(self, known: Known, mask: re.Pattern[str] | None = None) -> None:
         self._known, self._mask = known, mask
+        self._known_lists = {len(each[0]): each for each in known.values() if type(each[0]) is list}
         self._seen: Known = {}
         self.large: Known = {}
         self.has_trusted = False
@@ -59,19 +61,10 @@ class Digest:
             return repr(value)
         if isinstance(value, str) and len(value) < _LARGE:
             return repr(self._mask.sub("", value) if self._mask else value)
-        # A reducer or Pydantic makes a new list or dict of the same objects in each round.
-        kind = type(value)
-        key = (
-            (kind, *map(id, value.values()), *map(id, value))
-            if kind is dict
-            else (kind, *map(id, value))
-            if kind is list
-            else id(value)
-        )
-        if found := self._seen.get(key):
+        if found := self._seen.get(key := id(value)):
             return found[1]
-        if found := self._known.get(key):
-            self.large[key], self.has_trusted = found, True
+        if self._known and (found := self._known.get(key) or self._original_of(value)):
+            self.large[key], self.has_trusted = (value, found[1]), True
             return found[1]
         self._seen[key] = value, "..."  # It may contain itself.
         # A large value may have a large part that outlasts it, as a state does. Both are remembered.
@@ -79,6 +72,11 @@ class Digest:
             self.large[key] = value, (text := _hash(text, 16))
         self._seen[key] = value, text
         return text
+
+    def _original_of(self, value: Any) -> tuple[Any, str] | None:
+        """The known list that has the same objects as `value`. A reducer or Pydantic copies one in each round."""
+        found = self._known_lists.get(len(value)) if type(value) is list else None
+        return found if found and all(map(operator.is_, value, found[0])) else None
 
     def _text_of_parts(self, value: Any) -> str:
         if isinstance(value, list | tuple | deque):
@@ -98,7 +96,7 @@ class Digest:
             calls = value.tool_calls if isinstance(value, AIMessage) else ()
             return self._text([value.type, value.text, calls, *_media_of(value)])
         if isinstance(value, BaseModel):
-            return self._text(dict(value) | (value.__pydantic_private__ or {}))
+            return self._text(dict(iter(value)) | (value.__pydantic_private__ or {}))
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             declared = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
             return self._text(declared | getattr(value, "__dict__", {}))

@@ -198,7 +198,7 @@ class Run:
         """Whether this subgraph will bring its spend along from its own checkpoint, if its caller is resumed."""
         self.spent = self.root_spent = tallies.only(tally, tallies.SPEND)
         self.lock = BriefLock()
-        self.large_values: defaultdict[str, dict[Any, Any]] = defaultdict(dict)
+        self.large_values: defaultdict[str, dict[int, Any]] = defaultdict(dict)
         """For each loop, the large values that `repeats` has read."""
         self.router_budgets: dict[str, Budget] = {}
         """By node, what each router's budget function last gave."""
