@@ -207,3 +207,23 @@ def test_what_is_stored_for_a_step_grows_as_its_resumes_do():
         return sum(len(write[2][1]) for writes in saver.writes.values() for write in writes.values())
 
     assert stored_bytes(20) < 4.4 * stored_bytes(5)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_resume_may_pause_again_before_anything_is_spent(mode, is_wrapped):
+    builder = StateGraph(State).add_node("ask", lambda state: interrupt("One?") and interrupt("Two?") and None)
+    graph, config = builder.add_edge(START, "ask").compile(InMemorySaver()), thread()
+    graph = with_budget(graph, Budget()) if is_wrapped else graph
+    endings = [verdict(mode.invoke(graph, given, config))[0] for given in (QUESTION, *[Command(resume=1)] * 2)]
+    assert endings == ["running", "running", "completed"]
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_the_tasks_of_a_node_that_has_finished_beside_a_paused_one_stay_charged(mode, is_wrapped):
+    ask = task(lambda: model.invoke("Go.").text, name="ask")
+    model, builder = ScriptedModel(["Dry."]), StateGraph(State).add_edge(START, "work").add_edge(START, "approve")
+    builder.add_node("work", lambda state: [ask().result() for _ in range(3)] and None)
+    graph = builder.add_node("approve", lambda state: interrupt("Well?") and None).compile(InMemorySaver())
+    graph, config = with_budget(graph, Budget()) if is_wrapped else graph, thread()
+    graph.invoke(QUESTION, config)
+    assert report(mode.invoke(graph, Command(resume=True), config)).tokens == model.tokens_served == 300

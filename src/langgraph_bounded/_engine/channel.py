@@ -114,6 +114,7 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         self.is_in_tool = bool(running_tool() or tool_call_in(invocation.caller_metadata()))
         self._is_nested = bool(around and not around.account.is_closed)
         invocation.on_exit(self._close)
+        invocation.on_exit(self._keep_unfinished_step, may_store=True)
         let_routers_follow_refusals(invocation)
         if caller and "parent" in stored and stored["parent"]["task"] == caller.id and (parent := account_of(caller)):
             self.run.join(parent, caller)
@@ -168,7 +169,6 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         if self._earlier_exits is None and self.invocation:
             with self.run.lock:
                 if self._earlier_exits is None:
-                    self.invocation.on_exit(self._keep_unfinished_step, may_store=True)
                     self._earlier_exits = resume.resume_step(self.run, self.invocation)
 
     def account(self, task_id: str, node: str) -> Account:
@@ -222,6 +222,8 @@ class TallyChannel(BaseChannel[Any, Any, Any]):
         if self.invocation and self._is_first_step:
             self._is_first_step = False
             resume.keep_writes_beside_mending(self.invocation, step)
+            if is_node_step:
+                resume.load_spend_of_calls(run, self.invocation)
         self._abandon_calls()
         with run.lock:
             noted, admitted = replies.note_replies(run, step) if is_node_step else {}, run.tally.get("admitted", {})

@@ -179,6 +179,14 @@ class NotesByTask:
                     _load(self._run, task_id, node, self._entries[task_id])
 
 
+def load_spend_of_calls(run: Run, invocation: Invocation) -> None:
+    """At the end of a resumed step: add the `@task` calls that were not made again, since their caller had finished."""
+    latest = _latest(invocation.kept_notes())
+    for task_id, (entry, _) in latest["accounts"].items() if latest.get("step") == invocation.step_number() else ():
+        if task_id not in run.accounts:
+            _load(run, task_id, "", tallies.only(entry, SPEND))
+
+
 def load_spend_of_step(run: Run, kept: Iterable[Any]) -> None:
     """For `get_state` and `update_state`: add what the tasks of an unfinished step have spent."""
     latest = _latest(kept)

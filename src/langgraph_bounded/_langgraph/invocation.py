@@ -29,9 +29,9 @@ T = TypeVar("T")
 H = TypeVar("H", bound=BaseCallbackHandler)
 
 _LOOP_MEMBERS = """
-    _emit cache cache_policy channels checkpoint checkpoint_metadata checkpoint_ns checkpoint_pending_writes config
-    control durability interrupt_after interrupt_before manager nodes output_keys put_writes status step stop submit
-    tasks tick"""
+    _emit _suppress_interrupt cache cache_policy channels checkpoint checkpoint_metadata checkpoint_ns
+    checkpoint_pending_writes config control durability interrupt_after interrupt_before manager nodes output_keys
+    put_writes status step stop submit tasks tick"""
 _NO_LOOP = SimpleNamespace(
     cache=None, channels={}, checkpointer=None, config={"configurable": {}}, nodes={}, step=None, tasks={}
 )
@@ -64,6 +64,11 @@ class Step:
         """The tasks that a resume will not run again."""
         control = (private.ERROR, private.RESUME)
         return {task.id for task in self.tasks if any(channel not in control for channel, _ in task.writes)}
+
+    def is_a_persons(self, task: Any) -> bool:
+        """Whether the task is an edit or has had an answer from `interrupt()`, and leaves no work to a `Send`."""
+        channels = {channel for channel, _ in task.writes}
+        return (not self.ran or private.RESUME in channels) and private.TASKS not in channels
 
     @fails_closed
     def leaves_more_to_run(self) -> bool:
@@ -257,11 +262,22 @@ class Invocation:
         Args:
             may_store: Call it before LangGraph's last save and its handling of an interrupt, and not after.
         """
-        self.loop.stack.push(lambda kind, error, traceback: callback(error))
-        if may_store or hasattr(
-            self.loop, "channels"
-        ):  # While they are being opened, the last save is yet to be added.
-            exits = self.loop.stack._exit_callbacks
+        loop, is_opening = self.loop, not hasattr(self.loop, "channels")
+        if may_store and is_opening:  # The loop is about to add its last save, which it looks up by this name.
+
+            def _suppress_interrupt(kind: Any, error: BaseException | None, traceback: Any) -> Any:
+                del loop._suppress_interrupt
+                try:
+                    callback(error)
+                finally:
+                    is_suppressed = loop._suppress_interrupt(kind, error, traceback)
+                return is_suppressed
+
+            loop._suppress_interrupt = _suppress_interrupt
+            return
+        loop.stack.push(lambda kind, error, traceback: callback(error))
+        if not is_opening:
+            exits = loop.stack._exit_callbacks
             last_save = [getattr(each, "__name__", None) for _, each in exits].index("_suppress_interrupt")
             exits.insert(last_save + may_store, exits.pop())
 
