@@ -11,9 +11,9 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import AgentState, HumanInTheLoopMiddleware, after_model
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import START, MessagesState, StateGraph, add_messages
+from langgraph.graph import END, START, MessagesState, StateGraph, add_messages
 from langgraph.prebuilt import ToolNode
-from langgraph.types import Command
+from langgraph.types import Command, Send, interrupt
 from pydantic import BaseModel
 
 from langgraph_bounded import (
@@ -150,17 +150,50 @@ def test_calls_that_update_state_answers_do_not_count(front_end, mode):
 
 @pytest.mark.parametrize("front_end", ["router", "wrapped"])
 @pytest.mark.parametrize("is_removed", [False, True])
-def test_calls_that_a_review_takes_out_of_the_history_do_not_count(front_end, is_removed, mode):
-    verdicts = iter([True, True])
-
+def test_calls_that_a_person_takes_out_of_the_history_do_not_count(front_end, is_removed, mode):
     def review(state):
         reply = state["messages"][-1]
         edit = [RemoveMessage(reply.id), HumanMessage("No.")] if is_removed else [AIMessage("No.", id=reply.id)]
-        return {"messages": edit} if next(verdicts, False) else None
+        return None if interrupt("May these run?") == "yes" else {"messages": edit}
 
     graph, ran = build(front_end, mode, [PAIR, PAIR, PAIR, "Done."], Budget(tool_calls=2), review=review)
-    ended = report(mode.invoke(graph, QUESTION, thread()))
+    mode.invoke(graph, QUESTION, config := thread())
+    *_, ended = (report(mode.invoke(graph, Command(resume=answer), config)) for answer in ("no", "no", "yes"))
     assert (ended.outcome, ended.tool_calls, len(ran)) == ("completed", 2, 2)
+
+
+@pytest.mark.parametrize("way", ["sent", "summarised", "answered elsewhere"])
+def test_calls_that_have_run_count_although_their_reply_is_gone(way, mode):
+    class Two(MessagesState):
+        side: Annotated[list, add_messages]
+
+    world, model = World(mode, None), ScriptedModel([ASK])
+    key, tool = "side" if way == "answered elsewhere" else "messages", world.tool(str)
+
+    def act(state):
+        reply = state[key][-1]
+        if way == "sent":
+            return Command(update={key: [RemoveMessage(reply.id)]}, goto=Send("tools", reply.tool_calls))
+        result = tool.func("Oslo")
+        new = AIMessage(result, id=reply.id) if way == "summarised" else rejection(reply)[0]
+        return Command(update={key: [new]}, goto="model")
+
+    builder = StateGraph(Two).add_node("model", lambda state: {key: [model.invoke("Go.")]}).add_edge(START, "model")
+    builder.add_node(act).add_node(ToolNode([tool])).add_edge("model", "act").add_edge("tools", "model")
+    ended = report(mode.invoke(with_budget(builder.compile(), Budget(tool_calls=3)), {}))
+    assert (ended.reason, ended.tool_calls, len(world.ran)) == ("tool_calls", 3, 3)
+
+
+def test_a_reply_that_is_edited_after_its_tools_have_run_is_no_new_batch(mode):
+    def redact(state):
+        return {"messages": [state["messages"][-2].model_copy(update={"content": "-"})]}
+
+    world = World(mode, None)
+    steps = [("model", model_node(mode, ScriptedModel([ASK]))), ("tools", tool_node([world.tool(str)])), redact]
+    router = bounded_router(lambda state: "model", Budget(attempts=2), on_exhausted=END)
+    builder = StateGraph(State).add_sequence(steps).add_edge(START, "model").add_conditional_edges("redact", router)
+    ended = report(mode.invoke(builder.compile(), QUESTION))
+    assert (ended.reason, ended.tool_calls, len(world.ran)) == ("attempts", 2, 2)
 
 
 @pytest.mark.parametrize("front_end", ["router", "wrapped"])
@@ -305,3 +338,11 @@ def test_a_large_value_that_does_not_change_is_read_once(front_end, is_copied, m
     )
     assert report(mode.invoke(graph, QUESTION, thread())).reason == "attempts"
     assert len(readings) == len(corpus)
+
+
+def test_the_calls_of_a_history_that_is_the_whole_state_count_once(mode):
+    world, model = World(mode, None), ScriptedModel([PAIR])
+    builder = StateGraph(Annotated[list, add_messages]).add_node("model", lambda state: [model.invoke("Go.")])
+    builder.add_node(ToolNode([world.tool(str)])).add_edge(START, "model").add_edge("model", "tools")
+    mode.invoke(with_budget(builder.add_edge("tools", "model").compile(), Budget(tool_calls=5)), QUESTION["messages"])
+    assert len(world.ran) == 4

@@ -13,7 +13,7 @@ from .._budget import limits
 from .._budget.budget import Budget, for_work, resolved
 from .._budget.tally import KEY, LoopRecord, Stop, Tally, Totals, Walk
 from .._engine import resume
-from .._engine.batches import admit_batch, forget_replaced_reply
+from .._engine.batches import admit_batch
 from .._engine.channel import TallyChannel
 from .._engine.enforcer import require_prices
 from .._engine.meter import Meter
@@ -220,7 +220,6 @@ class Gate:
         for net in graph.nets:
             require_prices(net.budget, net.account.run)
         with graph.run.lock:
-            forget_replaced_reply(step.account, step.reader)
             rounds.judge(step)
             if not step.is_resumed:
                 deadline.halt_if_late(graph.nets)

@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.messages import AIMessage, RemoveMessage, ToolMessage
 
-from .._history.calls import NOT_RUN, Batch, Call, batches_backwards
+from .._history.calls import NOT_RUN, Batch, Call, batches_backwards, key_of
 from .._history.unfinished import why_unfinished
+from .._langgraph.graphs import root_key
 from .._langgraph.invocation import Step
-from .._langgraph.task import Task
 from .._langgraph.tool_nodes import tool_nodes_of
 from .._langgraph.tool_runs import ToolRuns
 from .run import NO_TASK, Account, Run
@@ -110,24 +110,18 @@ def _forget_last_attempt(account: Account) -> None:
     account.batch_calls = 0
 
 
-def forget_replaced_reply(account: Account, task: Task) -> None:
-    """Give back the last admitted calls if they were taken out of the history before a `ToolNode` ran them.
+def forget_replaced_reply(account: Account, histories: Sequence[Sequence[Any]]) -> None:
+    """As a `ToolNode` starts on a new reply: give back the last admitted calls if theirs has left the histories.
 
     Hold the run's lock.
     """
-    run = account.run
-    key, ids = next(reversed(run.tally.get("admitted", {}).items()), ("", []))
-    if not ids or "started" in run.tally or key in run.of_step.get("admitted", ()) or _is_of_parent(run, key):
+    tally = account.run.tally
+    key, ids = next(reversed(tally.get("admitted", {}).items()), ("", []))
+    if not ids or "started" in tally:
         return
-    histories = task.read(run.invocation.remembered(tool_nodes_of).history_keys).values()
-    batches = (batch for messages in histories for batch in batches_backwards(messages or (), across_turns=True))
-    if histories and not any(batch.key == key and batch.calls for batch in batches):
-        _count(shared := shared_account(account), {key: []}, -len(ids))
-        shared.batch_calls = 0
-
-
-def _is_of_parent(run: Run, key: str) -> bool:
-    return bool(run.parent and admitted_ids(run.parent, key))
+    if all(batch.key != key for messages in histories for batch in batches_backwards(messages, across_turns=True)):
+        _count(account, {key: []}, -len(ids))
+        account.batch_calls = 0
 
 
 def count_batch_that_ran(account: Account, batch: Batch, *, is_new_reply: bool) -> int:
@@ -165,6 +159,11 @@ def settle_batches(run: Run, step: Step, earlier: dict[str, list[str]]) -> None:
                 if id_ not in started and _was_turned_down(run, step, task, answer, key):
                     run.charge({"tool_calls": admitted[key].count(id_)}, -1)
                     tally["tool_calls"] = run.spent["tool_calls"]
+        for key in _replies_withdrawn_in(task.writes) if step.is_a_persons(task) else ():
+            never_started = [id_ for id_ in admitted.get(key, ()) if not (id_ in started or id_ in answered)]
+            answered |= dict.fromkeys(never_started, key)
+            run.charge({"tool_calls": len(never_started)}, -1)
+            tally["tool_calls"] = run.spent["tool_calls"]
     for key in dict.fromkeys(answered.values()):
         admitted[key] = [id_ for id_ in admitted.pop(key) if id_ not in answered]
     for key in list(admitted)[:-_REMEMBERED]:
@@ -189,13 +188,25 @@ def answers_in(writes: Sequence[tuple[str, Any]]) -> Iterator[ToolMessage]:
                 break
 
 
+def _replies_withdrawn_in(writes: Sequence[tuple[str, Any]]) -> list[str]:
+    """The keys of the replies that these writes remove, or leave without calls."""
+    messages = [each for _, value in writes for each in (value if type(value) is list else [value])]
+    gone = [
+        each
+        for each in messages
+        if isinstance(each, RemoveMessage | AIMessage) and not getattr(each, "tool_calls", None)
+    ]
+    return [key_of(each.id) for each in gone if each.id]
+
+
 def _was_turned_down(run: Run, step: Step, task: Any, answer: ToolMessage, key: str) -> bool:
     """Whether a call that was not heard to start never ran, as opposed to being run by hand or by a wrapper."""
     if not step.ran:
         return True  # A person has answered it, with `update_state`.
-    if not run.is_open or _is_of_parent(run, key) or answer.content == NOT_RUN:
+    if not run.is_open or (run.parent and admitted_ids(run.parent, key)) or answer.content == NOT_RUN:
         return run.is_open and answer.content == NOT_RUN
     tool_nodes = run.invocation.remembered(tool_nodes_of)
     if task.name in tool_nodes.names:
         return answer.status == "error" and answer.name in tool_nodes.tools
-    return answer.name in tool_nodes.tools if answer.name else bool(tool_nodes.names)
+    is_of_their_history = any(name in tool_nodes.history_keys or name == root_key() for name, _ in task.writes)
+    return is_of_their_history and (answer.name in tool_nodes.tools if answer.name else bool(tool_nodes.names))

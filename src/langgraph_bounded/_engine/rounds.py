@@ -15,7 +15,7 @@ from .._history.in_state import reply_among
 from .._langgraph.namespaces import namespace_in, node_path
 from .._langgraph.task import Task
 from . import repeats
-from .batches import admit_batch, answers_in, count_batch_that_ran, forget_replaced_reply
+from .batches import admit_batch, answers_in, count_batch_that_ran
 from .enforcer import require_prices
 from .forecasts import round_of_held_calls, unheld_spend
 from .loops import judge_round, other_subgraphs, rest_of_step
@@ -76,19 +76,16 @@ class Round:
         batch = self.batch = latest_batch(messages)
         """The latest reply, with its calls and their results."""
         self._open = batch if batch and batch.open else None
-        if (
-            batch
-            and batch.results
-            and batch.calls
-            and reply_among(task.writes) is batch.reply
-            and not any(answers_in(task.writes))
-        ):
-            # It has the id of an earlier reply, and `add_messages` has put it before that one's results.
-            self._open = Batch(batch.reply, batch.position)
+        self._has_run_them = False
+        """Whether this task has written both the reply and its results."""
+        if batch and batch.results and batch.calls and reply_among(task.writes) is batch.reply:
+            self._has_run_them = any(answers_in(task.writes))
+            if "models" in account.spent and not self._has_run_them:
+                # It has the id of an earlier reply, and `add_messages` has put it before that one's results.
+                self._open = Batch(batch.reply, batch.position)
         self.has_open_calls = self._open is not None
         require_prices(budget, run)
         with run.lock:
-            forget_replaced_reply(account, task)
             self._rest_of_step = rest_of_step(account) if limits.limits_spend(counted(budget)) else Totals()
             self._measure()
 
@@ -97,7 +94,7 @@ class Round:
         self._calls_unseen = 0
         """A router after the tools sees a batch only once it has run, so it needs room for one more like it."""
         if self.batch and not (self.has_open_calls or self._is_agent):
-            is_written = reply_among(self._task.writes) is self.batch.reply and not self._account.subgraphs
+            is_written = self._has_run_them and not self._account.subgraphs
             self._calls_unseen = count_batch_that_ran(self._account, self.batch, is_new_reply=is_written)
             if self._run.last_late_batch == self.batch.key:
                 self._calls_unseen = len(self.batch.reply.tool_calls)

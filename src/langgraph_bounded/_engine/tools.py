@@ -20,7 +20,7 @@ from .._langgraph.task import Task
 from .._langgraph.tool_nodes import error_that_tool_nodes_answer, tool_nodes_of
 from .._shared import clock
 from .._shared.fields import field_of
-from .batches import admit_batch, forget_replaced_reply, is_admitted_whole, shared_account
+from .batches import admit_batch, admitted_ids, forget_replaced_reply, is_admitted_whole, shared_account
 from .enforcer import Enforcer, enforcers_of
 from .run import Account
 from .scope import Place, Scope, one_for_each_run, place
@@ -110,8 +110,9 @@ class ToolRun:
         """Whether the account's run has this call already, from its batch or from an attempt that did not return."""
         is_admitted = batch is not None and account is self._account
         if not is_admitted and self.call_id not in account.entry.get("started", ()):
-            # A subgraph without the tally may run the calls that its parent has admitted.
-            is_admitted = any(self.call_id in ids for ids in account.run.tally.get("admitted", {}).values())
+            # The calls of another history, or those that a subgraph without the tally runs, may have been admitted.
+            admitted = account.run.tally.get("admitted", {}) | account.run.of_step.get("admitted", {})
+            is_admitted = any(self.call_id in ids for ids in admitted.values())
         if is_admitted:
             account.add({"started": [self.call_id or ""]})
             return True
@@ -200,13 +201,13 @@ class _StepBatch:
     _began_at: float | None = None
 
     def __init__(self, task: Task, account: Account) -> None:
-        self._task, invocation = task, account.run.invocation
+        invocation = account.run.invocation
         keys = sorted(invocation.remembered(tool_nodes_of).history_keys.intersection(task.channels))
-        histories = [messages or () for messages in task.read(keys).values()] if keys else [messages_of(task)[1]]
+        self._histories = [messages or () for messages in task.read(keys).values()] if keys else [messages_of(task)[1]]
         self._has_tool_node = not tool_runners(invocation).isdisjoint(
             [each.name for each in list(invocation.tasks().values())]
         )
-        self._batches = [batch for batch in map(latest_batch, histories) if batch and batch.open]
+        self._batches = [batch for batch in map(latest_batch, self._histories) if batch and batch.open]
         self._ids = Counter(
             call["id"] or ""
             for each in self._batches
@@ -245,8 +246,10 @@ class _StepBatch:
             rule = partial(limits.batch_reason, used=account.used(), tool_calls=calls)
             return "tool_calls" if self.refused_by else self._reason_of_routers(tool, account, rule)
 
-        forget_replaced_reply(account, self._task)
-        self.reason = admit_batch(shared_account(account), self._batches, objection, is_starting=True)
+        shared = shared_account(account)
+        if self._has_tool_node and any(admitted_ids(shared, batch.key) is None for batch in self._batches):
+            forget_replaced_reply(shared, self._histories)
+        self.reason = admit_batch(shared, self._batches, objection, is_starting=True)
         return self.reason
 
     def _reason_of_routers(self, tool: ToolRun, account: Account, rule: Callable[[Budget], str | None]) -> str | None:

@@ -46,7 +46,11 @@ class Batch:
             if call["id"] is not None and call["id"] not in results:
                 unanswered.setdefault(call["id"], call)
         self.open = list(unanswered.values())
-        self.key = (reply.id or f"#{position}")[-16:]
+        self.key = key_of(reply.id or f"#{position}")
+
+
+def key_of(reply_id: str) -> str:
+    return reply_id[-16:]
 
 
 def kind_of(message: Any) -> str:
