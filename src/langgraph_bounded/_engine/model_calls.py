@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ from langchain_core.outputs import LLMResult
 from .._budget import limits
 from .._budget.budget import counted
 from .._budget.quota import NOTHING, Quantity
-from .._budget.tally import ModelRecord, Tally, Totals
+from .._budget.tally import Tally, Totals
 from .._errors import LedgerError, UncaughtLedgerError
 from .._history.unfinished import ended_early, is_cut_off_text
 from .._langgraph.namespaces import node_path
@@ -24,14 +23,14 @@ from .._metering import prices
 from .._metering.estimates import text_tokens
 from .._metering.usage import Usage
 from .._metering.usage_reader import UsageReader
-from .._shared.log import log_event, logger
+from .charging import NO_USAGE, charge_runs, log_charge
 from .enforcer import Enforcer, enforcers_of, is_cancelled
 from .forecasts import LARGE_CHANGE, Forecast, note_unheld_spend
 from .quotas import Quotas, quotas_around
 from .roles import AGENT_KEY
 from .run import Run
 from .run_holds import CallHold, RunHold
-from .scope import Place, Scope, one_for_each_run, place
+from .scope import Place, Scope, place
 from .stopping import keep_from_caches
 from .stuck_calls import StreamWatch, refuse_stuck_sub_agent
 from .tools import admit_sub_agent_round, running_tool
@@ -39,7 +38,6 @@ from .waiting import HoldOfWork, Holds, Refusal
 
 # A classifier is given so small a `max_tokens` that each of its replies reaches the length limit.
 _LABEL_TOKENS = 5
-_NOTHING: ModelRecord = {"calls": 0, "input_tokens": 0, "output_tokens": 0, "cached_tokens": 0, "cost": 0.0}
 
 
 class ModelCall:
@@ -64,7 +62,7 @@ class ModelCall:
     _streamed_prompt: Totals | None = None
     _usage: Usage | None = None
     _reply_id: str | None = None
-    _charged = _NOTHING
+    _charged = NO_USAGE
 
     def __init__(
         self, scopes: list[Scope], namespace: str, prompt: Sequence[Any], serialized: Any, details: Mapping[str, Any]
@@ -316,7 +314,7 @@ class ModelCall:
             "cached_tokens": usage.cache_read,
             "cost": whole,
         }
-        if before is not _NOTHING:
+        if before is not NO_USAGE:
             figures = {name: count - before[name] for name, count in figures.items()}  # type: ignore[assignment,literal-required]
         more: Tally = {"models": {model: figures}}
         if usage.estimated:
@@ -330,7 +328,7 @@ class ModelCall:
             AGENT_KEY
         ):
             note_unheld_spend(account, spent)  # Other middleware has made the call.
-        _charge_runs(self.scopes, self.enforcers, spent, more, self.holds)
+        charge_runs(self.scopes, self.enforcers, spent, more, self.holds)
         for enforcer in self.enforcers if self.has_streamed else ():
             if enforcer.budget._tried:  # A stream that has passed a limit would have been cut.
                 _try_room(enforcer, NOTHING)
@@ -338,7 +336,7 @@ class ModelCall:
             room = max(usage.tokens - self._forecast.estimate, usage.output, 1)
             quotas.charge(spent, figures["calls"], self.holds, (self._forecast.key, room))
             quotas.note_price(self.usage_reader, is_priced=price is not None)
-        _log(self.scopes, model, spent.tokens, figures, quotas, estimated=usage.estimated, unpriced=price is None)
+        log_charge(self.scopes, model, spent.tokens, figures, quotas, estimated=usage.estimated, unpriced=price is None)
 
     def _note_for_next_call(self, usage: Usage, price: float | None) -> None:
         if forecast := self._forecast:
@@ -350,52 +348,3 @@ class ModelCall:
 
 def _try_room(enforcer: Enforcer, required: Quantity) -> None:
     enforcer.held_to(lambda budget: limits.room_reason(budget, enforcer.used(), required))
-
-
-def charge_spend(scopes: list[Scope], spent: Totals, but_not: Collection[str] = ()) -> None:
-    """Add what the user's own code has spent to the runs and the quotas around it, but not to the named quotas."""
-    if quotas := quotas_around(scopes, but_not):
-        quotas.charge(spent, 0, (), None)
-    account, tool = scopes[0].account, running_tool()
-    if not (tool and account.task_id in tool.namespace):
-        note_unheld_spend(account, spent)
-    _charge_runs(scopes, enforcers_of(scopes), spent, {}, ())
-    _log(scopes, None, spent.tokens, _NOTHING | {"cost": spent.cost}, quotas, estimated=False, unpriced=False)
-
-
-def _charge_runs(
-    scopes: list[Scope], enforcers: list[Enforcer], spent: Totals, more: Tally, holds: Sequence[HoldOfWork]
-) -> None:
-    tokens, cost = spent.tokens, spent.cost
-    for account in one_for_each_run(scopes):
-        root = account.run.root
-        with root.lock:  # The tokens move from a hold to the totals as one.
-            nodes: Any = {account.node: {"tokens": tokens, "cost": cost}}
-            account.charge({"tokens": tokens, "cost": cost, "nodes": nodes, **more})
-            for hold in holds:
-                if isinstance(hold, RunHold) and hold.run is root:
-                    hold.leave()
-            for enforcer in enforcers:
-                if enforcer.reserved and enforcer.account.run.root is root:
-                    enforcer.spend_reserved(tokens)
-            if root.waiters or holds:
-                root.serve_line()
-
-
-def _log(
-    scopes: list[Scope], model: str | None, tokens: int, figures: ModelRecord, quotas: Quotas | None, **flags: bool
-) -> None:
-    if logger.isEnabledFor(logging.INFO):
-        threads = (scope.account.run.invocation.thread_id() for scope in reversed(scopes))
-        identity = scopes[-1].account.run.identity() | {"thread_id": next(filter(None, threads), None)}
-        log_event(
-            logging.INFO,
-            "model_call",
-            "Charged to the run",
-            model=model,
-            node=scopes[0].account.node,
-            tokens=tokens,
-            **figures,
-            **flags,
-            **identity | {"scopes": quotas.tenants if quotas else {}},
-        )

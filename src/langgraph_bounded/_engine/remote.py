@@ -11,7 +11,7 @@ from .._budget.report import report_of
 from .._budget.tally import KEY, Stop, Tally, Totals
 from .._langgraph.nodes import is_same_node
 from .._shared.fields import field_of
-from .model_calls import charge_spend
+from .charging import charge_spend
 from .scope import Scope, one_for_each_run, scopes_of_config
 from .stopping import mark_stopped
 from .tools import running_tool

@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 from langgraph.errors import GraphBubbleUp, ParentCommand
 from langgraph.types import Command
 
-from .._budget import limits
-from .._budget.budget import Budget
 from .._errors import BudgetExceeded
-from .._history.calls import NOT_RUN, kind_of, latest_batch
-from .._history.in_state import messages_of
+from .._history.calls import NOT_RUN, kind_of
 from .._langgraph.namespaces import tool_call_in, without_task_id
-from .._langgraph.task import Task
-from .._langgraph.tool_nodes import error_that_tool_nodes_answer, tool_nodes_of
-from .._shared import clock
+from .._langgraph.tool_nodes import error_that_tool_nodes_answer
 from .._shared.fields import field_of
-from .batches import admit_batch, admitted_ids, forget_replaced_reply, is_admitted_whole, shared_account
 from .enforcer import Enforcer, enforcers_of
 from .run import Account
 from .scope import Place, Scope, one_for_each_run, place
+from .step_batch import StepBatch, without_room
 from .stopping import limit_stop, mark_stopped
 from .tool_limits import ToolUse
-from .trial import held_to, is_too_deep, note_attempts
-from .wiring import loops_around, tool_runners
+from .trial import is_too_deep, note_attempts
+from .wiring import tool_runners
 
 
 class ToolRun:
@@ -90,13 +83,13 @@ class ToolRun:
         if not self.use.limits:
             self.use.start()
 
-    def _judge_batch(self, enforcers: list[Enforcer]) -> tuple[_StepBatch | None, str | None]:
+    def _judge_batch(self, enforcers: list[Enforcer]) -> tuple[StepBatch | None, str | None]:
         """The step's batch if this call is one of it, and why it may not start."""
         account, run, task = self._account, self._account.run, self._scopes[0].task
         if not (task and run.is_open) or account.is_closed or (self.caller and not self.is_in_own_task):
             return None, None
         with run.lock:
-            batch = run.of_step["batch"] = run.of_step.get("batch") or _StepBatch(task, account)
+            batch = run.of_step["batch"] = run.of_step.get("batch") or StepBatch(task, account)
             return (batch, batch.judge(self, account, enforcers)) if batch.has(self, account) else (None, None)
 
     @property
@@ -106,7 +99,7 @@ class ToolRun:
             return True
         return self.call_id is not None and tool_call_in(self._details.get("metadata")) == self.call_id
 
-    def _is_counted(self, account: Account, batch: _StepBatch | None) -> bool:
+    def _is_counted(self, account: Account, batch: StepBatch | None) -> bool:
         """Whether the account's run has this call already, from its batch or from an attempt that did not return."""
         is_admitted = batch is not None and account is self._account
         if not is_admitted and self.call_id not in account.entry.get("started", ()):
@@ -126,7 +119,7 @@ class ToolRun:
 
     def _count(self, account: Account, enforcers: list[Enforcer]) -> None:
         with account.run.lock:
-            if not (full := _without_room(enforcers, account, 1)):
+            if not (full := without_room(enforcers, account, 1)):
                 account.charge({"tool_calls": 1})
                 account.tools_by_hand += self.is_in_own_task
                 if self.call_id:
@@ -191,86 +184,6 @@ def is_sub_agent_of_timed_out_tool(namespace: str) -> bool:
     while tool and not (tool.use.has_timed_out and tool.namespace != namespace):
         tool = tool.caller
     return tool is not None
-
-
-class _StepBatch:
-    """The open calls of a step's state. They are judged when the first of them starts."""
-
-    reason: str | None = None
-    refused_by: Enforcer | None = None
-    _began_at: float | None = None
-
-    def __init__(self, task: Task, account: Account) -> None:
-        invocation = account.run.invocation
-        keys = sorted(invocation.remembered(tool_nodes_of).history_keys.intersection(task.channels))
-        self._histories = [messages or () for messages in task.read(keys).values()] if keys else [messages_of(task)[1]]
-        self._has_tool_node = not tool_runners(invocation).isdisjoint(
-            [each.name for each in list(invocation.tasks().values())]
-        )
-        self._batches = [batch for batch in map(latest_batch, self._histories) if batch and batch.open]
-        self._ids = Counter(
-            call["id"] or ""
-            for each in self._batches
-            for call in each.reply.tool_calls
-            if call["id"] not in each.results
-        )
-
-    def has(self, tool: ToolRun, account: Account) -> bool:
-        """A node may start as many tools by hand as there are calls. Beside a `ToolNode`, it is doing other work."""
-        if tool.call_id in self._ids:
-            return tool.is_in_own_task or tool.is_of_tool_node
-        if self._has_tool_node or not tool.is_in_own_task:
-            return False
-        account.tools_by_hand += (is_one := account.tools_by_hand < self._ids.total())
-        return is_one
-
-    def judge(self, tool: ToolRun, account: Account, enforcers: list[Enforcer]) -> str | None:
-        """Why one of its calls may not start. Hold the run's lock."""
-        if began_at := self._began_at:
-            # A router lets a batch run that began late, but no call once a deadline has passed since then.
-            def is_late(budget: Budget) -> str | None:
-                left = limits.seconds_left(budget, account.worked())
-                return "deadline" if left is not None and began_at - clock.monotonic() < left <= 0 else None
-
-            return self.reason or self._reason_of_routers(tool, account, is_late)
-        self._began_at = clock.monotonic()
-        if all(is_admitted_whole(account, batch) for batch in self._batches):
-            return None
-
-        # A node or a middleware has written or changed the calls after their router.
-        def objection(calls: int) -> str | None:
-            if calls <= 0:
-                return None
-            account.run.last_late_batch = self._batches[0].key
-            self.refused_by = _without_room(enforcers, account, calls)
-            rule = partial(limits.batch_reason, used=account.used(), tool_calls=calls)
-            return "tool_calls" if self.refused_by else self._reason_of_routers(tool, account, rule)
-
-        shared = shared_account(account)
-        if self._has_tool_node and any(admitted_ids(shared, batch.key) is None for batch in self._batches):
-            forget_replaced_reply(shared, self._histories)
-        self.reason = admit_batch(shared, self._batches, objection, is_starting=True)
-        return self.reason
-
-    def _reason_of_routers(self, tool: ToolRun, account: Account, rule: Callable[[Budget], str | None]) -> str | None:
-        """Only a `ToolNode` can answer a router's refusal. A parent's routers are asked about the parent's reply."""
-        for each in account.with_callers() if tool.is_of_tool_node else ():
-            for budget in loops_around(each.run, each.node).values():
-                if reason := held_to(budget, account, rule):
-                    return reason
-            given = each.run.parent_task and latest_batch(messages_of(each.run.parent_task)[1])
-            if not (given and given.key == self._batches[0].key):
-                break
-        return None
-
-
-def _without_room(enforcers: list[Enforcer], account: Account, calls: int) -> Enforcer | None:
-    """The innermost of the enforcers of the account's run that has no room for so many more tool calls."""
-    holders = (each for each in enforcers if each.holds_tools and each.account.run.root is account.run.root)
-    return next(
-        (each for each in holders if each.held_to(partial(limits.batch_reason, used=each.used(), tool_calls=calls))),
-        None,
-    )
 
 
 def admit_sub_agent_round(enforcers: list[Enforcer], namespace: str, details: Mapping[str, Any]) -> None:

@@ -10,8 +10,8 @@ from langchain_core.runnables import Runnable
 from .._budget.budget import BudgetSource, checked_source
 from .._budget.tally import Totals
 from .._engine.channel import current_or_unstored, has_tally, missing_mixin
+from .._engine.charging import charge_spend
 from .._engine.enforcer import Enforcer
-from .._engine.model_calls import charge_spend
 from .._engine.preparing import prepare
 from .._engine.roles import roles_of, with_roles
 from .._engine.scope import Scope, place, scopes_around
