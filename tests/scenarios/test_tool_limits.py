@@ -3,6 +3,7 @@
 import asyncio
 import threading
 
+import pytest
 from langchain_core.messages import AIMessage
 from langchain_core.tools import StructuredTool, ToolException
 
@@ -10,7 +11,7 @@ from langgraph_bounded import Budget, ToolLimit, UsageError
 from langgraph_bounded.testing import tool_call
 
 from ..support.loops import ASK, PAIR
-from .table import Ends, Row, check, every_in_turn
+from .table import Ends, Row, check, every, every_in_turn
 from .test_stuck import delegating, failing
 
 
@@ -93,15 +94,6 @@ ROWS = [
         "failures apart", ToolLimit(failures=2), [*[ASK, ROME] * 2, "Done."], Ends(None, 5, 4), (4, 2, 0), tools=flaky
     ),
     limited(
-        "failures within a batch",
-        ToolLimit(failures=1),
-        [batch(*"abc"), "Done."],
-        Ends(None, 2, 1),
-        (1, 1, 2),
-        tools=DOWN,
-        config={"max_concurrency": 1},
-    ),
-    limited(
         "timeouts are failures",
         ToolLimit(timeout=0.03, failures=2),
         [*[ASK] * 3, "Done."],
@@ -130,4 +122,22 @@ ROWS = [
 
 @every_in_turn(ROWS)
 def test_scenario(row, front_end, mode, advance):
+    check(row, front_end, mode, advance)
+
+
+ONE_BY_ONE = limited(
+    "failures within a batch",
+    ToolLimit(failures=1),
+    [batch(*"abc"), "Done."],
+    Ends(None, 2, 1),
+    (1, 1, 2),
+    tools=DOWN,
+    config={"max_concurrency": 1},
+)
+
+
+@every([ONE_BY_ONE])
+@pytest.mark.parametrize("mode", ["sync"], indirect=True)
+def test_calls_that_run_one_by_one(row, front_end, mode, advance):
+    """An async `ToolNode` starts all of its calls at once, whatever `max_concurrency` says."""
     check(row, front_end, mode, advance)
