@@ -6,11 +6,13 @@ from contextlib import aclosing
 
 import pytest
 from langchain.agents import create_agent
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, RemoveMessage
+from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.config import get_stream_writer
 from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, interrupt
 
 from langgraph_bounded import Budget, bounded_router, continue_node, report, with_budget
@@ -19,6 +21,7 @@ from langgraph_bounded.testing import ScriptedModel
 
 from ..support.loops import (
     ASK,
+    PAIR,
     QUESTION,
     State,
     as_agent,
@@ -227,3 +230,54 @@ def test_the_tasks_of_a_node_that_has_finished_beside_a_paused_one_stay_charged(
     graph, config = with_budget(graph, Budget()) if is_wrapped else graph, thread()
     graph.invoke(QUESTION, config)
     assert report(mode.invoke(graph, Command(resume=True), config)).tokens == model.tokens_served == 300
+
+
+def test_a_node_that_its_error_handler_recovers_over_a_pause_has_not_failed(mode):
+    def handler(state):
+        return interrupt("Try again?") and Command(goto="llm")
+
+    model = ScriptedModel([ConnectionError(), "Dry."])
+    graph = looping(mode, model, Budget(), llm={"error_handler": handler}, checkpointer=InMemorySaver())
+    mode.invoke(graph, QUESTION, config := thread())
+    assert verdict(mode.invoke(graph, Command(resume=True), config)) == ("completed", None)
+
+
+def test_a_batch_stays_counted_if_one_call_runs_a_sub_agent_and_another_pauses(mode):
+    ran, helper = [], create_agent(ScriptedModel(["Dry."]))
+
+    @tool("weather", description="Ask.")
+    def ask(city: str):
+        ran.append(interrupt("Well?") if city == "Rome" else helper.invoke(QUESTION))
+
+    graph = as_wrapped(
+        mode, ScriptedModel([PAIR]), Budget(tool_calls=4, attempts=6), [ask], checkpointer=InMemorySaver()
+    )
+    result = mode.invoke(graph, QUESTION, config := thread())
+    while "__interrupt__" in result:
+        result = mode.invoke(graph, Command(resume=True), config)
+    assert (report(result).reason, report(result).tool_calls, len(ran)) == ("tool_calls", 4, 4)
+
+
+def test_calls_that_a_node_runs_after_an_approval_count_although_it_replaces_their_reply(mode):
+    def act(state):
+        interrupt("Well?")
+        reply = state["messages"][-1]
+        return {"messages": [AIMessage(weather.invoke(reply.tool_calls[0]["args"]), id=reply.id)]}
+
+    builder = StateGraph(MessagesState).add_sequence([("llm", model_node(mode, runaway())), act])
+    builder.add_node(ToolNode([weather])).add_edge(START, "llm").add_edge("act", "llm")
+    graph = with_budget(builder.compile(InMemorySaver()), Budget(tool_calls=2, attempts=5))
+    result = mode.invoke(graph, QUESTION, config := thread())
+    while "__interrupt__" in result:
+        result = mode.invoke(graph, Command(resume=True), config)
+    assert (report(result).reason, report(result).tools["weather"].calls) == ("tool_calls", 2)
+
+
+def test_a_call_that_has_raised_counts_although_a_person_removes_its_reply(mode):
+    broken = tool("weather", description="Fail.")(lambda city: 1 / 0)
+    graph, config = as_agent(mode, runaway(), Budget(), [broken], checkpointer=InMemorySaver()), thread()
+    with pytest.raises(ZeroDivisionError):
+        mode.invoke(graph, QUESTION, config)
+    reply = graph.get_state(config).values["messages"][-1]
+    graph.update_state(config, {"messages": [RemoveMessage(reply.id)]}, as_node="tools")
+    assert report(graph.get_state(config)).tool_calls == 1

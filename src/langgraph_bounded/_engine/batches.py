@@ -18,6 +18,7 @@ from .._langgraph.tool_nodes import tool_nodes_of
 from .._langgraph.tool_runs import ToolRuns
 from .run import NO_TASK, Account, Run
 from .tool_limits import calls_that_fit
+from .wiring import tool_runners
 
 T = TypeVar("T")
 
@@ -159,10 +160,10 @@ def settle_batches(run: Run, step: Step, earlier: dict[str, list[str]]) -> None:
                 if id_ not in started and _was_turned_down(run, step, task, answer, key):
                     run.charge({"tool_calls": admitted[key].count(id_)}, -1)
                     tally["tool_calls"] = run.spent["tool_calls"]
-        for key in _replies_withdrawn_in(task.writes) if step.is_a_persons(task) else ():
-            never_started = [id_ for id_ in admitted.get(key, ()) if not (id_ in started or id_ in answered)]
-            answered |= dict.fromkeys(never_started, key)
-            run.charge({"tool_calls": len(never_started)}, -1)
+        for key in () if started else _replies_withdrawn_by(run, step, task):
+            never_run = [id_ for id_ in admitted.get(key, ()) if id_ not in answered]
+            answered |= dict.fromkeys(never_run, key)
+            run.charge({"tool_calls": len(never_run)}, -1)
             tally["tool_calls"] = run.spent["tool_calls"]
     for key in dict.fromkeys(answered.values()):
         admitted[key] = [id_ for id_ in admitted.pop(key) if id_ not in answered]
@@ -188,15 +189,16 @@ def answers_in(writes: Sequence[tuple[str, Any]]) -> Iterator[ToolMessage]:
                 break
 
 
-def _replies_withdrawn_in(writes: Sequence[tuple[str, Any]]) -> list[str]:
-    """The keys of the replies that these writes remove, or leave without calls."""
-    messages = [each for _, value in writes for each in (value if type(value) is list else [value])]
-    gone = [
-        each
-        for each in messages
-        if isinstance(each, RemoveMessage | AIMessage) and not getattr(each, "tool_calls", None)
-    ]
-    return [key_of(each.id) for each in gone if each.id]
+def _replies_withdrawn_by(run: Run, step: Step, task: Any) -> list[str]:
+    """The keys of the replies that a person has had the task remove, or leave without calls.
+
+    In a graph without a `ToolNode`, the task may have run those calls itself.
+    """
+    if not step.is_a_persons(task) or (step.ran and not tool_runners(run.invocation)):
+        return []
+    messages = [each for _, value in task.writes for each in (value if type(value) is list else [value])]
+    replies = [each for each in messages if isinstance(each, RemoveMessage | AIMessage)]
+    return [key_of(each.id) for each in replies if each.id and not getattr(each, "tool_calls", None)]
 
 
 def _was_turned_down(run: Run, step: Step, task: Any, answer: ToolMessage, key: str) -> bool:

@@ -140,16 +140,11 @@ def resume_step(run: Run, invocation: Invocation) -> int:
 
 def _fail_if_route_was_lost(run: Run, step: Step) -> None:
     """If a task is cancelled between its node and its router, LangGraph keeps the node's writes, and takes no route."""
-    failed = run.invocation.failed_task_ids()
-    for task in step.tasks:
-        if (
-            task.writes
-            and task.id in failed
-            and any(roles_of(each.path).routing for each in run.invocation.branches(task.name))
-        ):
-            account = run.account(task.id, task.name)
-            if task.name not in account.entry.get("loops", ()) and not account.stop:
-                account.add({"stop": failure_stop("error", f"CancelledError in the router after {task.name}")})
+    for task_id in run.invocation.cancelled_task_ids() & step.finished_task_ids():
+        account = run.account(task_id, node := run.invocation.tasks()[task_id].name)
+        has_router = any(roles_of(each.path).routing for each in run.invocation.branches(node))
+        if has_router and node not in account.entry.get("loops", ()) and not account.stop:
+            account.add({"stop": failure_stop("error", f"CancelledError in the router after {node}")})
 
 
 def keep_writes_beside_mending(invocation: Invocation, step: Step) -> None:
@@ -198,6 +193,8 @@ def load_spend_of_step(run: Run, kept: Iterable[Any]) -> None:
         if spend.get("nodes") or spend.get("tool_calls"):
             spend["seconds"] = latest.get("seconds", 0.0)
             _load(run, task_id, "", spend | tallies.only(tallies.migrated(entry), ("seconds", "admitted")))
+        if "tools" in spend:  # Calls that have started stay counted, even if an edit takes their reply away.
+            run.account(task_id, "").add({"started": [""]})
     run.open_writes.update(latest.get("open_writes", ()))
 
 

@@ -127,7 +127,11 @@ class Account:
         self.run.charge(tallies.under(self.node, subgraph.spent))
 
     def verdicts_of(self, subgraph: Run) -> Tally:
-        return tallies.as_entry(subgraph.current_tally(), self.node, self.run.step_count + 1)
+        entry = tallies.as_entry(subgraph.current_tally(), self.node, self.run.step_count + 1)
+        if ours := self.run.of_step.get("admitted"):
+            # A batch that it was only told of must not outlast, in this task's note, the account that counted it.
+            entry["admitted"] = {key: ids for key, ids in entry.get("admitted", {}).items() if ids != ours.get(key)}
+        return entry
 
     def view(self, *, of_running: bool = True) -> Tally:
         """The tally with this task's verdicts and no other task's, so that parallel tasks do not sway it."""

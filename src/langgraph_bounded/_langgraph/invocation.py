@@ -193,9 +193,12 @@ class Invocation:
         """Whether the last task to end has called `interrupt()`. Only its earlier answers are stored after that."""
         return self.is_running and private.INTERRUPT in [key for _, key, _ in self.loop.checkpoint_pending_writes[-2:]]
 
-    def failed_task_ids(self) -> set[str]:
-        """The tasks of this step for which an error is stored. A later attempt may have ended well."""
-        return {owner for owner, key, _ in list(self.loop.checkpoint_pending_writes) if key == private.ERROR}
+    def cancelled_task_ids(self) -> set[str]:
+        """The tasks of this step whose last error was a cancellation. A saver may keep only an error's text."""
+        errors = {
+            owner: error for owner, key, error in list(self.loop.checkpoint_pending_writes) if key == private.ERROR
+        }
+        return {owner for owner, error in errors.items() if repr(error).lstrip("\"'").startswith("CancelledError(")}
 
     @fails_closed
     def input_has(self, key: str) -> bool:
