@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import threading
 from collections import deque
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -12,7 +13,7 @@ from langchain.agents.middleware import AgentState, HumanInTheLoopMiddleware, af
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, MessagesState, StateGraph, add_messages
-from langgraph.prebuilt import ToolNode
+from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command, Send, interrupt
 from pydantic import BaseModel
 
@@ -346,3 +347,16 @@ def test_the_calls_of_a_history_that_is_the_whole_state_count_once(mode):
     builder.add_node(ToolNode([world.tool(str)])).add_edge(START, "model").add_edge("model", "tools")
     mode.invoke(with_budget(builder.add_edge("tools", "model").compile(), Budget(tool_calls=5)), QUESTION["messages"])
     assert len(world.ran) == 4
+
+
+@pytest.mark.parametrize("middleware", [[], [BoundedMiddleware(Budget())]], ids=["plain", "own budget"])
+def test_a_sub_agents_call_counts_although_a_siblings_call_has_its_id(middleware, mode):
+    world, is_admitted = World(mode, None), threading.Event()
+    tools, script = [world.tool(str)], [AIMessage("", tool_calls=[ASK.tool_calls[0] | {"id": "call_0"}]), "Done."]
+    agent = create_agent(ScriptedModel(script), tools, middleware=middleware)
+    builder = StateGraph(State).add_node("model", model_node(mode, ScriptedModel(script))).add_node(tool_node(tools))
+    builder.add_node("side", lambda state: is_admitted.wait(10) and agent.invoke(QUESTION) and None)
+    builder.add_conditional_edges("model", bounded_router(tools_condition, Budget(tool_calls=5)))
+    builder.add_conditional_edges("model", lambda state: is_admitted.set() or END)
+    graph = builder.add_edge(START, "model").add_edge(START, "side").add_edge("tools", "model").compile()
+    assert report(mode.invoke(graph, QUESTION)).tool_calls == len(world.ran) == 2

@@ -104,7 +104,8 @@ class ToolRun:
         is_admitted = batch is not None and account is self._account
         if not is_admitted and self.call_id not in account.entry.get("started", ()):
             # The calls of another history, or those that a subgraph without the tally runs, may have been admitted.
-            of_step = account.run.of_step.get("admitted", {}) if self.is_in_own_task else {}
+            is_own = self.is_in_own_task and account is self._account  # Another agent's call may have the same id.
+            of_step = account.run.of_step.get("admitted", {}) if is_own else {}
             admitted = account.run.tally.get("admitted", {}) | of_step
             is_admitted = any(self.call_id in ids for ids in admitted.values())
         if is_admitted:
