@@ -86,8 +86,10 @@ class SqliteLedger(SqlLedger):
     def _run(self, statement: str, *values: object) -> list[Any]:
         self._connection = self._connection or self._connect("rw")
         # SQLite uses a partial index only if the condition is spelled as it is there.
-        statement = statement.replace("$now", _NOW).replace("$", "?").replace("NOT done", "done = 0")
-        return self._connection.execute(statement, values).fetchall()
+        statement = statement.replace("$now", _NOW).replace("NOT done", "done = 0")
+        # `$1` is bound by its name. As `?1` it would make Python 3.12.0 to 3.12.3 give a DeprecationWarning.
+        by_name = {str(number): value for number, value in enumerate(values, 1)}
+        return self._connection.execute(statement, by_name if "$1" in statement else values).fetchall()
 
     def _in_turn(self, use: Callable[[], T]) -> T:
         """Call `use` once no other thread has the connection and no other process has the database.
