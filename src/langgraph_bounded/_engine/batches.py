@@ -205,8 +205,12 @@ def _was_turned_down(run: Run, step: Step, task: Any, answer: ToolMessage, key: 
     """Whether a call that was not heard to start never ran, as opposed to being run by hand or by a wrapper."""
     if not step.ran:
         return True  # A person has answered it, with `update_state`.
-    if not run.is_open or (run.parent and admitted_ids(run.parent, key)) or answer.content == NOT_RUN:
-        return run.is_open and answer.content == NOT_RUN
+    if not run.is_open:
+        return False
+    if answer.content == NOT_RUN:
+        return True
+    if run.parent and admitted_ids(run.parent, key):
+        return False
     tool_nodes = run.invocation.remembered(tool_nodes_of)
     if task.name in tool_nodes.names:
         return answer.status == "error" and answer.name in tool_nodes.tools
